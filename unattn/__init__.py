@@ -1,0 +1,24 @@
+"""One attention call for PyTorch. The names in `__all__` are the public interface; every submodule is private."""
+
+from unattn.backends import Backend
+from unattn.device import is_blackwell_dc, is_hopper, is_mi355x
+from unattn.dispatch.registry import register_backend, supported_backends, use_backend
+from unattn.errors import UnsupportedError
+from unattn.frontend.attention import attention, explain
+from unattn.frontend.merge import merge_attentions
+from unattn.frontend.scores import CausalType
+
+__all__ = [
+    "Backend",
+    "CausalType",
+    "UnsupportedError",
+    "attention",
+    "explain",
+    "is_blackwell_dc",
+    "is_hopper",
+    "is_mi355x",
+    "merge_attentions",
+    "register_backend",
+    "supported_backends",
+    "use_backend",
+]

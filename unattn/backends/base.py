@@ -1,0 +1,91 @@
+"""What a backend is: limits as data, a forward and a backward."""
+
+import abc
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from unattn.device import Device
+from unattn.problem import FEATURES, Inputs, Outputs, Problem
+
+
+class Backend(abc.ABC):
+    """An attention kernel. Subclass it, declare its limits, and pass an instance to `register_backend`.
+
+    A backend has no autograd, and never sees a call with no queries or no keys at all.
+    """
+
+    name: str
+    kernel: str = ""  # tells apart the built-in backends that share a name
+    install: str = ""  # the command that makes it usable
+    approximate: bool = False  # if so, it runs only when named
+
+    device_types: Collection[str] | None = None  # None is any
+    dtypes: Collection[torch.dtype] = (torch.float16, torch.bfloat16)  # of the output
+    features: Collection[str] = ()  # keys of FEATURES
+    forward_only_features: Collection[str] = ()  # those of `features` that its backward lacks
+    has_backward: bool = True
+    head_dim_multiple: int = 1
+    max_head_dim: int | None = None
+    max_batch_and_heads: int | None = None
+    keywords: Collection[str] = ()  # what `backend_kwargs` may hold
+    torch_switch: str = ""  # "flash", "mem_efficient" or "cudnn": it obeys torch's enable_<that>_sdp
+
+    def probe(self, device: Device) -> str | None:
+        """Why it cannot run on `device` at all, or None. An exception counts as a reason."""
+        return None
+
+    def version(self) -> str:
+        return ""
+
+    def refusals(self, problem: Problem, device: Device, backward: bool) -> list[str]:
+        """Every reason why it cannot run that pass of `problem`. Extend it with limits that are not plain data."""
+        reasons = []
+        if backward and not self.has_backward:
+            reasons.append("has no backward pass")
+        if problem.out_dtype not in self.dtypes:
+            reasons.append(f"takes {', '.join(map(str, self.dtypes))}, not {problem.out_dtype}")
+        for feature in sorted(problem.features):
+            if not backward and feature in ("mask_grad", "lse_grad", "deterministic"):
+                continue
+            if feature not in self.features:
+                reasons.append(f"does not support {FEATURES[feature]}")
+            elif backward and feature in self.forward_only_features:
+                reasons.append(f"has no backward pass for {FEATURES[feature]}")
+        for dim in sorted({problem.dim, problem.dim_v}):
+            if dim % self.head_dim_multiple:
+                reasons.append(f"takes head dims that are multiples of {self.head_dim_multiple}, not {dim}")
+            if self.max_head_dim is not None and dim > self.max_head_dim:
+                reasons.append(f"takes head dims up to {self.max_head_dim}, not {dim}")
+        largest = max(problem.sequences, problem.heads)
+        if self.max_batch_and_heads is not None and largest > self.max_batch_and_heads:
+            reasons.append(f"takes up to {self.max_batch_and_heads} sequences or heads, not {largest}")
+        reasons += [
+            f"takes the backend_kwargs {sorted(self.keywords)}, not {keyword!r}"
+            for keyword, _ in problem.kwargs
+            if keyword not in self.keywords
+        ]
+        return reasons
+
+    def drawback(self, problem: Problem, device: Device, backward: bool) -> str | None:
+        """Why `auto` should try the other fused kernels first, although this one is right; or None."""
+        return None
+
+    def prepare(self, problem: Problem, backward: bool) -> None:  # noqa: B027 (optional)
+        """Compile or load what that pass needs, once it is chosen. An exception counts as a refusal."""
+
+    @abc.abstractmethod
+    def forward(self, problem: Problem, inputs: Inputs) -> Sequence[Any]:
+        """Return the leading fields of `Outputs`, at least `(out, lse)`, in memory of their own."""
+
+    def backward(
+        self, problem: Problem, inputs: Inputs, outputs: Outputs, grad_out: Tensor, grad_lse: Tensor | None
+    ) -> Sequence[Any]:
+        """Return the leading fields of `Gradients`, at least `(dq, dk, dv)`.
+
+        `outputs` are contiguous. They may come from another backend, and cover more keys than `inputs` holds.
+        `grad_out` and `grad_lse` have their shapes, with any strides.
+        """
+        raise NotImplementedError(f"{self.name} must define backward or set has_backward = False")

@@ -1,0 +1,1 @@
+"""Problem + Device -> Plan: the rewrites and the backend for each pass."""

@@ -1,0 +1,1 @@
+"""Our own kernels, each imported when a backend first needs it."""

@@ -1,0 +1,53 @@
+"""The eager path, which goes from a cached plan straight to the kernel."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.autograd.function import once_differentiable
+
+from unattn.dispatch.plan import Plan, plan_for
+from unattn.ops.call import Options, normalise
+from unattn.problem import Inputs, Outputs
+
+DIFFERENTIABLE = 5  # the leading fields of Inputs: query, key, value, mask, sinks
+
+
+def run_eager(inputs: Inputs, options: Options) -> tuple[Any, ...]:
+    problem, inputs = normalise(inputs, options)
+    plan = plan_for(problem, options.backend, options.switched_off)
+    # Forward-mode gradients must reach the Function, which refuses them, or they would be dropped.
+    if options.backward or forward_ad._current_level >= 0:
+        return _Attention.apply(*inputs[:DIFFERENTIABLE], inputs, plan)
+    return plan.forward(inputs)
+
+
+def save_for_backward(ctx: Any, inputs: Inputs, outputs: Outputs) -> None:
+    """Saves one list whatever the backend, as activation checkpointing requires."""
+    ctx.save_for_backward(*inputs, outputs.out, outputs.lse, outputs.rng_state)
+    ctx.mark_non_differentiable(*(tensor for tensor in outputs[2:] if tensor is not None))
+    ctx.set_materialize_grads(False)
+
+
+def load_saved(ctx: Any) -> tuple[Inputs, Outputs]:
+    *inputs, out, lse, rng_state = ctx.saved_tensors
+    return Inputs(*inputs), Outputs(out, lse, None, rng_state)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor | None, ...]:
+        inputs: Inputs = arguments[-2]
+        plan: Plan = arguments[-1]
+        out, lse, *rest = plan.forward(inputs)
+        # Autograd forbids in-place edits of a view that was made in here.
+        outputs = Outputs(out.detach(), lse if lse is None else lse.detach(), *rest)
+        save_for_backward(ctx, inputs, outputs)
+        ctx.plan = plan
+        return tuple(outputs)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+        return *ctx.plan.backward(*load_saved(ctx), grad_out, grad_lse), None, None

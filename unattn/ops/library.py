@@ -1,0 +1,133 @@
+"""The torch.library ops, for calls that are compiled, exported or otherwise watched."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from unattn.dispatch.plan import plan_for
+from unattn.ops.call import Options, normalise
+from unattn.ops.eager import DIFFERENTIABLE, load_saved, save_for_backward
+from unattn.problem import Inputs, Outputs, lse_dtype, out_dtype
+
+_TENSORS = len(Inputs._fields)
+_SCHEMA_TYPES: dict[Any, str] = {
+    Tensor: "Tensor",
+    Tensor | None: "Tensor?",
+    float: "float",
+    float | None: "float?",
+    int: "SymInt",
+    int | None: "SymInt?",
+    bool: "bool",
+    str: "str",
+}
+_CALL = ", ".join(
+    f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in (Inputs.__annotations__ | Options.__annotations__).items()
+)
+_PLAIN_TENSORS = (Tensor, torch.nn.Parameter, type(None))
+_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
+
+
+def needs_op(inputs: Inputs) -> bool:
+    """Whether something other than torch.compile is tracing the call, or must see it as one op."""
+    query, key, value, mask, sinks = inputs[:DIFFERENTIABLE]
+    return (
+        not (type(query) in _PLAIN_TENSORS and type(key) in _PLAIN_TENSORS and type(value) in _PLAIN_TENSORS)
+        or not (type(mask) in _PLAIN_TENSORS and type(sinks) in _PLAIN_TENSORS)
+        or query.is_meta
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
+        or torch._C._is_tracing()
+    )
+
+
+def run_op(inputs: Inputs, options: Options) -> tuple[Tensor, ...]:
+    tensors = [torch.tensor(x, dtype=torch.int64, device="cpu") if isinstance(x, list) else x for x in inputs]
+    return torch.ops.unattn.attention.default(*tensors, *options)
+
+
+def _split(call: tuple[Any, ...]) -> tuple[Inputs, Options]:
+    return Inputs(*call[:_TENSORS]), Options(*call[_TENSORS:])
+
+
+def _forward(*call: Any) -> tuple[Tensor, ...]:
+    inputs, options = _split(call)
+    problem, inputs = normalise(inputs, options)
+    plan = plan_for(problem._replace(needs_lse=True), options.backend, options.switched_off)
+    out, lse, max_logit, rng_state = plan.forward(inputs)
+    if max_logit is None:
+        max_logit = out.new_empty(0, dtype=torch.float32)
+    if rng_state is None:
+        rng_state = out.new_zeros(2 if options.dropout_p else 0, dtype=torch.int64)
+    return out, lse, max_logit, rng_state
+
+
+def _fake_forward(*call: Any) -> tuple[Tensor, ...]:
+    (query, _, value, *_), options = _split(call)
+    batch, tokens, heads, _ = query.shape
+    return (
+        query.new_empty((batch, tokens, heads, value.shape[3]), dtype=out_dtype(query.dtype)),
+        query.new_empty((batch, heads, tokens), dtype=lse_dtype(query.dtype)),
+        query.new_empty(heads if options.return_max_logit else 0, dtype=torch.float32),
+        query.new_empty(2 if options.dropout_p else 0, dtype=torch.int64),
+    )
+
+
+def _wanted_gradients(inputs: Inputs, options: Options) -> list[Tensor | None]:
+    return [*inputs[:3], inputs.mask if options.mask_grad else None, inputs.sinks]
+
+
+def _backward(
+    grad_out: Tensor | None, grad_lse: Tensor | None, out: Tensor, lse: Tensor, rng_state: Tensor, *call: Any
+) -> tuple[Tensor, ...]:
+    inputs, options = _split(call)
+    problem, inputs = normalise(inputs, options)
+    plan = plan_for(problem, options.backend, options.switched_off)
+    grads = plan.backward(inputs, Outputs(out.contiguous(), lse.contiguous(), None, rng_state), grad_out, grad_lse)
+    return tuple(out.new_empty(0) if grad is None else grad.contiguous() for grad in grads)
+
+
+def _fake_backward(
+    grad_out: Tensor | None, grad_lse: Tensor | None, out: Tensor, lse: Tensor, rng_state: Tensor, *call: Any
+) -> tuple[Tensor, ...]:
+    return tuple(out.new_empty(0) if x is None else x.new_empty(x.shape) for x in _wanted_gradients(*_split(call)))
+
+
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    tensors, options = _split(inputs)
+    save_for_backward(ctx, tensors, Outputs(*output))
+    # An exported program may be differentiated although its example inputs needed no gradients.
+    ctx.options = options._replace(backward=True, mask_grad=tensors.mask is not None and tensors.mask.requires_grad)
+
+
+def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
+    inputs, (out, lse, _max_logit, rng_state) = load_saved(ctx)
+    options = ctx.options
+    grad_lse = grad_lse if options.return_lse else None  # torch.compile may send zeros
+    grads = torch.ops.unattn.attention_backward.default(grad_out, grad_lse, out, lse, rng_state, *inputs, *options)
+    wanted = [None if x is None else grad for x, grad in zip(_wanted_gradients(inputs, options), grads, strict=True)]
+    return *wanted, *[None] * (_TENSORS + len(options) - DIFFERENTIABLE)
+
+
+def _define(name: str, schema: str, kernel: Any, fake: Any, tags: tuple[torch.Tag, ...] = ()) -> None:
+    torch.library.define(name, schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
+    torch.library.impl(name, "default", torch.no_grad()(kernel))
+    torch.library.register_fake(name, fake)
+
+
+_define(
+    "unattn::attention",
+    f"({_CALL}) -> (Tensor, Tensor, Tensor, Tensor)",
+    _forward,
+    _fake_forward,
+    (torch.Tag.nondeterministic_seeded,),
+)
+_define(
+    "unattn::attention_backward",
+    f"(Tensor? grad_out, Tensor? grad_lse, Tensor out, Tensor lse, Tensor rng_state, {_CALL})"
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    _backward,
+    _fake_backward,
+)
+torch.library.register_autograd("unattn::attention", _differentiate, setup_context=_setup_context)

@@ -1,0 +1,188 @@
+"""The normal form of a call, which dispatch and every backend speak."""
+
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+UNBOUNDED = -1
+
+Form = Literal["dense", "padded", "packed", "gapped", "paged"]
+
+# What a call may ask beyond plain dense attention, each with the words that a refusal uses for it.
+FEATURES = {
+    "causal": "is_causal",
+    "window": "window_size",
+    "top_left": "top-left alignment of unequal lengths",
+    "bottom_right": "bottom-right alignment of unequal lengths",
+    "padded": "padded sequences",
+    "packed": "packed sequences",
+    "gapped": "packed sequences with gaps",
+    "paged": "a paged cache",
+    "gqa": "fewer KV heads than query heads",
+    "dim_v": "a value head dim that differs from the query's",
+    "nonpositive_scale": "a zero or negative scale",
+    "softcap": "softcap",
+    "alibi": "alibi_slopes",
+    "mask": "attn_mask",
+    "mask_grad": "the gradient of attn_mask",
+    "sinks": "sinks",
+    "dropout": "dropout",
+    "fp8": "float8 inputs",
+    "max_logit": "return_max_logit",
+    "lse_grad": "the gradient of the LSE",
+    "deterministic": "deterministic gradients",
+}
+
+
+class Side(NamedTuple):
+    """How the queries, or the keys and values, are split into sequences.
+
+    form    where sequence b starts               its length
+    dense   row b of the batch                    tokens
+    padded  row b of the batch                    lens[b]
+    packed  token offsets[b] of the only row      offsets[b + 1] - offsets[b]
+    gapped  token offsets[b] of the only row      lens[b]
+    paged   page page_table[b, 0]                 lens[b]
+    """
+
+    form: Form
+    batch: int  # the tensor's first axis: the pages, if paged
+    tokens: int  # its second axis: the page size, if paged
+    longest: int  # an upper bound on the lengths
+
+
+class Mask(NamedTuple):
+    dtype: torch.dtype
+    shape: tuple[int, ...]  # [sequences, heads, at least q.longest, at least kv.longest], each of which may be 1
+
+
+class Problem(NamedTuple):
+    """Everything about a call but the contents and strides of its tensors. Hashable: it keys the plan cache."""
+
+    device: torch.device
+    dtype: torch.dtype  # the query's
+    key_dtype: torch.dtype
+    value_dtype: torch.dtype
+    sequences: int
+    q: Side
+    kv: Side
+    heads: int
+    heads_kv: int
+    dim: int
+    dim_v: int
+    scale: float
+    # Key j is visible to query i if -left <= d <= right, where d = j - i, less len_kv - len_q if bottom_right.
+    # is_causal is right == 0. A bound that hides no key is UNBOUNDED.
+    left: int = UNBOUNDED
+    right: int = UNBOUNDED
+    bottom_right: bool = False
+    equal_lengths: bool = False  # each sequence has as many keys as queries, so the two alignments agree
+    softcap: float = 0.0
+    dropout_p: float = 0.0
+    mask: Mask | None = None
+    alibi: bool = False
+    sinks: bool = False
+    max_logit: bool = False
+    needs_lse: bool = True  # if not, forward may return None for it
+    backward: bool = False  # a backward pass may follow
+    lse_grad: bool = False  # ... and may bring a gradient for the LSE
+    mask_grad: bool = False  # ... and must give one for the mask
+    deterministic: bool = False
+    may_sync: bool = True  # if not, a backend must never wait for the GPU, so it cannot read lengths on the host
+    kwargs: tuple[tuple[str, Any], ...] = ()  # backend_kwargs
+
+    @property
+    def out_dtype(self) -> torch.dtype:
+        return out_dtype(self.dtype)
+
+    @property
+    def lse_dtype(self) -> torch.dtype:
+        return lse_dtype(self.dtype)
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether there is no query or no key at all."""
+        return 0 in (self.sequences, self.q.longest, self.kv.longest, self.kv.batch)
+
+    @property
+    def features(self) -> frozenset[str]:
+        """The entries of FEATURES that this call uses."""
+        causal = (self.left, self.right) == (UNBOUNDED, 0)
+        banded = (self.left, self.right) != (UNBOUNDED, UNBOUNDED)
+        alignment_matters = (banded or self.alibi) and not self.equal_lengths
+        used = {
+            "causal": causal,
+            "window": banded and not causal,
+            "bottom_right" if self.bottom_right else "top_left": alignment_matters,
+            self.q.form: self.q.form != "dense",
+            self.kv.form: self.kv.form != "dense",
+            "gqa": self.heads != self.heads_kv,
+            "dim_v": self.dim != self.dim_v,
+            "nonpositive_scale": self.scale <= 0,
+            "softcap": self.softcap > 0,
+            "alibi": self.alibi,
+            "mask": self.mask is not None,
+            "mask_grad": self.mask_grad,
+            "sinks": self.sinks,
+            "dropout": self.dropout_p > 0,
+            "fp8": self.key_dtype in FLOAT8,
+            "max_logit": self.max_logit,
+            "lse_grad": self.lse_grad,
+            "deterministic": self.deterministic and self.backward,
+        }
+        return frozenset(name for name, is_used in used.items() if is_used)
+
+    def __str__(self) -> str:
+        shape = (
+            f"{self.sequences} x {self.q.longest} queries over {self.kv.longest} keys, "
+            f"{self.heads}/{self.heads_kv} heads of {self.dim}/{self.dim_v}"
+        )
+        kind = f"{str(self.dtype).removeprefix('torch.')} on {self.device}"
+        return ", ".join([shape, kind, *sorted(self.features), *(["with gradients"] if self.backward else [])])
+
+
+class Inputs(NamedTuple):
+    """A call's tensors, all on one device. Lengths and the page table are contiguous; the rest have any strides."""
+
+    query: Tensor  # [q.batch, q.tokens, heads, dim]
+    key: Tensor  # [kv.batch, kv.tokens, heads_kv, dim]
+    value: Tensor  # [kv.batch, kv.tokens, heads_kv, dim_v]
+    mask: Tensor | None = None  # bool, or any float dtype
+    sinks: Tensor | None = None  # [heads], in the LSE's dtype
+    alibi: Tensor | None = None  # [sequences, heads], in the LSE's dtype
+    q_offsets: Tensor | None = None  # int32 [sequences + 1]; the first may be above 0
+    q_lens: Tensor | None = None  # int32 [sequences]
+    kv_offsets: Tensor | None = None
+    kv_lens: Tensor | None = None
+    page_table: Tensor | None = None  # int32 [sequences, pages per sequence]
+    q_descale: Tensor | None = None  # float32 [sequences, heads_kv]
+    k_descale: Tensor | None = None
+    v_descale: Tensor | None = None
+    seed: Tensor | None = None  # int64 [1], given with dropout
+
+
+class Outputs(NamedTuple):
+    out: Tensor  # [q.batch, q.tokens, heads, dim_v]
+    lse: Tensor  # [q.batch, heads, q.tokens]
+    max_logit: Tensor | None = None  # float32 [heads]
+    rng_state: Tensor | None = None  # int64 [2], from a backend whose dropout does not follow Inputs.seed
+
+
+class Gradients(NamedTuple):
+    """Each has the shape and dtype of its input."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    mask: Tensor | None = None
+    sinks: Tensor | None = None
+
+
+def out_dtype(query_dtype: torch.dtype) -> torch.dtype:
+    return torch.bfloat16 if query_dtype in FLOAT8 else query_dtype
+
+
+def lse_dtype(query_dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if query_dtype == torch.float64 else torch.float32
