@@ -207,7 +207,7 @@ class RepeatKvHeads(Rewrite):
 
 
 class LseGradient(Rewrite):
-    """A backward computes dS = P * (dO V' - sum(dO * O)). With V = 0 and sum(dO * O) = -dLSE, that is the LSE's term."""
+    """A backward has dS = P * (dO V^T - sum(dO * O)). With V = 0 and sum(dO * O) = -dLSE, that is the LSE term."""
 
     description = "get the LSE's gradient from a second backward pass"
     feature = "lse_grad"

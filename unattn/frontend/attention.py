@@ -8,16 +8,17 @@ import torch
 from torch import Tensor
 
 from unattn.dispatch.explanation import Explanation, explain_problem
+from unattn.dispatch.plan import plan_for
 from unattn.dispatch.selection import Request
-from unattn.frontend import scores
+from unattn.frontend import scores, shortcut
 from unattn.frontend.choice import read_backend, read_backend_kwargs, read_torch_switches
 from unattn.frontend.scores import CausalType, read_flag, read_number
 from unattn.frontend.sequences import read_bound, read_split
-from unattn.frontend.tensors import from_bshd, read_qkv
+from unattn.frontend.tensors import from_bshd, read_qkv, view_qkv
 from unattn.ops.call import Options, normalise
-from unattn.ops.eager import run_eager
+from unattn.ops.eager import run_plan
 from unattn.ops.lengths import Lengths
-from unattn.ops.library import needs_op, run_op
+from unattn.ops.library import are_plain, is_watched, run_op
 from unattn.problem import FLOAT8, UNBOUNDED, Inputs
 
 
@@ -80,16 +81,47 @@ def attention(
     Returns:
         `out`, in the query's layout; or a tuple of `out`, then `lse` and `max_logit` as requested.
     """
-    inputs, options = _read_call(
-        query, key, value, is_causal, causal_type, seqlens_Q, seqlens_KV, return_lse, backend, scale, layout,
-        cumulative_seqlen_Q, cumulative_seqlen_KV, max_seqlen_Q, max_seqlen_KV, page_table, window_size, attn_mask,
-        alibi_slopes, softcap, sinks, dropout_p, descale, return_max_logit, deterministic, backend_kwargs,
-    )  # fmt: skip
-    if options.dropout_p:
-        # Drawn outside the op, so that compilation keeps two calls apart and checkpointing replays the draw.
-        inputs = inputs._replace(seed=torch.randint(2**62, (1,), dtype=torch.int64, device=query.device))
-    run = run_op if options.compiled or needs_op(inputs) else run_eager
-    out, lse, max_logit, _ = run(inputs, options)
+    extras: tuple[Any, ...] = ()
+    signature = known = None
+    is_eager = not (torch.compiler.is_compiling() or is_watched())
+    if is_eager and alibi_slopes is None and descale is None and backend_kwargs is None:
+        kv_is_dense = seqlens_KV is None and cumulative_seqlen_KV is None and page_table is None
+        if not (kv_is_dense and seqlens_Q is cumulative_seqlen_Q is attn_mask is sinks is None):
+            q_lengths = (cumulative_seqlen_Q, seqlens_Q)
+            kv_lengths = q_lengths if kv_is_dense else (cumulative_seqlen_KV, seqlens_KV)
+            extras = (attn_mask, sinks, None, *q_lengths, *kv_lengths, page_table)
+        scalars = (
+            is_causal, causal_type, return_lse, backend, scale, layout, max_seqlen_Q, max_seqlen_KV, window_size,
+            softcap, dropout_p, return_max_logit, deterministic, kv_is_dense,
+        )  # fmt: skip
+        try:
+            signature = shortcut.signature(query, key, value, extras, scalars)
+            known = shortcut.plans.get(signature)
+        except (AttributeError, RuntimeError, TypeError):  # lists, or bad input: the full checks deal with both
+            signature = None
+
+    if known:
+        plan, options = known
+        views = view_qkv(query, key, value, layout, page_table is not None)
+        out, lse, max_logit, _ = run_plan(plan, Inputs(*views, *extras), options.backward)
+    else:
+        inputs, options = _read_call(
+            query, key, value, is_causal, causal_type, seqlens_Q, seqlens_KV, return_lse, backend, scale, layout,
+            cumulative_seqlen_Q, cumulative_seqlen_KV, max_seqlen_Q, max_seqlen_KV, page_table, window_size, attn_mask,
+            alibi_slopes, softcap, sinks, dropout_p, descale, return_max_logit, deterministic, backend_kwargs,
+        )  # fmt: skip
+        if options.dropout_p:
+            # Drawn outside the op, so that compilation keeps two calls apart and checkpointing replays the draw.
+            inputs = inputs._replace(seed=torch.randint(2**62, (1,), dtype=torch.int64, device=query.device))
+        if is_eager and are_plain(inputs):
+            problem, inputs = normalise(inputs, options)
+            plan = plan_for(problem, options.backend, options.switched_off)
+            out, lse, max_logit, _ = run_plan(plan, inputs, options.backward)
+            if signature:
+                shortcut.remember(signature, plan, options, inputs, (query, key, value, *extras))
+        else:
+            out, lse, max_logit, _ = run_op(inputs, options)
+
     out = from_bshd(out, layout)
     if return_lse:
         lse = from_bshd(lse.transpose(1, 2).unsqueeze(3), layout)

@@ -23,9 +23,11 @@ def read_qkv(query: Any, key: Any, value: Any, layout: Any, paged: bool) -> tupl
     if not (query.dtype == key.dtype == value.dtype and query.dtype in _FLOATS):
         _check_float8_dtypes(query.dtype, key.dtype, value.dtype)
 
-    # Pages, and a padded cache under packed queries, are bshd in every layout.
-    kv_layout = "bshd" if paged or (layout == "thd" and key.ndim == 4) else layout
-    q, k, v = _as_bshd("query", query, layout), _as_bshd("key", key, kv_layout), _as_bshd("value", value, kv_layout)
+    kv_layout = _kv_layout(key, layout, paged)
+    for name, tensor, axes in (("query", query, layout), ("key", key, kv_layout), ("value", value, kv_layout)):
+        if tensor.ndim != len(axes):
+            raise ValueError(f"{name} must be {_AXES[axes]} ({axes!r}), got shape {tuple(tensor.shape)}")
+    q, k, v = view_qkv(query, key, value, layout, paged)
     (_, _, heads, dim), (kv_batch, kv_tokens, heads_kv, dim_k), v_shape = q.shape, k.shape, v.shape
     if dim != dim_k or dim == 0:
         raise ValueError(f"query and key must have the same positive head dim, got {dim} and {dim_k}")
@@ -59,9 +61,19 @@ def from_bshd(tensor: Tensor, layout: str) -> Tensor:
     return tensor.squeeze(0) if layout == "thd" else tensor.transpose(1, 2 if layout == "bhsd" else 0)
 
 
-def _as_bshd(name: str, tensor: Tensor, layout: str) -> Tensor:
-    if tensor.ndim != (3 if layout == "thd" else 4):
-        raise ValueError(f"{name} must be {_AXES[layout]} ({layout!r}), got shape {tuple(tensor.shape)}")
+def view_qkv(query: Tensor, key: Tensor, value: Tensor, layout: str, paged: bool) -> tuple[Tensor, Tensor, Tensor]:
+    if layout == "bshd":
+        return query, key, value
+    kv_layout = _kv_layout(key, layout, paged)
+    return _as_bshd(query, layout), _as_bshd(key, kv_layout), _as_bshd(value, kv_layout)
+
+
+def _kv_layout(key: Tensor, layout: str, paged: bool) -> str:
+    """Pages, and a padded cache under packed queries, are bshd in every layout."""
+    return "bshd" if paged or (layout == "thd" and key.ndim == 4) else layout
+
+
+def _as_bshd(tensor: Tensor, layout: str) -> Tensor:
     return tensor.unsqueeze(0) if layout == "thd" else from_bshd(tensor, layout)
 
 

@@ -7,18 +7,15 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.autograd.function import once_differentiable
 
-from unattn.dispatch.plan import Plan, plan_for
-from unattn.ops.call import Options, normalise
+from unattn.dispatch.plan import Plan
 from unattn.problem import Inputs, Outputs
 
 DIFFERENTIABLE = 5  # the leading fields of Inputs: query, key, value, mask, sinks
 
 
-def run_eager(inputs: Inputs, options: Options) -> tuple[Any, ...]:
-    problem, inputs = normalise(inputs, options)
-    plan = plan_for(problem, options.backend, options.switched_off)
+def run_plan(plan: Plan, inputs: Inputs, needs_gradients: bool) -> tuple[Any, ...]:
     # Forward-mode gradients must reach the Function, which refuses them, or they would be dropped.
-    if options.backward or forward_ad._current_level >= 0:
+    if needs_gradients or forward_ad._current_level >= 0:
         return _Attention.apply(*inputs[:DIFFERENTIABLE], inputs, plan)
     return plan.forward(inputs)
 

@@ -24,22 +24,23 @@ _SCHEMA_TYPES: dict[Any, str] = {
 _CALL = ", ".join(
     f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in (Inputs.__annotations__ | Options.__annotations__).items()
 )
-_PLAIN_TENSORS = (Tensor, torch.nn.Parameter, type(None))
+_PLAIN_TENSORS = {Tensor, torch.nn.Parameter, list, type(None)}
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 
 
-def needs_op(inputs: Inputs) -> bool:
-    """Whether something other than torch.compile is tracing the call, or must see it as one op."""
-    query, key, value, mask, sinks = inputs[:DIFFERENTIABLE]
+def is_watched() -> bool:
+    """Whether something other than torch.compile is tracing calls, or must see each as one op."""
     return (
-        not (type(query) in _PLAIN_TENSORS and type(key) in _PLAIN_TENSORS and type(value) in _PLAIN_TENSORS)
-        or not (type(mask) in _PLAIN_TENSORS and type(sinks) in _PLAIN_TENSORS)
-        or query.is_meta
-        or torch._C._len_torch_dispatch_stack() > 0
+        torch._C._len_torch_dispatch_stack() > 0
         or torch._C._are_functorch_transforms_active()
         or torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
         or torch._C._is_tracing()
     )
+
+
+def are_plain(inputs: Inputs) -> bool:
+    """Whether a kernel can read these tensors' memory directly."""
+    return not inputs.query.is_meta and _PLAIN_TENSORS.issuperset(map(type, inputs))
 
 
 def run_op(inputs: Inputs, options: Options) -> tuple[Tensor, ...]:
