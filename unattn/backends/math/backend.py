@@ -1,0 +1,123 @@
+"""The two passes: an online softmax over the tiles, and its gradient."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from unattn.backends.base import Backend
+from unattn.backends.math.groups import Result, split_into_groups
+from unattn.backends.math.tiles import Tiles
+from unattn.backends.precision import rounds_float32_matmul
+from unattn.problem import FEATURES, Gradients, Inputs, Outputs, Problem
+
+
+class Math(Backend):
+    name = "math"
+    dtypes = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+    features = tuple(FEATURES)
+
+    def version(self) -> str:
+        return f"torch {torch.__version__}"
+
+    def forward(self, problem: Problem, inputs: Inputs) -> Outputs:
+        dtype, device, rows = _arithmetic_dtype(problem), problem.device, inputs.query.shape[:3]
+        out = Result((*rows, problem.dim_v), problem.out_dtype, device)
+        lse = Result((*rows, 1), problem.lse_dtype, device, -math.inf)
+        max_logit = torch.full((problem.heads,), -math.inf, dtype=dtype, device=device) if problem.max_logit else None
+        with torch._C._DisableAutocast():
+            for group in split_into_groups(problem, inputs):
+                group_out, group_lse = _attend(Tiles(problem, inputs, group, dtype), inputs.sinks, max_logit)
+                group.q.scatter(out, group_out)
+                group.q.scatter(lse, group_lse)
+        return Outputs(out.tensor, lse.tensor[..., 0].mT, None if max_logit is None else max_logit.float())
+
+    def backward(
+        self, problem: Problem, inputs: Inputs, outputs: Outputs, grad_out: Tensor, grad_lse: Tensor | None
+    ) -> Gradients:
+        dtype, mask, sinks = _arithmetic_dtype(problem), inputs.mask, inputs.sinks
+        dq, dk, dv = (Result(x.shape, x.dtype, x.device) for x in (inputs.query, inputs.key, inputs.value))
+        dmask = mask.new_zeros(mask.shape, dtype=dtype) if mask is not None and problem.mask_grad else None
+        dsinks = None if sinks is None else torch.zeros_like(sinks)
+        with torch._C._DisableAutocast():
+            for group in split_into_groups(problem, inputs):
+                lse = group.q.gather(outputs.lse.mT[..., None], dtype, -math.inf)
+                # Nothing flows back from a row that saw no key, whatever its gradients hold.
+                is_empty = lse == -math.inf
+                lse.masked_fill_(is_empty, math.inf)
+                dout = group.q.gather(grad_out, dtype).masked_fill_(is_empty, 0)
+                delta = group.q.gather(outputs.out, dtype).mul_(dout).sum(-1, keepdim=True)
+                if grad_lse is not None:
+                    delta -= group.q.gather(grad_lse.mT[..., None], dtype).masked_fill_(is_empty, 0)
+                if sinks is not None and dsinks is not None:
+                    dsinks -= (_probabilities(sinks[:, None, None] - lse) * delta).sum((0, 2, 3))
+                grads = _differentiate(Tiles(problem, inputs, group, dtype), lse, dout, delta, dmask)
+                group.q.scatter(dq, grads[0].mul_(problem.scale))
+                group.kv.scatter(dk, grads[1])
+                group.kv.scatter(dv, grads[2])
+        if mask is not None and dmask is not None:
+            dmask = dmask.to(mask.dtype)
+        return Gradients(dq.tensor, dk.tensor, dv.tensor, dmask, dsinks)
+
+
+def _arithmetic_dtype(problem: Problem) -> torch.dtype:
+    # The flags belong to the whole process, so they are stepped around, not switched off.
+    return torch.float64 if rounds_float32_matmul(problem.device) else problem.lse_dtype
+
+
+def _attend(tiles: Tiles, sinks: Tensor | None, max_logit: Tensor | None) -> tuple[Tensor, Tensor]:
+    """A group's output and LSE. Raises `max_logit` in place."""
+    query = tiles.scaled_query
+    out = query.new_zeros((*query.shape[:3], tiles.value.shape[3]))
+    # A finite start keeps inf - inf out of the rows that have seen no key yet.
+    peak = query.new_full((*query.shape[:3], 1), torch.finfo(query.dtype).min)
+    total = torch.zeros_like(peak)
+    if sinks is not None:
+        peak = torch.maximum(peak, sinks[:, None, None])
+        total = torch.exp(sinks[:, None, None] - peak)
+    for queries in tiles.query_blocks():
+        block_out, block_peak, block_total = out[:, :, queries], peak[:, :, queries], total[:, :, queries]
+        for keys, scores, _, dropout in tiles.visible_to(queries):
+            tile_peak = scores.amax(-1, keepdim=True)
+            if max_logit is not None:
+                max_logit.copy_(torch.maximum(max_logit, tile_peak.amax((0, 2, 3))))
+            new_peak = torch.maximum(block_peak, tile_peak)
+            decay = torch.exp(block_peak - new_peak)
+            block_peak.copy_(new_peak)
+            weights = scores.sub_(new_peak).exp_()
+            block_total.mul_(decay).add_(weights.sum(-1, keepdim=True))
+            if dropout is not None:
+                weights.mul_(dropout)
+            block_out.mul_(decay).add_(tiles.by_head(tiles.by_kv_head(weights) @ tiles.value[:, :, keys]))
+    return out.div_(total).masked_fill_(total == 0, 0), peak + total.log()
+
+
+def _differentiate(
+    tiles: Tiles, lse: Tensor, dout: Tensor, delta: Tensor, dmask: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of a group's scaled query, key and value. Adds to `dmask` in place."""
+    dq, dk, dv = (torch.zeros_like(x) for x in (tiles.scaled_query, tiles.key, tiles.value))
+    for queries in tiles.query_blocks():
+        block_query, block_dout = (tiles.by_kv_head(x[:, :, queries]) for x in (tiles.scaled_query, dout))
+        for keys, scores, tanh, dropout in tiles.visible_to(queries):
+            weights = _probabilities(scores.sub_(lse[:, :, queries]))
+            dv[:, :, keys].add_(tiles.by_kv_head(weights if dropout is None else weights * dropout).mT @ block_dout)
+            dweights = tiles.by_head(block_dout @ tiles.value[:, :, keys].mT)
+            if dropout is not None:
+                dweights.mul_(dropout)
+            dscores = dweights.sub_(delta[:, :, queries]).mul_(weights)
+            if dmask is not None:
+                index = tiles.mask_index(queries, keys)
+                so_far = dmask[index]
+                dmask[index] = so_far + dscores.sum_to_size(so_far.shape)
+            if tanh is not None:
+                dscores.mul_(1 - tanh.square_())
+            dscores = tiles.by_kv_head(dscores)
+            dq[:, :, queries].add_(tiles.by_head(dscores @ tiles.key[:, :, keys]))
+            dk[:, :, keys].add_(dscores.mT @ block_query)
+    return dq, dk, dv
+
+
+def _probabilities(exponents: Tensor) -> Tensor:
+    # Among huge scores, the rounded LSE can fall far below the largest.
+    return exponents.clamp_(max=0).exp_()
