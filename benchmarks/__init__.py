@@ -1,0 +1,1 @@
+"""Benchmarks. Run `python -m benchmarks.gpu`, `benchmarks.host` or `benchmarks.cpu` from the repository's root."""

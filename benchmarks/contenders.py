@@ -1,0 +1,220 @@
+"""unattn and its peers, each as a function from a case to a differentiable call."""
+
+import functools
+import importlib
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import unattn
+from benchmarks.workloads import Case
+
+Forward = Callable[[], Tensor]  # returns [batch, tokens, heads, dim_v]
+Call = Callable[[], tuple[Tensor, ...]]  # returns the output, then the gradients of query, key and value if it trains
+Visibility = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # of batch row, head, query token and key token
+
+PASSES = ("fwd", "train")
+
+
+class CannotRun(Exception):
+    """The contender lacks a feature of the workload."""
+
+
+def make_forward(contender: str, case: Case) -> Forward:
+    """`contender` is a key of PEERS, "unattn" for `backend="auto"`, or "unattn:NAME" for that backend."""
+    if contender in PEERS:
+        return PEERS[contender](case)
+    options = unattn_options(case) | {"backend": contender.partition(":")[2] or "auto"}
+    return functools.partial(unattn.attention, case.query, case.key, case.value, **options)
+
+
+def make_call(forward: Forward, case: Case, train: bool) -> Call:
+    def infer() -> tuple[Tensor, ...]:
+        with torch.no_grad():
+            return (forward(),)
+
+    def differentiate() -> tuple[Tensor, ...]:
+        out = forward()
+        return out.detach(), *torch.autograd.grad(out, (case.query, case.key, case.value), case.grad_out)
+
+    return differentiate if train else infer
+
+
+def why_missing(contender: str) -> str | None:
+    """Why a peer's package does not import, or None."""
+    # Read at import. Without it, FlashAttention-4 compiles again in every process.
+    os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")
+    try:
+        importlib.import_module({"fa3": "flash_attn_3._C", "fa4": "flash_attn.cute.interface"}.get(contender, "torch"))
+    except Exception as error:
+        return repr(error)
+    return None
+
+
+def unattn_options(case: Case) -> dict[str, Any]:
+    workload = case.workload
+    return {
+        "is_causal": workload.causal,
+        "causal_type": "bottom_right",
+        "window_size": workload.window,
+        "cumulative_seqlen_Q": case.offsets_q,
+        "cumulative_seqlen_KV": case.offsets_kv,
+        "seqlens_KV": case.key_lens,
+        "max_seqlen_Q": workload.longest[0],
+        "max_seqlen_KV": workload.longest[1],
+        "attn_mask": case.bias,
+        "softcap": workload.softcap,
+        "sinks": case.sinks,
+    }
+
+
+def _sdpa(case: Case) -> Forward:
+    _refuse(case, "softcap", "sinks")
+    w, device = case.workload, case.query.device
+    is_causal = w.band == (-1, 0) and w.seq_q == w.seq_kv and not (w.lens_q or w.key_lens or w.bias)
+    mask = case.bias
+    if not is_causal and (visibility := _visibility(case)):
+        row, i, j = (torch.arange(size, device=device) for size in (w.batch, w.seq_q, w.seq_kv))
+        visible = visibility(row.view(-1, 1, 1, 1), row, i.view(1, 1, -1, 1), j.view(1, 1, 1, -1))
+        mask = visible if mask is None else mask.masked_fill(~visible, -torch.inf)
+    is_grouped = w.heads != w.heads_kv
+
+    def forward() -> Tensor:
+        q, k, v = case.query.transpose(1, 2), case.key.transpose(1, 2), case.value.transpose(1, 2)
+        return F.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal, enable_gqa=is_grouped).transpose(1, 2)
+
+    return forward
+
+
+def _flash2(case: Case) -> Forward:
+    """The FlashAttention-2 inside torch."""
+    _refuse(case, "softcap", "sinks", "bias", "key_lens")
+    w = case.workload
+    if w.dim != w.dim_v:
+        raise CannotRun("has no separate value head dim")
+    window = {"window_size_left": w.band[0], "window_size_right": w.band[1]} if w.window else {}
+    options = (case.offsets_q, case.offsets_kv, *w.longest, 0.0, w.causal, False)
+    return _flash_style(case, lambda *qkv: torch.ops.aten._flash_attention_forward(*qkv, *options, **window)[0])
+
+
+class _Flash3(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], num_splits: int) -> Tensor:
+        out, lse, *_ = torch.ops.flash_attn_3.fwd(q=q, k=k, v=v, num_splits=num_splits, **options)
+        ctx.save_for_backward(q, k, v, out, lse)
+        ctx.options = options
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, out, lse = ctx.saved_tensors
+        dq, dk, dv = (torch.empty_like(x) for x in (q, k, v))
+        torch.ops.flash_attn_3.bwd(
+            dout=grad_out, q=q, k=k, v=v, out=out, softmax_lse=lse, dq=dq, dk=dk, dv=dv, **ctx.options
+        )
+        return dq, dk, dv, None, None
+
+
+def _flash3(case: Case) -> Forward:
+    _refuse(case, "sinks", "bias")
+    w = case.workload
+    options = _flash_lengths(case) | {"softmax_scale": w.dim**-0.5, "is_causal": w.causal, "softcap": w.softcap}
+    if w.window:
+        options |= {"window_size_left": w.band[0], "window_size_right": w.band[1]}
+    num_splits = 1 if w.backward else 0  # the defaults of its training and its inference functions
+    return _flash_style(case, lambda *qkv: _Flash3.apply(*qkv, options, num_splits))
+
+
+def _flash4(case: Case) -> Forward:
+    from flash_attn.cute.interface import flash_attn_func, flash_attn_varlen_func
+
+    _refuse(case, "bias")
+    w, lengths = case.workload, _flash_lengths(case)
+    options = lengths | {"causal": w.causal, "softcap": w.softcap, "learnable_sink": case.sinks}
+    if w.window:
+        options["window_size"] = tuple(None if reach == -1 else reach for reach in w.band)
+    attend = flash_attn_varlen_func if lengths else flash_attn_func
+    return _flash_style(case, lambda *qkv: attend(*qkv, **options)[0])
+
+
+def _flex(case: Case) -> Forward:
+    from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
+
+    w, bias, sinks, softcap = case.workload, case.bias, case.sinks, case.workload.softcap
+    is_grouped, block_mask = w.heads != w.heads_kv, None
+    if visibility := _visibility(case):
+        batch = w.batch if w.key_lens else None
+        block_mask = create_block_mask(visibility, batch, None, w.seq_q, w.seq_kv, case.query.device)
+
+    def modify(score: Tensor, row: Tensor, head: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        score = softcap * torch.tanh(score / softcap) if softcap else score
+        return score if bias is None else score + bias[0, head, i, j]
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        if sinks is None:
+            return flex_attention(q, k, v, modify, block_mask, enable_gqa=is_grouped).transpose(1, 2)
+        out, aux = flex_attention(q, k, v, modify, block_mask, enable_gqa=is_grouped, return_aux=AuxRequest(lse=True))
+        return (out * torch.sigmoid(aux.lse - sinks[:, None])[..., None]).to(q.dtype).transpose(1, 2)
+
+    torch.compiler.reset()  # every workload compiles the same function, which would reach the limit on recompiling
+    return functools.partial(torch.compile(attend, fullgraph=True, dynamic=False), case.query, case.key, case.value)
+
+
+PEERS: dict[str, Callable[[Case], Forward]] = {
+    "sdpa": _sdpa,
+    "fa2": _flash2,
+    "flex": _flex,
+    "fa3": _flash3,
+    "fa4": _flash4,
+}
+
+
+def _refuse(case: Case, *features: str) -> None:
+    if lacking := [feature for feature in features if getattr(case.workload, feature)]:
+        raise CannotRun(f"has no {' or '.join(lacking)}")
+
+
+def _flash_lengths(case: Case) -> dict[str, Any]:
+    if case.offsets_q is None:
+        return {} if case.key_lens is None else {"seqused_k": case.key_lens}
+    names = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
+    return dict(zip(names, (case.offsets_q, case.offsets_kv, *case.workload.longest), strict=True))
+
+
+def _flash_style(case: Case, attend: Callable[..., Tensor]) -> Forward:
+    """The FlashAttentions take packed input without its batch axis."""
+    if case.offsets_q is None:
+        return functools.partial(attend, case.query, case.key, case.value)
+    return lambda: attend(case.query.squeeze(0), case.key.squeeze(0), case.value.squeeze(0)).unsqueeze(0)
+
+
+def _visibility(case: Case) -> Visibility | None:
+    """Which keys each query sees, for the peers that take a mask; None if it sees all."""
+    w, key_lens, (left, right) = case.workload, case.key_lens, case.workload.band
+    if (left, right) == (-1, -1) and not (w.lens_q or w.key_lens):
+        return None
+    q_sequence, kv_sequence = _sequence_of_tokens(case.offsets_q), _sequence_of_tokens(case.offsets_kv)
+    shift, shifts = w.seq_kv - w.seq_q, None
+    if case.offsets_q is not None and case.offsets_kv is not None and w.lens_q != w.lens_kv:
+        shifts = (case.offsets_kv - case.offsets_q)[1:][q_sequence]
+    seq_q = w.seq_q
+
+    def visibility(row: Tensor, head: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        diagonal = i + (shift if shifts is None else shifts[i]) if key_lens is None else i + key_lens[row] - seq_q
+        visible = j >= 0 if key_lens is None else j < key_lens[row]
+        if q_sequence is not None and kv_sequence is not None:
+            visible = visible & (q_sequence[i] == kv_sequence[j])
+        if left != -1:
+            visible = visible & (j >= diagonal - left)
+        return visible if right == -1 else visible & (j <= diagonal + right)
+
+    return visibility
+
+
+def _sequence_of_tokens(offsets: Tensor | None) -> Tensor | None:
+    return None if offsets is None else torch.repeat_interleave(offsets.diff())

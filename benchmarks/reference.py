@@ -1,0 +1,80 @@
+"""Checks a contender's results against float32, on one KV head of the first sequence and one of the last."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from einops import einsum
+from torch import Tensor
+
+from benchmarks.workloads import Case
+
+_NAMES = ("out", "dq", "dk", "dv")
+_SCORES_AT_ONCE = 1 << 27
+_TOLERANCE = 0.02  # of a whole sample; bfloat16 gives about 0.003
+_ROW_TOLERANCE = 0.2  # of any one row, which the whole would hide
+
+
+class WrongResult(Exception):
+    pass
+
+
+class Sample(NamedTuple):
+    indices: tuple[Any, ...]  # into the output and each gradient
+    expected: tuple[Tensor, ...]
+
+
+def make_reference(case: Case, gradients: bool) -> list[Sample]:
+    sequences = case.workload.sequences()
+    return [
+        _sample(case, *sequences[0], 0, gradients),
+        _sample(case, *sequences[-1], case.workload.heads_kv - 1, gradients),
+    ]
+
+
+def check(results: Sequence[Tensor], reference: list[Sample]) -> float:
+    """The largest relative error of the output and any gradients. Raises WrongResult if it is too large."""
+    errors = []
+    for sample in reference:
+        for name, result, index, expected in zip(_NAMES, results, *sample, strict=False):
+            misses, sizes = (result[index].float() - expected).norm(dim=-1), expected.norm(dim=-1)
+            error = (misses.norm() / sizes.norm()).item()
+            row_error = (misses / sizes.clamp(min=sizes.square().mean().sqrt())).max().item()
+            if not (error <= _TOLERANCE and row_error <= _ROW_TOLERANCE):
+                raise WrongResult(f"{name} has a relative error of {error:.2g}, and {row_error:.2g} in its worst row")
+            errors.append(error)
+    return max(errors)
+
+
+def _sample(case: Case, row: int, queries: slice, keys: slice, kv_head: int, gradients: bool) -> Sample:
+    w = case.workload
+    group, (left, right) = w.heads // w.heads_kv, w.band
+    heads = slice(kv_head * group, (kv_head + 1) * group)
+    q_index, kv_index = (row, queries, heads), (row, keys, kv_head)
+    q, k, v = (
+        x.detach().float().requires_grad_(gradients)
+        for x in (case.query[q_index], case.key[kv_index], case.value[kv_index])
+    )
+    diagonal = torch.arange(len(q), device=q.device)[:, None] + len(k) - len(q)
+    j = torch.arange(len(k), device=q.device)
+    step, blocks = max(1, _SCORES_AT_ONCE // (group * len(k))), []
+    for start in range(0, len(q), step):
+        block = slice(start, min(start + step, len(q)))
+        scores = einsum(q[block] * w.dim**-0.5, k, "i h d, j d -> h i j")
+        if w.softcap:
+            scores = w.softcap * torch.tanh(scores / w.softcap)
+        if case.bias is not None:
+            scores = scores + case.bias[0, heads, block, : len(k)]
+        if left != -1:
+            scores = scores.masked_fill(j < diagonal[block] - left, -torch.inf)
+        if right != -1:
+            scores = scores.masked_fill(j > diagonal[block] + right, -torch.inf)
+        if case.sinks is not None:
+            scores = torch.cat([scores, case.sinks[heads, None, None].expand(-1, scores.shape[1], 1)], -1)
+        # A query that sees no key gives 0.
+        out = einsum(scores.softmax(-1)[..., : len(k)].nan_to_num(), v, "h i j, j d -> i h d")
+        if gradients:
+            out.backward(case.grad_out[q_index][block].float())
+        blocks.append(out.detach())
+    grads = [x.grad for x in (q, k, v) if x.grad is not None]
+    return Sample((q_index, q_index, kv_index, kv_index), (torch.cat(blocks), *grads))

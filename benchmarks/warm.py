@@ -1,0 +1,48 @@
+"""Fills the disk caches of the contenders that compile, from parallel processes."""
+
+import concurrent.futures
+import multiprocessing
+import os
+import time
+from collections.abc import Sequence
+
+import torch
+
+from benchmarks.contenders import make_call, make_forward, why_missing
+from benchmarks.workloads import Workload, make_case
+
+_PRECOMPILED = ("sdpa", "fa2", "fa3")
+
+
+def warm_caches(
+    workloads: Sequence[Workload], contenders: Sequence[str], passes: Sequence[str], dtype: torch.dtype, processes: int
+) -> None:
+    start = time.perf_counter()
+    with concurrent.futures.ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:
+        jobs = {
+            pool.submit(_run_once, workload, contender, passes, dtype): f"{contender} on {workload.name}"
+            for contender in contenders
+            if contender not in _PRECOMPILED
+            for workload in workloads
+        }
+        for job in concurrent.futures.as_completed(jobs):
+            if failure := job.exception() or job.result():
+                print(f"not warmed: {jobs[job]}: {failure}", flush=True)
+    print(f"warmed the caches in {time.perf_counter() - start:.0f} s", flush=True)
+
+
+def _run_once(workload: Workload, contender: str, passes: Sequence[str], dtype: torch.dtype) -> str | None:
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # the cores are taken already
+    if missing := why_missing(contender):
+        return missing
+    try:
+        case = make_case(workload, dtype=dtype)
+        forward = make_forward(contender, case)
+        for which in passes:
+            if which == "fwd" or workload.backward:
+                make_call(forward, case, which == "train")()
+    except Exception as error:
+        return repr(error)[:200]  # as text, since not every exception can be pickled
+    finally:
+        torch.cuda.empty_cache()
+    return None
