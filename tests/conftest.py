@@ -1,0 +1,49 @@
+"""Options, and the parameters that depend on them."""
+
+import os
+
+import pytest
+import torch
+
+from tests.harness.targets import DEVICE, ON_GPU, targets
+
+
+def pytest_addoption(parser):
+    parser.addoption("--backend", action="append", help="test only this backend or kernel (repeatable)")
+    parser.addoption("--sweep", type=int, default=40, help="how many random cases to run on each backend")
+    parser.addoption("--sweep-from", type=int, default=0, help="the number of the first random case")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a GPU")
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        torch.set_num_threads(1)
+    names = config.getoption("backend") or []
+    if unknown := [name for name in names if not targets([name])]:
+        raise pytest.UsageError(f"--backend must be one of {list(map(str, targets()))} on {DEVICE}, got {unknown}")
+
+
+def pytest_generate_tests(metafunc):
+    """Runs a test that takes `target`, or `backend`, once for each kernel. Others parametrise `target` themselves."""
+    if metafunc.definition.get_closest_marker("gpu") and not ON_GPU:
+        return
+    if "target" in metafunc.fixturenames and not hasattr(metafunc.module, "pytest_generate_tests"):
+        metafunc.parametrize("target", targets(metafunc.config.getoption("backend")), ids=str)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not ON_GPU:
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture
+def backend(target):
+    """The name to pass to `attention`, which means the target's kernel alone."""
+    with target.alone():
+        yield target.name
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)

@@ -1,0 +1,1 @@
+"""The parts of the conformance suite: `check(case, backend, device)` for each case of `catalogue` or `sweep`."""

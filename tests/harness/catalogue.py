@@ -1,0 +1,226 @@
+"""The conformance cases, by name.
+
+Each distinct `Case.variant` costs our GPU backends a compilation, so most cases keep one dtype and head dim.
+"""
+
+import itertools
+
+import torch
+
+from tests.harness.call import STRIDES
+from tests.harness.case import Case
+
+ALIGNS = ("top_left", "bottom_right")
+LENGTHS_AS = ("bounded", "list", "device", "cpu")
+
+
+def catalogue(tile, dtype):
+    """Lengths reach about three times `tile`, with ragged edges. Cases that are not about dtypes use `dtype`."""
+    t = tile
+    dense = Case(q_lens=(2 * t + 9,) * 2, dtype=dtype)
+    cross = dense.but(q_lens=(t + 5,) * 2, kv_lens=(3 * t - 7,) * 2)
+    packed = dense.but(q_lens=(2 * t + 3, 1, 0, t, t - 3), q_form="packed", lengths_as="bounded")
+    ragged = packed.but(kv_lens=(t + 1, 3 * t - 2, 7, 0, 2 * t), kv_form="packed")
+    groups = {
+        "shape": _shapes(t, dense, cross, packed),
+        "band": _bands(t, dense, cross, packed, ragged),
+        "form": _forms(t, packed, ragged),
+        "memory": _memory(dense, cross, packed, ragged),
+        "score": _scores(t, dense, cross, ragged),
+        "mask": _masks(cross, ragged),
+        "inference": _inference(t, dense, cross, ragged),
+        "pitfall": _pitfalls(dense),
+    }
+    named = [(f"{group}-{name}", case) for group, cases in groups.items() for name, case in cases]
+    assert len(dict(named)) == len(named), "two cases share a name"
+    return dict(sorted(named, key=lambda item: item[1].variant))
+
+
+def _shapes(t, dense, cross, packed):
+    for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
+        name = str(dtype).removeprefix("torch.")
+        yield name, cross.but(dtype=dtype)
+        yield f"{name}-causal-gqa", dense.but(dtype=dtype, causal=True, heads_kv=2, lse_grad=True)
+        yield f"{name}-packed", packed.but(dtype=dtype, causal=True)
+    for dim, dim_v in [(d, None) for d in (1, 8, 33, 72, 80, 96, 128, 256, 512)] + [(192, 128), (64, 128), (64, 24)]:
+        name = f"dim{dim}" + (f"x{dim_v}" if dim_v else "")
+        sized = {"dim": dim, "dim_v": dim_v, "heads": 2}
+        yield name, cross.but(**sized)
+        yield f"{name}-forward", dense.but(**sized, causal=True, grad=False, lse=False)
+        yield f"{name}-packed", packed.but(**sized, causal=True, heads_kv=1, lse_grad=True)
+    for heads, heads_kv in ((1, 1), (6, 1), (6, 2), (9, 3), (16, 2)):
+        yield f"heads{heads}over{heads_kv}", cross.but(heads=heads, heads_kv=heads_kv)
+    for len_q, len_kv in ((1, 1), (2 * t, 1), (t, t), (2 * t, 3 * t), (t + 1, t - 1), (0, 9), (9, 0), (0, 0)):
+        yield f"{len_q}over{len_kv}", dense.but(q_lens=(len_q,) * 2, kv_lens=(len_kv,) * 2)
+    yield "no-batch", dense.but(q_lens=())
+    yield "no-keys-sinks", dense.but(kv_lens=(0, 0), sinks=True, lse_grad=True, max_logit=True)
+    yield "no-lse", dense.but(lse=False)
+    yield "no-lse-causal-gqa", dense.but(lse=False, causal=True, heads_kv=2)
+    yield "forward", cross.but(grad=False)
+    yield "deterministic", dense.but(deterministic=True, causal=True, heads_kv=2)
+    yield "deterministic-packed", packed.but(deterministic=True)
+    # More tiles than a GPU has multiprocessors, which a persistent kernel must loop over.
+    yield "many-tiles", dense.but(q_lens=(2 * t + 9,) * 5, heads=t // 8, heads_kv=t // 16, causal=True)
+    yield "many-sequences", packed.but(q_lens=tuple(7 * i % 23 for i in range(40)), causal=True)
+    # Long enough for several tiles of any kernel, whatever `tile` is.
+    long = dense.but(q_lens=(1100,), heads=2, heads_kv=1) if t >= 128 else dense.but(q_lens=(1100,), heads=1, dim=8)
+    yield "long-causal", long.but(causal=True, lse_grad=True)
+    yield "long-window", long.but(kv_lens=(1300,), window=(300, 70))
+
+
+def _bands(t, dense, cross, packed, ragged):
+    tall = cross.but(q_lens=cross.kv_lens, kv_lens=cross.q_lens)
+    bands = {
+        "causal": {"causal": True},
+        "causal-window": {"causal": True, "window": (t + 2, None)},
+        "window": {"window": (t // 2, t + 1)},
+        "left": {"window": (t - 1, -1)},
+        "right": {"window": (None, 3)},
+        "diagonal": {"window": (0, 0), "lse_grad": True},
+    }
+    for name, band in bands.items():
+        yield name, dense.but(**band)
+        yield f"{name}-packed", packed.but(**band)
+        yield f"{name}-dim128", ragged.but(**band, dim=128, heads=2)
+        for align, (shape, base) in itertools.product(ALIGNS, {"wide": cross, "tall": tall, "ragged": ragged}.items()):
+            yield f"{name}-{shape}-{align}", base.but(**band, align=align)
+    yield "dont_care", dense.but(kv_lens=dense.q_lens, causal=True, align="dont_care")
+    yield "dont_care-packed", ragged.but(kv_lens=ragged.q_lens, causal=True, align="dont_care")
+    yield "huge-window", cross.but(window=(2**40, 2**31 - 1))
+    yield "causal-beats-right", dense.but(causal=True, window=(5, 9))
+
+
+def _forms(t, packed, ragged):
+    split = ("padded", "packed", "counted", "gapped")
+    for index, form in enumerate(split):
+        yield f"self-{form}", packed.but(q_form=form, lengths_as=LENGTHS_AS[index])
+        yield f"self-{form}-tight", packed.but(q_form=form, causal=True, slack=0, lse=False, lengths_as="list")
+        yield f"self-{form}-sinks", packed.but(q_form=form, sinks=True, lse_grad=True)
+    for index, (q_form, kv_form) in enumerate(itertools.product(("dense", *split), split)):
+        mixed = ragged.but(q_form=q_form, kv_form=kv_form, heads_kv=2)
+        if q_form == "dense":
+            mixed = mixed.but(q_lens=(t + 3,) * 5)
+        yield f"{q_form}-over-{kv_form}", mixed.but(lengths_as=LENGTHS_AS[(index + index // 4) % 4])
+        yield f"{q_form}-over-{kv_form}-causal", mixed.but(causal=True, align=ALIGNS[index % 3 > 0], lse_grad=True)
+    yield "packed-none-empty", ragged.but(q_lens=(t + 3, 9, 2 * t), kv_lens=(2 * t + 1, t, 5), slack=0)
+    yield "one-padded-row", packed.but(q_lens=(t + 7,), q_form="padded", causal=True)
+    yield "all-empty", ragged.but(q_lens=(0, 0), kv_lens=(0, 0))
+    yield "no-keys", ragged.but(q_lens=(3, t), kv_lens=(0, 0), sinks=True)
+    yield "no-sequences", packed.but(q_lens=())
+    yield "loose-bound", ragged.but(slack=2 * t + 1, causal=True)
+
+
+def _memory(dense, cross, packed, ragged):
+    for layout in ("bhsd", "sbhd"):
+        yield layout, cross.but(layout=layout, heads_kv=2, lse_grad=True)
+        yield f"{layout}-causal", dense.but(layout=layout, causal=True, lse=False)
+        yield f"{layout}-padded", ragged.but(layout=layout, q_form="padded", kv_form="padded")
+    for layout in ("bhsd", "sbhd", "thd"):
+        yield f"{layout}-packed", ragged.but(layout=layout, causal=True, lse_grad=True)
+    yield "thd-one-sequence", dense.but(layout="thd", q_lens=dense.q_lens[:1])
+    yield "thd-over-cache", ragged.but(layout="thd", kv_form="padded", causal=True)
+    for strides in STRIDES[1:]:
+        yield strides, cross.but(strides=strides, heads_kv=2)
+        yield f"{strides}-packed", packed.but(strides=strides, grad_strides=strides, causal=True, sinks=True)
+        yield f"{strides}-gradient", cross.but(grad_strides=strides, lse_grad=True)
+
+
+def _scores(t, dense, cross, ragged):
+    options = {
+        "scale": {"scale": 0.3},
+        "negative-scale": {"scale": -0.2},
+        "zero-scale": {"scale": 0.0},
+        "softcap": {"softcap": 2.0},
+        "alibi": {"alibi": "h"},
+        "alibi-batch": {"alibi": "bh", "align": "top_left"},
+        "sinks": {"sinks": True},
+        "max_logit": {"max_logit": True},
+        "dropout": {"dropout": 0.25},
+    }
+    for name, option in options.items():
+        yield name, cross.but(**option)
+        yield f"{name}-causal", dense.but(**option, causal=True, heads_kv=2, lse_grad=True)
+        yield f"{name}-ragged", ragged.but(**option, window=(t, 2))
+    yield "softcap-off", dense.but(softcap=0.0)
+    yield "softcap-dim256", dense.but(softcap=30.0, causal=True, dim=256, heads=2)
+    yield "softcap-negative-scale", cross.but(softcap=2.0, scale=-0.2, max_logit=True)
+    yield "max_logit-padded", ragged.but(q_form="padded", kv_form="padded", max_logit=True, lse=False, grad=False)
+    yield "dropout-padded", ragged.but(dropout=0.5, q_form="padded", kv_form="padded", layout="bhsd", lse=False)
+    yield "dropout-all", dense.but(dropout=1.0, lse_grad=True)
+    most = ragged.but(causal=True, heads_kv=2, softcap=4.0, alibi="bh", sinks=True, max_logit=True, lse_grad=True)
+    yield "most", most
+    yield "everything", most.but(mask="float", mask_grad=True, dropout=0.125, q_form="gapped", strides="stepped")
+
+
+def _masks(cross, ragged):
+    for kind in ("bool", "float"):
+        for axes in ("bhqk", "bk", "hqk", "bqk", "qk", "k", "bq"):
+            yield f"{kind}-{axes}", cross.but(mask=kind, mask_axes=axes)
+        yield f"{kind}-causal", cross.but(mask=kind, causal=True, heads_kv=2, lse_grad=True, layout="sbhd")
+        yield f"{kind}-packed", ragged.but(mask=kind, causal=True, sinks=True)
+        yield f"{kind}-padded", ragged.but(mask=kind, mask_axes="bk", q_form="padded", kv_form="padded")
+        for strides in ("offset1", "transposed", "stepped"):
+            yield f"{kind}-{strides}", cross.but(mask=kind, strides=strides)
+    for axes in ("bhqk", "hqk", "bk", "qk"):
+        yield f"gradient-{axes}", cross.but(mask="float", mask_axes=axes, mask_grad=True, lse_grad=axes == "hqk")
+    yield "gradient-causal", cross.but(mask="float", mask_grad=True, causal=True, heads_kv=2)
+    yield "gradient-packed", ragged.but(mask="float", mask_axes="hqk", mask_grad=True, causal=True)
+    yield "float32", cross.but(mask="float32", mask_axes="hqk")
+    yield "bool-max_logit", cross.but(mask="bool", max_logit=True)
+
+
+def _inference(t, dense, cross, ragged):
+    cache_lens = (9 * t + 5, 1, 0, 2 * t, 4 * t - 1)
+    decode = ragged.but(q_lens=(1,) * 5, q_form="dense", kv_lens=cache_lens, kv_form="padded", grad=False)
+    decode = decode.but(heads=8, heads_kv=2, dim=128, causal=True)
+    yield "decode", decode
+    yield "decode-dense", decode.but(kv_lens=(9 * t + 5,) * 5, kv_form="dense", lse=False)
+    yield "decode-single", decode.but(q_lens=(1,), kv_lens=(33 * t + 1,), kv_form="dense")
+    yield "decode-dim64", decode.but(dim=64, heads_kv=8, lengths_as="list")
+    yield "decode-speculative", decode.but(q_lens=(4,) * 5, heads=6)
+    yield "decode-window-sinks", decode.but(window=(t + 1, 0), sinks=True, max_logit=True)
+    yield "decode-top_left", decode.but(q_lens=(3,) * 5, align="top_left")
+    yield "decode-mask", decode.but(dim=64, mask="bool", mask_axes="bk")
+    yield "decode-gradients", decode.but(grad=True)
+    prefill = ragged.but(kv_form="paged", causal=True, heads_kv=2, dim=128)
+    for index, size in enumerate((1, 16, 48, 64, 256)):
+        yield f"paged{size}-decode", decode.but(kv_form="paged", page_size=size, lengths_as=LENGTHS_AS[index % 4])
+        yield f"paged{size}-prefill", prefill.but(page_size=size, layout=("thd", "bhsd", "bshd")[index % 3])
+    yield "paged-window-sinks", prefill.but(window=(t, 0), sinks=True, q_form="padded", strides="permuted")
+    yield "paged-scores", prefill.but(dim=64, softcap=3.0, alibi="h", mask="bool", align="top_left")
+    for stored in ("kv", "qkv"):
+        yield f"fp8-{stored}", cross.but(fp8=stored, dim=128)
+        yield f"fp8-{stored}-scalar", dense.but(fp8=stored, dim=128, descale="scalar", causal=True, scale=-0.1)
+        yield f"fp8-{stored}-packed", ragged.but(fp8=stored, dim=128, descale="heads", heads_kv=2)
+        yield f"fp8-{stored}-decode", decode.but(fp8=stored, descale="heads")
+    yield "fp8-e5m2", cross.but(fp8="kv", fp8_dtype=torch.float8_e5m2, descale="heads", strides="offset1")
+    yield "fp8-paged", decode.but(fp8="kv", kv_form="paged", descale="heads")
+
+
+def _pitfalls(dense):
+    """Inputs on which kernels have been seen to fail. test_pitfalls.py and test_large.py have the rest."""
+    one = dense.but(q_lens=(128,), heads=2)
+    packed = one.but(q_form="packed", kv_form="packed")
+    yield "row-with-no-key", one.but(mask="bool", mask_axes="qk", lse_grad=True)
+    yield "nan-in-cache", one.but(q_lens=(1,) * 4, kv_lens=(32, 64, 96, 48), kv_form="padded", slack=32)
+    yield "empty-sequences", packed.but(q_lens=(0, 1, 0, 1), kv_lens=(0, 3, 0, 5), heads=9, heads_kv=3, causal=True)
+    lonely = packed.but(q_lens=(0, 1208, 840, 0), kv_lens=(2538, 1742, 840, 3072), dim=256, heads=1, slack=0)
+    is_small = dense.q_lens[0] < 128
+    yield "keys-with-no-queries", lonely.but(q_lens=(0, 38, 26, 0), kv_lens=(79, 54, 26, 96)) if is_small else lonely
+    yield "packed-tail", packed.but(q_lens=(40, 60), slack=28, lengths_as="bounded")
+    for (len_q, len_kv), align in itertools.product(((2, 5), (5, 2), (1, 5)), ALIGNS):
+        yield (
+            f"causal-{len_q}over{len_kv}-{align}",
+            one.but(q_lens=(len_q,), kv_lens=(len_kv,), causal=True, align=align),
+        )
+    yield "window-off-by-one", one.but(data="zero_query", causal=True, window=(3, 0))
+    for window, align in itertools.product(((100, 100), (10, 70), (70, 10)), ALIGNS):
+        tall = one.but(q_lens=(256,), kv_lens=(64,), window=window, align=align)
+        yield f"tall-window-{window[0]}-{window[1]}-{align}", tall
+    yield "lse-base", one.but(data="zero_query")
+    yield "very-negative", one.but(q_lens=(704,), heads=1, data="very_negative", mask="true", mask_axes="qk")
+    yield "very-negative-unmasked", one.but(q_lens=(70,), heads=1, data="very_negative")
+    yield "very-large", one.but(data="very_large", dim=16, dtype=torch.bfloat16, grad=False)
+    yield "one-query-packed", packed.but(q_lens=(1,), kv_lens=(512,), slack=0, grad=False)
+    for len_kv in (127, 128, 4099):
+        yield f"fp8-edge-{len_kv}", one.but(q_lens=(1,), kv_lens=(len_kv,), fp8="qkv", dim=128)

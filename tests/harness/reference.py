@@ -1,0 +1,61 @@
+"""Applies the oracle to each sequence of a Call."""
+
+import math
+
+import torch
+
+from tests.harness.call import to_bshd
+from tests.oracle import attend
+
+
+def reference(call, dtype, grad_out=None, grad_lse=None, keeps=None):
+    """The results of `call`, computed in `dtype`, by name. Token tensors are bshd, like the gradients given.
+
+    Also returns, for each sequence, which keys each query sees.
+    """
+    case = call.case
+    query = to_bshd(call.query, case.layout).detach().to(dtype)
+    key, value = (to_bshd(x, call.kv_layout).detach().to(dtype) for x in (call.key, call.value))
+    mask = None if call.mask is None else call.mask.detach()
+    if mask is not None and mask.is_floating_point():
+        mask = mask.to(dtype)
+    sinks = None if call.sinks is None else call.sinks.detach().to(dtype)
+    inputs = {"dq": query, "dk": key, "dv": value, "dmask": mask, "dsinks": sinks}
+    leaves = {name: inputs[name].requires_grad_() for name in call.leaves()}
+
+    out = query.new_zeros((*query.shape[:3], call.dim_v))
+    lse = query.new_full((*query.shape[:3], 1), -math.inf)
+    max_logit = query.new_full((case.heads,), -math.inf)
+    visible = []
+    for index, (q_span, kv_span) in enumerate(zip(call.q.spans, call.kv.spans, strict=True)):
+        q, k, v = _descale(call, index, query[q_span], key[kv_span], value[kv_span])
+        one = attend(
+            q, k, v, scale=case.scale, bottom_right=case.align != "top_left", causal=case.causal, window=case.window,
+            softcap=case.softcap, slopes=call.slopes[index] if case.alibi == "bh" else call.slopes,
+            mask=None if mask is None else _mask_of(mask, index, len(q), len(k)), sinks=sinks,
+            keep=None if keeps is None else keeps[index], dropout_p=case.dropout,
+        )  # fmt: skip
+        out[q_span], lse[q_span] = one.out, one.lse
+        max_logit = torch.maximum(max_logit, one.max_logit)
+        visible.append(one.visible)
+
+    results = {"out": out.detach(), "lse": lse.detach(), "max_logit": max_logit}
+    results |= {name: torch.zeros_like(leaf) for name, leaf in leaves.items()}
+    if out.requires_grad:
+        pairs = [(x, grad.to(dtype)) for x, grad in ((out, grad_out), (lse, grad_lse)) if grad is not None]
+        outputs, gradients = zip(*pairs, strict=True)
+        grads = torch.autograd.grad(outputs, list(leaves.values()), gradients, materialize_grads=True)
+        results |= dict(zip(leaves, grads, strict=True))
+    return results, visible
+
+
+def _descale(call, index, *tensors):
+    for tensor, descale in zip(tensors, call.descale or (None,) * 3, strict=True):
+        if isinstance(descale, torch.Tensor):
+            descale = descale[index].repeat_interleave(tensor.shape[1] // call.heads_kv)[:, None]
+        yield tensor if descale is None else (tensor * descale).to(tensor.dtype)
+
+
+def _mask_of(mask, index, len_q, len_kv):
+    mask = mask[(None,) * (4 - mask.ndim)]
+    return mask[index if len(mask) > 1 else 0, :, :len_q, :len_kv]

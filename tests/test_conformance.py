@@ -1,0 +1,37 @@
+"""Every backend against the oracle, on each case of the catalogue that its declared limits admit."""
+
+import pytest
+
+import unattn
+from tests.harness.call import Call
+from tests.harness.catalogue import catalogue
+from tests.harness.checker import check
+from tests.harness.targets import DEVICE, DTYPE, TILE, targets
+
+CASES = catalogue(TILE, DTYPE)
+
+
+def pytest_generate_tests(metafunc):
+    chosen = targets(metafunc.config.getoption("backend"))
+    if "case" not in metafunc.fixturenames:
+        return metafunc.parametrize("target", chosen, ids=str)
+    admitted = [
+        pytest.param(target, case, id=f"{target}-{name}")
+        for target in chosen
+        for name, case in CASES.items()
+        if target.takes(case)
+    ]
+    metafunc.parametrize("target, case", admitted)
+
+
+def test_case(backend, case):
+    check(case, backend, DEVICE)
+
+
+def test_every_other_case_is_refused_with_a_reason(target, backend):
+    refused = [case for case in CASES.values() if not target.takes(case)]
+    assert len(refused) <= (0 if backend == "math" else len(CASES) - 20)
+    for case in refused:
+        call = Call(case, DEVICE, blank=True)
+        with pytest.raises(unattn.UnsupportedError, match=rf"\n  {backend}: \w"):
+            unattn.attention(*call.args, backend=backend, **call.kwargs)
