@@ -1,9 +1,17 @@
 """One file for each backend. To add one, write its file and put it in BUILT_IN."""
 
 from unattn.backends.base import Backend
+from unattn.backends.cudnn import Cudnn
 from unattn.backends.math import Math
+from unattn.backends.sdpa import CpuFlash, Efficient, Flash
+from unattn.backends.triton import Triton
 
 # In order of preference.
 BUILT_IN: list[Backend] = [
+    Triton(),
+    Cudnn(),
+    Flash(),
+    Efficient(),
+    CpuFlash(),
     Math(),
 ]

@@ -1,0 +1,106 @@
+"""cuDNN's fused attention, through torch's op."""
+
+import torch
+from torch import Tensor
+
+from unattn.backends.base import Backend
+from unattn.backends.memory import accumulator_refusals, aligned, fresh_copy, round_up, size_refusals
+from unattn.device import Device
+from unattn.problem import Inputs, Outputs, Problem
+
+_FASTEST_ON = (90, 100, 103)  # elsewhere torch too prefers its flash kernel
+_FEW_QUERIES = 128
+
+
+class Cudnn(Backend):
+    name = "cudnn"
+    install = "pip install --upgrade torch"
+    torch_switch = "cudnn"
+    device_types = ("cuda",)
+    # No masks: it gives a fully masked row a non-zero output, and NaN gradients when scores are very negative.
+    features = ("causal", "top_left", "gqa", "dim_v")
+    head_dim_multiple = 8
+    max_batch_and_heads = 65535
+
+    def probe(self, device: Device) -> str | None:
+        version = _cudnn_version()
+        if version < 90000 or version in (91000, 91001):
+            return f"needs a torch built with cuDNN 9, other than 9.10.0 and 9.10.1; found {self.version() or 'none'}"
+        return None if 80 <= device.capability <= 121 else f"runs on sm80 to sm121, not {device.arch}"
+
+    def version(self) -> str:
+        version = _cudnn_version()
+        return f"{version // 10000}.{version // 100 % 100}.{version % 100}" if version >= 90000 else ""
+
+    def refusals(self, problem: Problem, device: Device, backward: bool) -> list[str]:
+        reasons = super().refusals(problem, device, backward) + size_refusals(problem)
+        dims, version = (problem.dim, problem.dim_v), _cudnn_version()
+        takes_mla = device.capability in _FASTEST_ON and version >= 91100
+        if max(dims) > 128 and not (takes_mla and dims == (192, 128)):
+            reasons.append(f"takes head dims up to 128{', or (192, 128)' if takes_mla else ''}, not {dims}")
+        if problem.kv.longest == 1:
+            reasons.append("needs more than one key")
+        if backward:
+            reasons += accumulator_refusals(problem, problem.q.batch * round_up(problem.q.tokens, 128))
+        if backward and version <= 91500 and problem.kv.longest % 128:
+            reasons.append(f"needs 9.15.1 for the gradients of {problem.kv.longest} keys, not a multiple of 128")
+        return reasons
+
+    def drawback(self, problem: Problem, device: Device, backward: bool) -> str | None:
+        if problem.q.longest < _FEW_QUERIES:
+            return "plans for 50 ms at each new length, and calls with few queries tend to change length"
+        if device.capability not in _FASTEST_ON or _cudnn_version() <= 91500:
+            return "leads only on Hopper and data-centre Blackwell, from version 9.15.1"
+        return None
+
+    def forward(self, problem: Problem, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
+        query, key, value = _heads_first(inputs.query), _heads_first(inputs.key), _heads_first(inputs.value)
+        out, lse = torch._scaled_dot_product_cudnn_attention(
+            query, key, value, None, problem.needs_lse, 0.0, problem.right == 0, scale=problem.scale
+        )[:2]
+        return out.transpose(1, 2), lse.squeeze(3) if problem.needs_lse else None
+
+    def backward(
+        self, problem: Problem, inputs: Inputs, outputs: Outputs, grad_out: Tensor, grad_lse: Tensor | None
+    ) -> list[Tensor]:
+        # torch caches cuDNN's plan by the strides of query, key and value alone, and shares it with SDPA. So the
+        # output and its gradient must always lie as SDPA's would: dense, with their axes in the query's order.
+        query = inputs.query if _is_in_order(inputs.query) else fresh_copy(inputs.query)
+        tensors = (grad_out.contiguous(), query, inputs.key, inputs.value, outputs.out)
+        no_seed = query.new_empty((), dtype=torch.int64)
+        grads = torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default(
+            *map(_heads_first, tensors),
+            _aligned_lse(outputs.lse),
+            no_seed,
+            no_seed,
+            None,  # bias
+            None,  # offsets of packed queries
+            None,  # and of keys
+            problem.q.longest,
+            problem.kv.longest,
+            0.0,
+            problem.right == 0,
+            scale=problem.scale,
+        )
+        return [grad.transpose(1, 2) for grad in grads]
+
+
+def _cudnn_version() -> int:
+    return 0 if torch.version.hip else torch.backends.cudnn.version() or 0
+
+
+def _heads_first(tensor: Tensor) -> Tensor:
+    # torch lays out results by sorting the input's strides, which a broadcast axis would confuse.
+    return (fresh_copy(tensor) if 0 in tensor.stride() else aligned(tensor)).transpose(1, 2)
+
+
+def _is_in_order(tensor: Tensor) -> bool:
+    strides = [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
+    return strides == sorted(strides, reverse=True)
+
+
+def _aligned_lse(lse: Tensor) -> Tensor:
+    """[batch, heads, queries, 1], with the very strides that the forward op gives it."""
+    lse = fresh_copy(lse) if lse.data_ptr() % 16 else lse
+    _, heads, queries = lse.shape
+    return lse.as_strided((*lse.shape, 1), (heads * queries, queries, 1, 1))

@@ -1,0 +1,7 @@
+"""The three fused kernels behind torch's SDPA, which share the name "sdpa"."""
+
+from unattn.backends.sdpa.cpu import CpuFlash
+from unattn.backends.sdpa.efficient import Efficient
+from unattn.backends.sdpa.flash import Flash
+
+__all__ = ["CpuFlash", "Efficient", "Flash"]
