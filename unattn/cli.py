@@ -1,0 +1,68 @@
+"""The `unattn` command."""
+
+import argparse
+import importlib.metadata
+import platform
+from collections.abc import Sequence
+
+import torch
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from unattn.backends import Backend
+from unattn.device import Device, describe_device
+from unattn.dispatch import registry
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser("unattn", description="One attention call for PyTorch.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    summary = "show the device, each backend's version, and why any is unusable"
+    info = commands.add_parser("info", help=summary, description=summary)
+    info.add_argument("--device", help="such as cpu or cuda:1 (default: the current GPU, else the CPU)")
+    arguments = parser.parse_args(argv)
+    try:
+        device = describe_device(arguments.device)
+    except (ValueError, RuntimeError, AssertionError) as error:  # torch asserts that a GPU's index exists
+        info.error(f"--device {arguments.device}: {error}")
+    print_info(device)
+
+
+def print_info(device: Device) -> None:
+    toolkit = f"ROCm {torch.version.hip}" if torch.version.hip else torch.version.cuda and f"CUDA {torch.version.cuda}"
+    versions = [
+        f"unattn {_own_version()}",
+        f"torch {torch.__version__}",
+        toolkit,
+        f"Python {platform.python_version()}",
+    ]
+    console = Console(markup=False, highlight=False)
+    console.print(", ".join(filter(None, versions)))
+    console.print(f"device: {device}")
+    if registry.default_backend != "auto":
+        console.print(f"UNATTN_BACKEND makes auto mean {registry.default_backend}")
+
+    table = Table("backend", "version", "status", box=None, pad_edge=False)
+    table.columns[2].overflow = "fold"  # an install command must not be cut short
+    for backend in registry.all_backends():
+        reason = registry.why_unusable(backend, device)
+        usable = "usable when named, since it is approximate" if backend.approximate else "usable"
+        name = f"{backend.name} ({backend.kernel})" if backend.kernel else backend.name
+        table.add_row(Text(name), Text(_version(backend)), Text(reason or usable, "yellow" if reason else "green"))
+    console.print()
+    console.print(table)
+
+
+def _own_version() -> str:
+    try:
+        return importlib.metadata.version("unattn")
+    except importlib.metadata.PackageNotFoundError:
+        return "(not installed)"
+
+
+def _version(backend: Backend) -> str:
+    try:
+        return backend.version() or "-"
+    except (Exception, SystemExit):  # a broken install can raise anything, and its status says what
+        return "-"
