@@ -1,0 +1,87 @@
+"""Our Triton kernels: every option, fused, on NVIDIA and AMD GPUs."""
+
+import contextlib
+import importlib.util
+import os
+
+import torch
+from packaging.version import Version
+from torch import Tensor
+
+from unattn.backends.base import Backend
+from unattn.device import Device, describe_device
+from unattn.kernels.triton.tiles import MAX_HEAD_DIM, is_decode
+from unattn.problem import FEATURES, Gradients, Inputs, Outputs, Problem
+
+_OLDEST_TRITON = "3.6"
+_MOST_ROWS = 1 << 28  # so that a position, a shift and a window add up within int32
+_PLAIN_FEATURES = frozenset({"causal", "top_left", "gqa"})
+
+
+class Triton(Backend):
+    name = "triton"
+    dtypes = (torch.float16, torch.bfloat16, torch.float32)
+    device_types = ("cuda",)
+    features = frozenset(FEATURES)
+    forward_only_features = ("paged", "fp8")
+    head_dim_multiple = 8
+    max_head_dim = MAX_HEAD_DIM
+
+    def __init__(self) -> None:
+        self.is_interpreted = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+        if self.is_interpreted:
+            # The interpreter is for tests: far too slow for `auto`, and its bfloat16 products are wrong.
+            self.approximate = True
+            self.device_types = ("cpu", "cuda")
+            self.dtypes = (torch.float16, torch.float32)
+
+    def probe(self, device: Device) -> str | None:
+        if device.vendor == "nvidia" and device.capability < 80:
+            return f"needs sm80 or later, not {device.arch}"
+        if importlib.util.find_spec("triton") is None:
+            return "needs Triton, which comes with torch's Linux GPU wheels; install it with `pip install triton`"
+        if Version(self.version()).release < Version(_OLDEST_TRITON).release:
+            return f"needs Triton {_OLDEST_TRITON} or later, which comes with torch 2.10, not {self.version()}"
+        return None
+
+    def version(self) -> str:
+        import triton
+
+        return triton.__version__
+
+    def refusals(self, problem: Problem, device: Device, backward: bool) -> list[str]:
+        reasons = super().refusals(problem, device, backward)
+        rows = max(problem.q.tokens * problem.heads // problem.heads_kv, problem.kv.tokens, problem.kv.longest)
+        if rows > _MOST_ROWS:
+            reasons.append(f"takes up to {_MOST_ROWS} queries or keys for each KV head of a batch row, not {rows}")
+        return reasons
+
+    def drawback(self, problem: Problem, device: Device, backward: bool) -> str | None:
+        is_plain = problem.features <= _PLAIN_FEATURES and problem.dim <= 128 and not is_decode(problem)
+        return "NVIDIA's and torch's kernels suit so plain a call" if is_plain and device.vendor == "nvidia" else None
+
+    def prepare(self, problem: Problem, backward: bool) -> None:
+        from unattn.kernels.triton import passes
+
+        with _current(problem.device):
+            for kernel in passes.kernels_for(problem, describe_device(problem.device), backward):
+                kernel.make_resident()
+
+    def forward(self, problem: Problem, inputs: Inputs) -> Outputs:
+        from unattn.kernels.triton import passes
+
+        with _current(problem.device):
+            return passes.forward(problem, inputs, describe_device(problem.device))
+
+    def backward(
+        self, problem: Problem, inputs: Inputs, outputs: Outputs, grad_out: Tensor, grad_lse: Tensor | None
+    ) -> Gradients:
+        from unattn.kernels.triton import passes
+
+        with _current(problem.device):
+            return passes.backward(problem, inputs, outputs, grad_out, grad_lse, describe_device(problem.device))
+
+
+def _current(device: torch.device) -> contextlib.AbstractContextManager:
+    """Triton loads and launches on the current GPU."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()

@@ -1,0 +1,87 @@
+"""The query's gradient. It runs first, and leaves each query's statistics for the other backward kernels."""
+
+import triton
+import triton.language as tl
+
+from unattn.kernels.triton.arguments import Call, Rows, Schedule
+from unattn.kernels.triton.dropout import load_seed
+from unattn.kernels.triton.rows import (
+    add_weighted,
+    all_products,
+    load_rows,
+    paired_products,
+    scale_rows,
+    store_rows,
+    zero_rows,
+)
+from unattn.kernels.triton.scores import INF, differentiate, pack_statistics
+from unattn.kernels.triton.sequences import (
+    count_tiles,
+    find_tile,
+    is_given,
+    keys_in_reach,
+    load_keys,
+    load_per_head,
+    nth_tile,
+    open_sequence,
+    query_pointers,
+    query_tile,
+    statistic_index,
+)
+
+
+@triton.jit
+def differentiate_query(
+    call: Call,
+    schedule: Schedule,
+    query: Rows,
+    key: Rows,
+    value: Rows,
+    grad_out: Rows,
+    statistics: tl.tensor,
+    out: Rows,
+    lse: tl.tensor,
+    grad_lse: tl.tensor,
+    grad_query: Rows,
+    grad_sinks: tl.tensor,
+    V: tl.constexpr,
+    T: tl.constexpr,
+) -> None:
+    """`grad_lse` and `grad_sinks`, which gets each query's share, may be null."""
+    number, head_kv, tile = find_tile(call, call.q, schedule, call.group, T.queries, LAST_FIRST=True)
+    sequence = open_sequence(call, number, head_kv, V)
+    if tile * T.queries >= sequence.q.room * call.group:
+        return
+    dtype: tl.constexpr = query.data.dtype.element_ty
+    queries = query_tile(call, sequence, tile, T.queries)
+    head, token = queries.head[:, None], queries.token[:, None]
+    q = load_rows(query_pointers(query, sequence, queries), queries.live, V.dim, dtype)
+    do = load_rows(query_pointers(grad_out, sequence, queries), queries.live, V.dim_v, dtype)
+    o = load_rows(query_pointers(out, sequence, queries), queries.live, V.dim_v, dtype)
+
+    index = statistic_index(call, sequence.q.batch, sequence.q.start + queries.token, queries.head)
+    row_lse = tl.load(lse + index, queries.live, -INF)
+    delta = paired_products(do, o) - tl.load(grad_lse + index, queries.live & is_given(grad_lse), 0.0)
+    row_statistics = pack_statistics(row_lse, tl.where(row_lse == -INF, 0.0, delta), V)
+    tl.store(statistics + index, row_statistics, queries.live)
+    if is_given(grad_sinks):
+        sink = load_per_head(call.sinks, sequence.number, queries.head, -INF)
+        tl.store(grad_sinks + index, tl.where(row_lse == -INF, 0.0, -tl.exp(sink - row_lse) * delta), queries.owned)
+
+    reach = keys_in_reach(call, sequence, tile, 1, V, T)
+    seed = load_seed(call, V)
+    dq = zero_rows(T.queries, V.dim)
+    for EDGE in tl.static_range(2):
+        for step in range(count_tiles(reach, EDGE)):
+            first = nth_tile(reach, step, EDGE) * T.keys
+            position = first + tl.arange(0, T.keys)[None, :]
+            k = load_keys(key, call, sequence, first, dtype, V.dim, T.keys, 0, EDGE)
+            v = load_keys(value, call, sequence, first, dtype, V.dim_v, T.keys, 0, EDGE)
+            _weights, grad_scores, cap_slope = differentiate(
+                all_products(q, k), all_products(do, v), row_statistics[:, None],
+                call, sequence, seed, head, token, position, V, EDGE,
+            )  # fmt: skip
+            dq = add_weighted(dq, grad_scores * cap_slope, k)
+
+    pointers = query_pointers(grad_query, sequence, queries)
+    store_rows(pointers, scale_rows(dq, sequence.scale), queries.owned, queries.live, V.dim)

@@ -1,0 +1,146 @@
+"""The forward pass: an online softmax over key tiles, and the merge of its splits."""
+
+import triton
+import triton.language as tl
+
+from unattn.kernels.triton.arguments import Call, Rows, Schedule
+from unattn.kernels.triton.dropout import is_kept, load_seed
+from unattn.kernels.triton.rows import (
+    add_weighted,
+    all_products,
+    load_rows,
+    row_pointers,
+    scale_rows,
+    store_rows,
+    zero_rows,
+)
+from unattn.kernels.triton.scores import INF, LOG2_E, finite_or_zero, score, score_unit
+from unattn.kernels.triton.sequences import (
+    count_tiles,
+    find_tile,
+    is_given,
+    keys_in_reach,
+    load_keys,
+    load_per_head,
+    nth_tile,
+    open_sequence,
+    query_pointers,
+    query_tile,
+    statistic_index,
+)
+
+MAX_SPLITS = tl.constexpr(64)
+MERGED_COLUMNS = tl.constexpr(128)
+
+
+@triton.jit
+def attend(
+    call: Call,
+    schedule: Schedule,
+    query: Rows,
+    key: Rows,
+    value: Rows,
+    out: Rows,
+    lse: tl.tensor,
+    max_logits: tl.tensor,
+    split_out: Rows,
+    split_peaks: tl.tensor,
+    split_totals: tl.tensor,
+    V: tl.constexpr,
+    T: tl.constexpr,
+) -> None:
+    """`max_logits`, which may be null, and the `split_*` have the splits stacked along their batch axis."""
+    number, head_kv, tile = find_tile(call, call.q, schedule, call.group, T.queries, LAST_FIRST=True)
+    sequence = open_sequence(call, number, head_kv, V)
+    if tile * T.queries >= sequence.q.room * call.group:
+        return
+    dtype: tl.constexpr = out.data.dtype.element_ty
+    queries = query_tile(call, sequence, tile, T.queries)
+    head, token = queries.head[:, None], queries.token[:, None]
+    q = load_rows(query_pointers(query, sequence, queries), queries.live, V.dim, dtype)
+    reach = keys_in_reach(call, sequence, tile, schedule.splits, V, T)
+    seed = load_seed(call, V)
+    to_base_2 = score_unit(sequence, V) * LOG2_E
+
+    peak = tl.full((T.queries,), -INF, tl.float32)
+    total = tl.full((T.queries,), 0.0, tl.float32)
+    sums = zero_rows(T.queries, V.dim_v)
+    for EDGE in tl.static_range(2):
+        for step in range(count_tiles(reach, EDGE)):
+            first = nth_tile(reach, step, EDGE) * T.keys
+            position = first + tl.arange(0, T.keys)[None, :]
+            k = load_keys(key, call, sequence, first, dtype, V.dim, T.keys, V.page_size, EDGE)
+            scores = score(all_products(q, k), call, sequence, head, token, position, V, EDGE)[0]
+
+            new_peak = tl.maximum(peak, tl.max(scores, 1))
+            base = finite_or_zero(new_peak)
+            # Subtract, then scale: a fused multiply-add would leave a huge peak's rounding error in the exponent.
+            weights = tl.exp2((scores - base[:, None]) * to_base_2)
+            decay = tl.exp2((peak - base) * to_base_2)
+            total = tl.fma(total, decay, tl.sum(weights, 1))
+            peak = new_peak
+
+            if V.dropout:
+                weights = tl.where(is_kept(call, sequence, seed, head, token, position), weights, 0.0)
+            v = load_keys(value, call, sequence, first, dtype, V.dim_v, T.keys, V.page_size, EDGE)
+            sums = add_weighted(scale_rows(sums, decay[:, None]), weights, v)
+
+    batch = tl.program_id(1) * (schedule.lanes // call.heads_kv) + sequence.q.batch
+    index = statistic_index(call, batch, sequence.q.start + queries.token, queries.head)
+    peak = tl.where(queries.live, peak * score_unit(sequence, V), -INF)
+    if is_given(max_logits):
+        tl.store(max_logits + index, peak, queries.owned)
+
+    # A sink is one more key, whose value is zero. It belongs to the first split.
+    sink = load_per_head(call.sinks, sequence.number, queries.head, -INF)
+    sink = tl.where(queries.live & (tl.program_id(1) == 0), sink, -INF)
+    new_peak = tl.maximum(peak, sink)
+    decay = tl.exp(peak - finite_or_zero(new_peak))
+    total = tl.where(queries.live, total * decay + tl.exp(sink - finite_or_zero(new_peak)), 0.0)
+    factor = decay * call.keep_scale
+    if V.fp8:
+        factor *= load_per_head(call.v_descale, sequence.number, head_kv, 1.0)
+
+    if schedule.splits == 1:
+        total = tl.where(total == 0, 1.0, total)
+        tl.store(lse + index, new_peak + tl.log(total), queries.owned)
+        pointers = query_pointers(out, sequence, queries)
+        store_rows(pointers, scale_rows(sums, (factor / total)[:, None]), queries.owned, queries.live, V.dim_v)
+    else:
+        # The peak and the total stay apart, since a huge peak would round the total away.
+        tl.store(split_peaks + index, new_peak, queries.owned)
+        tl.store(split_totals + index, total, queries.owned)
+        split_pointers = row_pointers(split_out, batch, sequence.q.start + queries.token, queries.head)
+        store_rows(split_pointers, scale_rows(sums, factor[:, None]), queries.owned, queries.live, V.dim_v)
+
+
+@triton.jit
+def merge_splits(
+    out: Rows,
+    lse: tl.tensor,
+    split_out: Rows,
+    split_peaks: tl.tensor,
+    split_totals: tl.tensor,
+    batch: tl.tensor,
+    tokens: tl.tensor,
+    heads: tl.tensor,
+    splits: tl.tensor,
+    DIM: tl.constexpr,
+) -> None:
+    """One program for each query and each MERGED_COLUMNS of its output."""
+    index = tl.program_id(0)
+    row, head, token = index // (heads * tokens), index // tokens % heads, index % tokens
+    split = tl.arange(0, MAX_SPLITS)
+    exists = split < splits
+    split_index = split * batch * heads * tokens + index
+    peaks = tl.load(split_peaks + split_index, exists, -INF)
+    peak = tl.max(peaks)
+    decay = tl.exp(peaks - finite_or_zero(peak))
+    total = tl.sum(tl.load(split_totals + split_index, exists, 0.0) * decay)
+    total = tl.where(total == 0, 1.0, total)
+    tl.store(lse + index, peak + tl.log(total), tl.program_id(1) == 0)
+
+    column = tl.program_id(1) * MERGED_COLUMNS + tl.arange(0, MERGED_COLUMNS)
+    pointers = row_pointers(split_out, split * batch + row, token, head)
+    sums = tl.load(pointers[:, None] + column[None, :], exists[:, None] & (column < DIM)[None, :], 0.0)
+    tl.store(row_pointers(out, row, token, head) + column, tl.sum(sums * decay[:, None], 0) / total, column < DIM)

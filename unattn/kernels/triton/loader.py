@@ -1,0 +1,135 @@
+"""Compiles a kernel for a variant, with the first tiles that fit the device.
+
+Triton's own launcher would specialise on every length and stride, so the signatures are ours.
+"""
+
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from unattn.device import Device
+from unattn.kernels.triton.arguments import Type, output_types, parameter_types
+from unattn.kernels.triton.backward_keys import differentiate_keys
+from unattn.kernels.triton.backward_mask import differentiate_mask
+from unattn.kernels.triton.backward_query import differentiate_query
+from unattn.kernels.triton.forward import attend, merge_splits
+from unattn.kernels.triton.tiles import Tiles, candidates, shared_memory
+from unattn.kernels.triton.variant import Variant
+
+IS_INTERPRETED = not isinstance(attend, triton.JITFunction)
+_TENSOR_MEMORY_COLUMNS = 512  # on data-centre Blackwell
+
+_FUNCTIONS = {
+    "forward": attend,
+    "decode": attend,
+    "grad_query": differentiate_query,
+    "grad_keys": differentiate_keys,
+    "grad_mask": differentiate_mask,
+}
+_POINTERS = {
+    torch.float16: "*fp16",
+    torch.bfloat16: "*bf16",
+    torch.float32: "*fp32",
+    torch.float64: "*fp64",
+    torch.float8_e4m3fn: "*fp8e4nv",
+    torch.float8_e5m2: "*fp8e5",
+    torch.uint8: "*u8",
+    torch.int32: "*i32",
+    torch.int64: "*i64",
+}
+
+
+class Kernel(NamedTuple):
+    runner: Any  # Triton's compiled kernel, or the function that it interprets
+    types: tuple[Any, ...]  # of the run-time parameters
+    constants: tuple[Any, ...]
+
+    @property
+    def tiles(self) -> Tiles:
+        return self.constants[-1]
+
+    def make_resident(self) -> None:
+        """Loads it on the current GPU. That fails if Triton finds no C compiler for its launcher."""
+        if not IS_INTERPRETED:
+            self.runner[1, 1, 1]
+
+    def launch(self, programs: int, depth: int, *arguments: Any) -> None:
+        if IS_INTERPRETED:
+            _check_types(self.types, arguments)
+        self.runner[programs, depth, 1](*arguments, *self.constants)
+
+
+# Each GPU needs a copy of its own, hence `index`. Variants hold no lengths, so a process has few.
+@functools.cache
+def load(name: str, variant: Variant, device: Device, index: int | None = None) -> Kernel:
+    limit, types = shared_memory(device), parameter_types(variant)
+    for tiles in candidates(name, variant, device):
+        options = {"num_warps": tiles.warps, "num_stages": tiles.stages, "maxnreg": tiles.registers}
+        kernel = _build(_FUNCTIONS[name], types, (variant, tiles), device, options)
+        if IS_INTERPRETED:
+            return kernel
+        needs = kernel.runner.metadata
+        if needs.shared <= limit and (getattr(needs, "tmem_size", 0) or 0) <= _TENSOR_MEMORY_COLUMNS:
+            return kernel
+    raise MemoryError(
+        f"the smallest {name} tiles need {needs.shared} bytes of shared memory; {device.arch} has {limit}"
+    )
+
+
+@functools.cache
+def load_merge(dtype: torch.dtype, dim: int, device: Device, index: int | None = None) -> Kernel:
+    return _build(merge_splits, output_types(dtype), (dim,), device, {"num_warps": 4})
+
+
+def _build(
+    function: Any, types: dict[str, Any], constants: tuple[Any, ...], device: Device, options: dict[str, Any]
+) -> Kernel:
+    names, constant_names = function.arg_names[: -len(constants)], function.arg_names[-len(constants) :]
+    declared = tuple(types[name] for name in names)
+    if IS_INTERPRETED:
+        return Kernel(function, declared, constants)
+    signature = {name: _spell(types[name]) for name in names} | dict.fromkeys(constant_names, "constexpr")
+    hints = {path: [["tt.divisibility", leaf.multiple_of]] for path, leaf in _leaves(declared) if leaf.multiple_of > 1}
+    source = ASTSource(function, signature, dict(zip(constant_names, constants, strict=True)), hints)
+    # Fusing a multiply into a later subtraction would undo the rounding that the softmax's maximum saw.
+    compiled = triton.compile(source, _target(device), {**options, "enable_fp_fusion": False})
+    return Kernel(compiled, declared, constants)
+
+
+def _target(device: Device) -> GPUTarget:
+    if device.vendor == "amd":
+        return GPUTarget("hip", device.arch, 64 if device.arch.startswith("gfx9") else 32)
+    return GPUTarget("cuda", device.capability, 32)
+
+
+def _spell(declared: Any) -> Any:
+    if isinstance(declared, Type):
+        return declared.kind if isinstance(declared.kind, str) else _POINTERS[declared.kind]
+    return declared._make(map(_spell, declared))
+
+
+def _leaves(tree: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:
+    if isinstance(tree, tuple):
+        for index, branch in enumerate(tree):
+            yield from _leaves(branch, (*path, index))
+    else:
+        yield path, tree
+
+
+def _check_types(types: tuple[Any, ...], arguments: tuple[Any, ...]) -> None:
+    """The interpreter ignores signatures, so this holds the arguments to what a compiled kernel assumes."""
+    for (path, declared), (_, given) in zip(_leaves(types), _leaves(arguments), strict=True):
+        if isinstance(given, Tensor):
+            fits = given.numel() == 0 or (given.dtype == declared.kind and given.data_ptr() % declared.multiple_of == 0)
+        elif declared.kind == "fp32":
+            fits = type(given) is float
+        else:
+            bits = {"i32": 31, "i64": 63}[declared.kind]
+            fits = type(given) is int and given.bit_length() <= bits and given % declared.multiple_of == 0
+        assert fits, f"argument {path} is {given!r}, not {declared}"

@@ -1,0 +1,162 @@
+"""The host's half of each pass: buffers, grids and launches."""
+
+import torch
+from torch import Tensor
+
+from unattn.device import Device
+from unattn.kernels.triton.arguments import (
+    NO_FLOATS,
+    NO_ROWS,
+    Call,
+    Rows,
+    Schedule,
+    call_of,
+    input_rows,
+    mask_is_aligned,
+    rows_of,
+)
+from unattn.kernels.triton.forward import MAX_SPLITS, MERGED_COLUMNS
+from unattn.kernels.triton.loader import Kernel, load, load_merge
+from unattn.kernels.triton.tiles import is_decode
+from unattn.kernels.triton.variant import VECTOR_BYTES, Variant, variant_of
+from unattn.problem import UNBOUNDED, Gradients, Inputs, Outputs, Problem, Side
+
+# A tile's loop is split until each multiprocessor has this many programs, or a split would be too short to pay.
+PROGRAMS_PER_MULTIPROCESSOR = {"forward": 1, "decode": 2, "grad_keys": 2}
+SHORTEST_SPLIT = 256
+L2_SHARE_BYTES = 16 << 20  # for the lanes that advance together
+_INTERPRETED_MULTIPROCESSORS = 32
+
+
+def kernels_for(problem: Problem, device: Device, backward: bool) -> list[Kernel]:
+    """Compiles what that pass launches, expecting a contiguous mask."""
+    mask, index = problem.mask, problem.device.index
+    variant = variant_of(problem, device, mask is not None and mask.shape[3] * mask.dtype.itemsize % VECTOR_BYTES == 0)
+    if backward:
+        names = ["grad_query", "grad_keys", *(["grad_mask"] if problem.mask_grad else [])]
+        return [load(name, variant, device, index) for name in names]
+    merge = load_merge(problem.out_dtype, problem.dim_v, device, index)
+    return [load(_forward_kernel(problem), variant, device, index), merge]
+
+
+def forward(problem: Problem, inputs: Inputs, device: Device) -> Outputs:
+    variant = variant_of(problem, device, mask_is_aligned(inputs.mask))
+    name, q, heads, dim_v = _forward_kernel(problem), problem.q, problem.heads, problem.dim_v
+    kernel = load(name, variant, device, problem.device.index)
+    schedule = _schedule(problem, q, heads // problem.heads_kv, kernel.tiles.queries, problem.kv.longest)
+    schedule = _split(schedule, problem, problem.kv.longest, _wanted_programs(name, device))
+    splits = schedule.splits
+
+    out = inputs.query.new_empty((q.batch, q.tokens, heads, dim_v), dtype=problem.out_dtype)
+    lse = _floats(out, q.batch, heads, q.tokens)
+    max_logits = _floats(out, splits * q.batch, heads, q.tokens) if problem.max_logit else NO_FLOATS
+    parts: tuple[Rows, Tensor, Tensor] = NO_ROWS, NO_FLOATS, NO_FLOATS
+    if splits > 1:
+        peaks, totals = (_floats(out, splits * q.batch, heads, q.tokens) for _ in range(2))
+        parts = rows_of(_floats(out, splits * q.batch, q.tokens, heads, dim_v)), peaks, totals
+
+    call, results = call_of(problem, inputs, variant), (rows_of(out), lse)
+    programs = schedule.lanes * schedule.tiles
+    kernel.launch(programs, splits, call, schedule, *_operands(inputs, variant), *results, max_logits, *parts)
+    if splits > 1:
+        merge = load_merge(problem.out_dtype, dim_v, device, problem.device.index)
+        merge.launch(
+            lse.numel(), _cdiv(dim_v, MERGED_COLUMNS.value), *results, *parts, q.batch, q.tokens, heads, splits
+        )
+    return Outputs(out, lse, max_logits.amax((0, 2)) if problem.max_logit else None)
+
+
+def backward(
+    problem: Problem, inputs: Inputs, outputs: Outputs, grad_out: Tensor, grad_lse: Tensor | None, device: Device
+) -> Gradients:
+    variant = variant_of(problem, device, mask_is_aligned(inputs.mask))
+    call, lse, dtype = call_of(problem, inputs, variant), outputs.lse, problem.out_dtype
+    statistics = torch.empty_like(lse, dtype=torch.int64)
+    operands = (*_operands(inputs, variant), input_rows(grad_out, dtype), statistics)
+
+    kernel = load("grad_query", variant, device, problem.device.index)
+    schedule = _schedule(problem, problem.q, call.group, kernel.tiles.queries, problem.kv.longest)
+    grad_query = inputs.query.new_empty(inputs.query.shape)
+    grad_sinks = torch.empty_like(lse) if problem.sinks else NO_FLOATS
+    saved = input_rows(outputs.out, dtype), lse, NO_FLOATS if grad_lse is None else grad_lse.contiguous()
+    kernel.launch(
+        schedule.lanes * schedule.tiles, 1, call, schedule, *operands, *saved, rows_of(grad_query), grad_sinks
+    )
+
+    return Gradients(
+        grad_query,
+        *_key_gradients(problem, inputs, call, operands, variant, device),
+        _mask_gradient(problem, call, operands, variant, device) if problem.mask_grad else None,
+        grad_sinks.sum((0, 2)) if problem.sinks else None,
+    )
+
+
+def _key_gradients(
+    problem: Problem, inputs: Inputs, call: Call, operands: tuple, variant: Variant, device: Device
+) -> tuple[Tensor, Tensor]:
+    kernel = load("grad_keys", variant, device, problem.device.index)
+    schedule = _schedule(problem, problem.kv, 1, kernel.tiles.keys, problem.q.longest * call.group)
+    schedule = _split(schedule, problem, problem.q.longest, _wanted_programs("grad_keys", device))
+    programs, splits = schedule.lanes * schedule.tiles, schedule.splits
+    grads = inputs.key.new_empty(inputs.key.shape), inputs.value.new_empty(inputs.value.shape)
+    parts = [_floats(grad, splits, *grad.shape) for grad in grads if splits > 1]
+    part_rows = [rows_of(part.flatten(0, 1)) for part in parts] or [NO_ROWS, NO_ROWS]
+    kernel.launch(programs, splits, call, schedule, *operands, *map(rows_of, grads), *part_rows)
+    for grad, part in zip(grads, parts, strict=False):
+        grad.copy_(part.sum(0))
+    return grads
+
+
+def _mask_gradient(problem: Problem, call: Call, operands: tuple, variant: Variant, device: Device) -> Tensor:
+    kernel = load("grad_mask", variant, device, problem.device.index)
+    mask = call.mask.data
+    sequences, heads, rows, columns = mask.shape
+    tiles = _cdiv(rows, kernel.tiles.queries) * _cdiv(columns, kernel.tiles.keys)
+    if rows > 1 and columns > 1:
+        grad = mask.new_empty(mask.shape)
+        kernel.launch(sequences * heads * tiles, 1, call, *operands, grad, NO_FLOATS, *mask.shape)
+        return grad
+    # So small a mask has too few tiles to fill a GPU, and there is room to keep its heads apart.
+    sums = _floats(mask, sequences, problem.heads, rows, columns)
+    kernel.launch(sequences * problem.heads * tiles, 1, call, *operands, mask.new_empty(0), sums, *sums.shape)
+    return sums.sum_to_size(mask.shape).to(mask.dtype)
+
+
+def _forward_kernel(problem: Problem) -> str:
+    return "decode" if is_decode(problem) else "forward"
+
+
+def _schedule(problem: Problem, side: Side, rows_per_token: int, tile: int, rows_visited: int) -> Schedule:
+    """For a kernel whose programs each hold a tile of `side`, and visit up to `rows_visited` of the other side."""
+    rows, lanes = side.tokens * rows_per_token, side.batch * problem.heads_kv
+    # See find_tile for the spare tiles of a packed side.
+    tiles = rows // tile + problem.sequences + 2 if side.form in ("packed", "gapped") else _cdiv(rows, tile)
+    lane_bytes = rows_visited * (problem.dim + problem.dim_v) * problem.key_dtype.itemsize
+    return Schedule(lanes, tiles, max(1, min(lanes, L2_SHARE_BYTES // lane_bytes)), 1)
+
+
+def _wanted_programs(kernel: str, device: Device) -> int:
+    return PROGRAMS_PER_MULTIPROCESSOR[kernel] * (device.multiprocessors or _INTERPRETED_MULTIPROCESSORS)
+
+
+def _split(schedule: Schedule, problem: Problem, length: int, wanted_programs: int) -> Schedule:
+    if UNBOUNDED not in (problem.left, problem.right):
+        length = min(length, problem.left + problem.right + 1)
+    splits = min(wanted_programs // (schedule.lanes * schedule.tiles), length // SHORTEST_SPLIT, MAX_SPLITS.value)
+    return schedule._replace(splits=splits) if splits > 1 else schedule
+
+
+def _operands(inputs: Inputs, variant: Variant) -> tuple[Rows, Rows, Rows]:
+    return (
+        input_rows(inputs.query, variant.query_dtype),
+        input_rows(inputs.key, variant.key_dtype),
+        input_rows(inputs.value, variant.value_dtype),
+    )
+
+
+def _floats(like: Tensor, *shape: int) -> Tensor:
+    return like.new_empty(shape, dtype=torch.float32)
+
+
+def _cdiv(size: int, step: int) -> int:
+    return -(-size // step)

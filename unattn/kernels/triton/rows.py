@@ -1,0 +1,111 @@
+"""Tiles of rows of any head dim.
+
+Triton's shapes are powers of two, so a tile is a tuple of one or two parts: 192 is 128 + 64, and 72 is 64 + 16.
+"""
+
+import triton
+import triton.language as tl
+
+from unattn.kernels.triton.arguments import Rows
+
+
+@triton.constexpr_function
+def part_width(dim: int, part: int) -> int:
+    whole = max(16, 1 << (dim - 1).bit_length())
+    rest = max(16, 1 << (dim - whole // 2 - 1).bit_length())
+    return (whole // 2, rest)[part] if rest < whole // 2 else (whole, 0)[part]
+
+
+@triton.jit
+def row_pointers(rows: Rows, batch: tl.tensor, token: tl.tensor, head: tl.tensor) -> tl.tensor:
+    offset = batch.to(tl.int64) * rows.batch_stride + head.to(tl.int64) * rows.head_stride
+    return rows.data + offset + token.to(tl.int64) * rows.token_stride
+
+
+@triton.jit
+def load_rows(pointers: tl.tensor, wanted: tl.tensor, DIM: tl.constexpr, dtype: tl.constexpr) -> tl.tuple:
+    """Rows that are not `wanted` are zero. None wants them all."""
+    first = _widen(_load_part(pointers, wanted, 0, part_width(DIM, 0), DIM), dtype)
+    if part_width(DIM, 1) == 0:
+        return (first,)
+    else:
+        return first, _widen(_load_part(pointers, wanted, part_width(DIM, 0), part_width(DIM, 1), DIM), dtype)
+
+
+@triton.jit
+def _load_part(
+    pointers: tl.tensor, wanted: tl.tensor, START: tl.constexpr, WIDTH: tl.constexpr, DIM: tl.constexpr
+) -> tl.tensor:
+    column = START + tl.arange(0, WIDTH)[None, :]
+    if wanted is not None:
+        return tl.load(pointers[:, None] + column, wanted[:, None] & (column < DIM), 0.0)
+    elif START + WIDTH > DIM:
+        return tl.load(pointers[:, None] + column, column < DIM, 0.0)
+    else:
+        return tl.load(pointers[:, None] + column)
+
+
+@triton.jit
+def _widen(stored: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    if stored.dtype == tl.uint8:
+        # e4m3's bits, moved into a float16, are its value over 256, subnormals included.
+        bits = stored.to(tl.int32)
+        moved = tl.where((bits & 0x7F) == 0x7F, 0x7FFF, ((bits & 0x80) << 8) | ((bits & 0x7F) << 7))
+        return (moved.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256).to(dtype)
+    else:
+        return stored.to(dtype)
+
+
+@triton.jit
+def store_rows(pointers: tl.tensor, tile: tl.tuple, owned: tl.tensor, live: tl.tensor, DIM: tl.constexpr) -> None:
+    """Writes the `owned` rows, as zeros unless they are `live`."""
+    for part in tl.static_range(len(tile)):
+        column = part * part_width(DIM, 0) + tl.arange(0, part_width(DIM, part))[None, :]
+        kept = tl.where(live[:, None], tile[part], 0.0).to(pointers.dtype.element_ty)
+        tl.store(pointers[:, None] + column, kept, owned[:, None] & (column < DIM))
+
+
+@triton.jit
+def zero_rows(ROWS: tl.constexpr, DIM: tl.constexpr) -> tl.tuple:
+    first = tl.zeros((ROWS, part_width(DIM, 0)), tl.float32)
+    if part_width(DIM, 1) == 0:
+        return (first,)
+    else:
+        return first, tl.zeros((ROWS, part_width(DIM, 1)), tl.float32)
+
+
+@triton.jit
+def scale_rows(tile: tl.tuple, factor: tl.tensor) -> tl.tuple:
+    if len(tile) == 1:
+        return (tile[0] * factor,)
+    else:
+        return tile[0] * factor, tile[1] * factor
+
+
+@triton.jit
+def all_products(a: tl.tuple, b: tl.tuple) -> tl.tensor:
+    """a @ b.T"""
+    products = tl.dot(a[0], tl.trans(b[0]), input_precision="ieee")
+    if len(a) == 2:
+        products = tl.dot(a[1], tl.trans(b[1]), products, input_precision="ieee")
+    return products
+
+
+@triton.jit
+def paired_products(a: tl.tuple, b: tl.tuple) -> tl.tensor:
+    """The diagonal of a @ b.T"""
+    products = tl.sum(a[0].to(tl.float32) * b[0].to(tl.float32), 1)
+    if len(a) == 2:
+        products += tl.sum(a[1].to(tl.float32) * b[1].to(tl.float32), 1)
+    return products
+
+
+@triton.jit
+def add_weighted(sums: tl.tuple, weights: tl.tensor, tile: tl.tuple) -> tl.tuple:
+    """sums + weights @ tile"""
+    narrowed = weights.to(tile[0].dtype)
+    first = tl.dot(narrowed, tile[0], sums[0], input_precision="ieee")
+    if len(tile) == 1:
+        return (first,)
+    else:
+        return first, tl.dot(narrowed, tile[1], sums[1], input_precision="ieee")

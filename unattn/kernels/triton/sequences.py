@@ -1,0 +1,285 @@
+"""Which sequence and tile a program works on, and which tiles of the other side it must visit.
+
+Every length, offset and page is clamped here, so the kernels stay in bounds whatever those hold.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from unattn.kernels.triton.arguments import Call, PerHead, Rows, Schedule, Side
+from unattn.kernels.triton.rows import load_rows, row_pointers
+
+_SEARCH_WIDTH = tl.constexpr(512)
+_SCAN_WIDTH = tl.constexpr(2048)
+
+
+class Span(NamedTuple):
+    """One side of a sequence. Of its `room` tokens, those past `length` are padding."""
+
+    batch: tl.tensor
+    start: tl.tensor
+    length: tl.tensor
+    room: tl.tensor
+
+
+class Sequence(NamedTuple):
+    number: tl.tensor
+    head_kv: tl.tensor
+    q: Span
+    kv: Span
+    shift: tl.tensor  # query i is level with key i + shift
+    scale: tl.tensor  # with the descales of query and key
+
+
+class Reach(NamedTuple):
+    """Some row of a tile sees each position in [start, end), and every row sees those in [clear_start, clear_end)."""
+
+    start: tl.tensor
+    end: tl.tensor
+    clear_start: tl.tensor
+    clear_end: tl.tensor
+
+
+class Queries(NamedTuple):
+    """A tile of queries. A token's heads that share a KV head are adjacent rows, so they share its loads."""
+
+    token: tl.tensor
+    head: tl.tensor
+    live: tl.tensor  # in the sequence
+    owned: tl.tensor  # in the sequence or its padding
+
+
+@triton.jit
+def is_given(pointer: tl.tensor) -> tl.tensor:
+    return pointer.to(tl.int64) != 0
+
+
+@triton.jit
+def clamp(number: tl.tensor, lowest: tl.tensor, highest: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(number, lowest), highest)
+
+
+@triton.jit
+def load_per_head(table: PerHead, sequence: tl.tensor, head: tl.tensor, absent: tl.constexpr) -> tl.tensor:
+    offset = sequence.to(tl.int64) * table.sequence_stride + head.to(tl.int64) * table.head_stride
+    return tl.load(table.data + offset, is_given(table.data), absent)
+
+
+@triton.jit
+def find_tile(
+    call: Call, side: Side, schedule: Schedule, rows_per_token: tl.tensor, TILE: tl.constexpr, LAST_FIRST: tl.constexpr
+) -> tl.tuple:
+    """This program's sequence number, KV head, and tile within the sequence.
+
+    Neighbouring lanes advance together: few enough to stay in L2, yet enough that the longest causal tiles start early.
+    """
+    section_size = schedule.together * schedule.tiles
+    first_lane = tl.program_id(0) // section_size * schedule.together
+    place = tl.program_id(0) % section_size
+    width = tl.minimum(schedule.together, schedule.lanes - first_lane)
+    lane = first_lane + place % width
+    tile = place // width
+    if LAST_FIRST:
+        tile = schedule.tiles - 1 - tile
+
+    number = lane // call.heads_kv
+    if is_given(side.offsets):
+        # The tokens before the first sequence and after the last are the padding of sequences -1 and n.
+        number = tl.full((), -1, tl.int32)
+        remaining = call.sequences + 2
+        while remaining > 1:
+            step = tl.cdiv(remaining, _SEARCH_WIDTH)
+            ahead = tl.arange(0, _SEARCH_WIDTH) * step
+            begun = (ahead < remaining) & (_first_tile(call, side, number + ahead, rows_per_token, TILE) <= tile)
+            skipped = tl.max(tl.where(begun, ahead, 0))
+            number += skipped
+            remaining = tl.minimum(step, remaining - skipped)
+        tile -= _first_tile(call, side, number, rows_per_token, TILE)
+    return number, lane % call.heads_kv, tile
+
+
+@triton.jit
+def _first_tile(call: Call, side: Side, number: tl.tensor, rows_per_token: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    """One spare tile for each sequence makes room for its partial last tile, with no prefix sum."""
+    return _packed_start(call, side, number) * rows_per_token // TILE + number + 1
+
+
+@triton.jit
+def _packed_start(call: Call, side: Side, number: tl.tensor) -> tl.tensor:
+    offset = tl.load(side.offsets + number, is_given(side.offsets) & (number >= 0) & (number <= call.sequences), 0)
+    return tl.where(number > call.sequences, side.tokens, clamp(offset, 0, side.tokens))
+
+
+@triton.jit
+def _span(call: Call, side: Side, number: tl.tensor) -> Span:
+    packed = is_given(side.offsets)
+    exists = (number >= 0) & (number < call.sequences)
+    start = _packed_start(call, side, number)
+    room = tl.where(packed, tl.maximum(_packed_start(call, side, number + 1) - start, 0), side.tokens)
+    stated = tl.load(side.lens + number, is_given(side.lens) & exists, side.longest)
+    length = tl.where(exists, clamp(stated, 0, tl.minimum(room, side.longest)), 0)
+    return Span(tl.where(exists & ~packed, number, 0), start, length, room)
+
+
+@triton.jit
+def open_sequence(call: Call, number: tl.tensor, head_kv: tl.tensor, V: tl.constexpr) -> Sequence:
+    q = _span(call, call.q, number)
+    kv = _span(call, call.kv, number)
+    number = clamp(number, 0, call.sequences - 1)
+    scale = call.scale
+    if V.fp8:
+        scale *= load_per_head(call.q_descale, number, head_kv, 1.0)
+        scale *= load_per_head(call.k_descale, number, head_kv, 1.0)
+    return Sequence(number, head_kv, q, kv, (kv.length - q.length) * call.bottom_right, scale)
+
+
+@triton.jit
+def query_tile(call: Call, sequence: Sequence, tile: tl.tensor, TILE: tl.constexpr) -> Queries:
+    row = tile * TILE + tl.arange(0, TILE)
+    token = row // call.group
+    head = sequence.head_kv * call.group + row % call.group
+    return Queries(token, head, token < sequence.q.length, token < sequence.q.room)
+
+
+@triton.jit
+def query_pointers(rows: Rows, sequence: Sequence, queries: Queries) -> tl.tensor:
+    return row_pointers(rows, sequence.q.batch, sequence.q.start + queries.token, queries.head)
+
+
+@triton.jit
+def statistic_index(call: Call, batch: tl.tensor, token: tl.tensor, head: tl.tensor) -> tl.tensor:
+    """Into a contiguous [batch, heads, tokens] tensor, such as the LSE."""
+    return (batch.to(tl.int64) * call.heads_kv * call.group + head) * call.q.tokens + token
+
+
+@triton.jit
+def load_queries(
+    rows: Rows,
+    sequence: Sequence,
+    first: tl.tensor,
+    head: tl.tensor,
+    live: tl.tensor,
+    DIM: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tuple:
+    """A tile of one head's queries, or of their output's gradient."""
+    pointer = row_pointers(rows, sequence.q.batch, sequence.q.start + first, head)
+    return load_rows(pointer + tl.arange(0, TILE).to(tl.int64) * rows.token_stride, live, DIM, pointer.dtype.element_ty)
+
+
+@triton.jit
+def load_keys(
+    rows: Rows,
+    call: Call,
+    sequence: Sequence,
+    first: tl.tensor,
+    dtype: tl.constexpr,
+    DIM: tl.constexpr,
+    TILE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    EDGE: tl.constexpr,
+) -> tl.tuple:
+    """A tile of keys or values. On an edge, padding is never read, since it may hold NaN."""
+    position = first + tl.arange(0, TILE)
+    inside = position < sequence.kv.length if EDGE else None
+    if PAGE_SIZE:
+        entries = call.page_table + sequence.number.to(tl.int64) * call.page_table_stride
+        page = clamp(tl.load(entries + position // PAGE_SIZE, inside), 0, call.pages - 1)
+        pointers = row_pointers(rows, page, position % PAGE_SIZE, sequence.head_kv)
+    else:
+        pointers = row_pointers(rows, sequence.kv.batch, sequence.kv.start + first, sequence.head_kv)
+        pointers = pointers + tl.arange(0, TILE).to(tl.int64) * rows.token_stride
+    return load_rows(pointers, inside, DIM, dtype)
+
+
+@triton.jit
+def keys_in_reach(
+    call: Call, sequence: Sequence, tile: tl.tensor, splits: tl.tensor, V: tl.constexpr, T: tl.constexpr
+) -> Reach:
+    """The key tiles that a tile of queries visits in this split."""
+    first = tile * T.queries // call.group
+    last = tl.minimum((tile * T.queries + T.queries - 1) // call.group, sequence.q.length - 1)
+    reach = _band(first + sequence.shift, last + sequence.shift, call.left, call.right, sequence.kv.length)
+    reach = _own_split(reach, splits, T.keys)
+    if V.mask == "keys" and not V.additive_mask:
+        reach = _trim_to_key_mask(reach, call, sequence)
+    return _in_tiles(reach, T.keys)
+
+
+@triton.jit
+def queries_in_reach(
+    call: Call, sequence: Sequence, tile: tl.tensor, splits: tl.tensor, V: tl.constexpr, T: tl.constexpr
+) -> Reach:
+    """The query tiles that a tile of keys visits in this split, for each head."""
+    first = tile * T.keys
+    last = tl.minimum(first + T.keys, sequence.kv.length) - 1
+    reach = _band(first - sequence.shift, last - sequence.shift, call.right, call.left, sequence.q.length)
+    reach = _own_split(reach, splits, T.queries)
+    if V.mask == "keys" and not V.additive_mask:
+        shown = tl.sum(is_shown(call, sequence, first + tl.arange(0, T.keys), last + 1).to(tl.int32))
+        clear_end = tl.where(shown == last + 1 - first, reach.clear_end, 0)
+        reach = Reach(reach.start, tl.where(shown > 0, reach.end, 0), reach.clear_start, clear_end)
+    return _in_tiles(reach, T.queries)
+
+
+@triton.jit
+def _band(first: tl.tensor, last: tl.tensor, before: tl.tensor, after: tl.tensor, length: tl.tensor) -> Reach:
+    end = tl.where(first <= last, clamp(last + after + 1, 0, length), 0)
+    return Reach(tl.maximum(first - before, 0), end, last - before, first + after + 1)
+
+
+@triton.jit
+def _own_split(reach: Reach, splits: tl.tensor, TILE: tl.constexpr) -> Reach:
+    origin = reach.start // TILE * TILE
+    share = tl.cdiv(tl.cdiv(tl.maximum(reach.end - origin, 0), TILE), splits) * TILE
+    start = origin + tl.program_id(1) * share
+    return Reach(tl.maximum(reach.start, start), tl.minimum(reach.end, start + share), reach[2], reach[3])
+
+
+@triton.jit
+def is_shown(call: Call, sequence: Sequence, key: tl.tensor, end: tl.tensor) -> tl.tensor:
+    """Reads a bool mask over the keys."""
+    row = call.mask.data + sequence.number.to(tl.int64) * call.mask.sequence_stride
+    return tl.load(row + key.to(tl.int64) * call.mask.key_stride, key < end, 0) != 0
+
+
+@triton.jit
+def _trim_to_key_mask(reach: Reach, call: Call, sequence: Sequence) -> Reach:
+    """Drops hidden keys at both ends. If any are left in between, every tile is an edge, where the mask is read."""
+    start = reach.end
+    end = tl.zeros((), tl.int32)
+    count = tl.zeros((), tl.int32)
+    for first in range(reach.start, reach.end, _SCAN_WIDTH):
+        key = first + tl.arange(0, _SCAN_WIDTH)
+        shown = is_shown(call, sequence, key, reach.end)
+        start = tl.minimum(start, tl.min(tl.where(shown, key, reach.end)))
+        end = tl.maximum(end, tl.max(tl.where(shown, key + 1, 0)))
+        count += tl.sum(shown.to(tl.int32))
+    return Reach(start, end, reach.clear_start, tl.where(count == end - start, reach.clear_end, 0))
+
+
+@triton.jit
+def _in_tiles(reach: Reach, TILE: tl.constexpr) -> Reach:
+    start = reach.start // TILE
+    end = tl.where(reach.start < reach.end, tl.cdiv(reach.end, TILE), start)
+    clear_start = clamp(tl.cdiv(tl.maximum(reach.clear_start, reach.start), TILE), start, end)
+    clear_end = clamp(clamp(reach.clear_end, 0, reach.end) // TILE, clear_start, end)
+    return Reach(start, end, clear_start, clear_end)
+
+
+@triton.jit
+def count_tiles(reach: Reach, EDGE: tl.constexpr) -> tl.tensor:
+    clear = reach.clear_end - reach.clear_start
+    return reach.end - reach.start - clear if EDGE else clear
+
+
+@triton.jit
+def nth_tile(reach: Reach, step: tl.tensor, EDGE: tl.constexpr) -> tl.tensor:
+    """One loop serves both edges, by jumping over the clear tiles."""
+    if EDGE:
+        tile = reach.start + step
+        return tl.where(tile < reach.clear_start, tile, tile + reach.clear_end - reach.clear_start)
+    else:
+        return reach.clear_start + step

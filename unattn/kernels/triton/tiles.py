@@ -1,0 +1,138 @@
+"""Tile sizes by architecture, kernel and head dim. Nothing is timed at run time."""
+
+import dataclasses
+from collections.abc import Iterator
+
+import torch
+
+from unattn.device import Device
+from unattn.kernels.triton.variant import Variant
+from unattn.problem import Problem
+
+MAX_HEAD_DIM = 576
+SMALLEST_TILE = 16  # of tl.dot, and the query rows of the decode kernel
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiles:
+    queries: int
+    keys: int
+    warps: int
+    stages: int
+    registers: int | None = None  # a cap for each thread, so that more programs share a multiprocessor
+
+
+# Bytes that one program may use. Any other architecture is held to the least of these for its vendor.
+SHARED_MEMORY = {
+    "sm80": 163 << 10,
+    "sm86": 99 << 10,
+    "sm90": 227 << 10,
+    "sm100": 227 << 10,
+    "sm103": 227 << 10,
+    "sm120": 99 << 10,
+    "gfx942": 64 << 10,
+    "gfx950": 160 << 10,
+}
+
+# family -> kernel -> the largest head dim that an entry serves -> the fields of Tiles
+TABLE: dict[str, dict[str, dict[int, tuple[int, ...]]]] = {
+    "hopper": {
+        "forward": {64: (128, 64, 8, 3), 96: (128, 64, 8, 3), 128: (128, 128, 8, 3), 192: (128, 64, 8, 3),
+                    256: (128, 64, 8, 2), 576: (32, 32, 8, 2)},
+        "decode": {128: (16, 64, 4, 3), 256: (16, 32, 4, 3), 576: (16, 32, 4, 2)},
+        "grad_query": {64: (128, 64, 8, 3), 192: (128, 64, 8, 3), 256: (128, 32, 8, 3), 576: (32, 32, 8, 1)},
+        "grad_keys": {64: (64, 64, 4, 3), 128: (64, 128, 8, 3), 192: (32, 128, 8, 3), 256: (32, 128, 8, 2),
+                      576: (32, 32, 8, 1)},
+    },
+    "blackwell": {
+        "forward": {128: (128, 64, 8, 3), 256: (64, 32, 4, 3), 576: (32, 32, 8, 2)},
+        "decode": {128: (16, 64, 4, 3), 256: (16, 32, 4, 3), 576: (16, 32, 4, 2)},
+        "grad_query": {128: (128, 64, 8, 2), 256: (64, 32, 4, 2), 576: (32, 32, 8, 1)},
+        "grad_keys": {128: (32, 128, 8, 2), 256: (32, 64, 4, 2), 576: (32, 32, 8, 1)},
+    },
+    "ampere": {
+        "forward": {64: (128, 64, 4, 3), 128: (128, 64, 8, 3), 256: (64, 32, 4, 3), 576: (32, 32, 8, 2)},
+        "decode": {128: (16, 64, 4, 3), 256: (16, 32, 4, 3), 576: (16, 32, 4, 2)},
+        "grad_query": {64: (128, 32, 4, 3), 128: (64, 64, 4, 2), 256: (32, 32, 4, 2), 576: (16, 16, 8, 1)},
+        "grad_keys": {64: (32, 128, 4, 3), 128: (32, 64, 4, 2), 256: (32, 32, 4, 2), 576: (16, 16, 8, 1)},
+    },
+    "rtx": {
+        "forward": {64: (128, 64, 4, 2), 128: (128, 64, 8, 2), 256: (64, 32, 4, 2), 576: (16, 16, 4, 2)},
+        "decode": {128: (16, 64, 4, 3), 256: (16, 32, 4, 3), 576: (16, 16, 4, 2)},
+        "grad_query": {64: (64, 64, 4, 2), 128: (64, 32, 4, 2), 256: (32, 32, 4, 1), 576: (16, 16, 8, 1)},
+        "grad_keys": {64: (64, 64, 4, 2), 128: (32, 64, 4, 2), 256: (32, 32, 4, 1), 576: (16, 16, 8, 1)},
+    },
+    "amd": {
+        "forward": {128: (128, 64, 4, 1), 256: (64, 32, 4, 1), 576: (16, 16, 4, 1)},
+        "decode": {128: (16, 64, 4, 1), 256: (16, 32, 4, 1), 576: (16, 16, 4, 1)},
+        "grad_query": {128: (64, 64, 4, 1), 256: (32, 32, 4, 1), 576: (16, 16, 4, 1)},
+        "grad_keys": {128: (32, 64, 4, 1), 256: (32, 32, 4, 1), 576: (16, 16, 4, 1)},
+    },
+    # IEEE products use no tensor cores, so registers set the size on every GPU.
+    "float32": {
+        "forward": {64: (64, 32, 8, 2), 128: (32, 32, 8, 2), 576: (16, 16, 8, 1)},
+        "decode": {128: (16, 32, 8, 2), 576: (16, 16, 8, 1)},
+        "grad_query": {64: (32, 32, 8, 1), 576: (16, 16, 8, 1)},
+        "grad_keys": {64: (32, 32, 8, 1), 576: (16, 16, 8, 1)},
+    },
+    "interpreter": {
+        "forward": {576: (64, 32, 4, 1)},
+        "decode": {576: (16, 64, 4, 1)},
+        "grad_query": {576: (64, 32, 4, 1)},
+        "grad_keys": {576: (32, 64, 4, 1)},
+    },
+}  # fmt: skip
+
+_NVIDIA_FAMILIES = {"sm80": "ampere", "sm90": "hopper", "sm100": "blackwell", "sm103": "blackwell"}
+
+
+def is_decode(problem: Problem) -> bool:
+    """Whether the queries that share a KV head fit the decode kernel's one tile."""
+    return problem.q.longest * problem.heads <= SMALLEST_TILE * problem.heads_kv
+
+
+def shared_memory(device: Device) -> int:
+    return SHARED_MEMORY.get(device.arch, SHARED_MEMORY["gfx942" if device.vendor == "amd" else "sm86"])
+
+
+def candidates(kernel: str, variant: Variant, device: Device) -> Iterator[Tiles]:
+    """The table's entry, then ever smaller tiles for the calls whose options need more shared memory."""
+    tiles = _first_choice(kernel, variant, device)
+    yield tiles
+    while tiles.stages > 1 or max(tiles.queries, tiles.keys) > SMALLEST_TILE:
+        if tiles.stages > 2 or max(tiles.queries, tiles.keys) == SMALLEST_TILE:
+            tiles = dataclasses.replace(tiles, stages=tiles.stages - 1)
+        elif tiles.keys >= tiles.queries:
+            tiles = dataclasses.replace(tiles, keys=tiles.keys // 2, warps=4)
+        else:
+            tiles = dataclasses.replace(tiles, queries=tiles.queries // 2, warps=4)
+        yield tiles
+
+
+def _first_choice(kernel: str, variant: Variant, device: Device) -> Tiles:
+    dim = max(variant.dim, variant.dim_v)
+    if kernel == "grad_mask":
+        side = 64 if dim * variant.out_dtype.itemsize <= 256 and variant.out_dtype != torch.float32 else SMALLEST_TILE
+        return Tiles(side, side, 4, 1)
+    entries = TABLE[_family(variant, device)][kernel]
+    tiles = Tiles(*entries[min(largest for largest in entries if largest >= dim)])
+    if variant.mask != "none" or variant.dropout or not variant.defers_scale:
+        tiles = dataclasses.replace(tiles, registers=None)
+    # These take registers for every score, so the tile that the loop steps by is narrower.
+    if variant.mask in ("aligned", "strided") or variant.dropout or variant.alibi:
+        if kernel == "grad_keys":
+            tiles = dataclasses.replace(tiles, queries=min(tiles.queries, 32))
+        else:
+            tiles = dataclasses.replace(tiles, keys=min(tiles.keys, 32 if variant.mask == "strided" else 64))
+    if variant.page_size:
+        # Triton shares the stages between the page table and the loads that depend on it.
+        tiles = dataclasses.replace(tiles, stages=2 * tiles.stages - 1)
+    return tiles
+
+
+def _family(variant: Variant, device: Device) -> str:
+    if not device.vendor:
+        return "interpreter"
+    if variant.out_dtype == torch.float32:
+        return "float32"
+    return "amd" if device.vendor == "amd" else _NVIDIA_FAMILIES.get(device.arch, "rtx")

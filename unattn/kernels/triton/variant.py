@@ -1,0 +1,67 @@
+"""What a kernel is compiled for. Lengths, counts, sequence forms, the band and sinks are all run-time values."""
+
+import dataclasses
+from typing import Literal
+
+import torch
+
+from unattn.device import Device
+from unattn.problem import FLOAT8, Problem
+
+VECTOR_BYTES = 16
+_SMALLEST_DEFERRED_SCALE = 1e-30
+
+# "keys" is one row for all heads and queries; "aligned" has rows that can be read in whole vectors.
+MaskLayout = Literal["none", "keys", "aligned", "strided"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Variant:
+    query_dtype: torch.dtype  # these three as the kernel reads them: uint8 is e4m3 that it must decode itself
+    key_dtype: torch.dtype
+    value_dtype: torch.dtype
+    out_dtype: torch.dtype
+    dim: int
+    dim_v: int
+    page_size: int  # 0 unless paged
+    mask: MaskLayout
+    mask_dtype: torch.dtype  # uint8 stands for bool
+    additive_mask: bool
+    softcap: bool
+    hardware_tanh: bool
+    alibi: bool
+    dropout: bool
+    fp8: bool
+    defers_scale: bool  # scores stay bare dot products, and the scale joins the exponent's factor
+
+
+def variant_of(problem: Problem, device: Device, mask_is_aligned: bool) -> Variant:
+    mask, softcap, fp8 = problem.mask, problem.softcap > 0, problem.key_dtype in FLOAT8
+    layout: MaskLayout = "none"
+    if mask is not None:
+        layout = "keys" if mask.shape[1:3] == (1, 1) else "aligned" if mask_is_aligned else "strided"
+    mask_dtype = torch.uint8 if mask is None or mask.dtype == torch.bool else mask.dtype
+    additive_mask = mask_dtype != torch.uint8
+    return Variant(
+        _as_read(problem.dtype, device),
+        _as_read(problem.key_dtype, device),
+        _as_read(problem.value_dtype, device),
+        problem.out_dtype,
+        problem.dim,
+        problem.dim_v,
+        problem.kv.tokens if problem.kv.form == "paged" else 0,
+        layout,
+        mask_dtype,
+        additive_mask,
+        softcap,
+        softcap and device.vendor == "nvidia" and problem.out_dtype != torch.float32,
+        problem.alibi,
+        problem.dropout_p > 0,
+        fp8,
+        problem.scale > _SMALLEST_DEFERRED_SCALE and not (softcap or problem.alibi or additive_mask or fp8),
+    )
+
+
+def _as_read(dtype: torch.dtype, device: Device) -> torch.dtype:
+    converts_e4m3 = device.capability >= 89 or device.arch == "gfx950"
+    return torch.uint8 if dtype == torch.float8_e4m3fn and not converts_e4m3 else dtype
