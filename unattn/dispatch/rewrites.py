@@ -159,7 +159,7 @@ class PadHeadDims(Rewrite):
         dim, dim_v = (_round_up(size, backend.head_dim_multiple) for size in (problem.dim, problem.dim_v))
         if problem.lse_grad and "lse_grad" not in backend.features:
             dim_v = max(dim_v, 2)  # the two columns of LseGradient
-        if "dim_v" not in backend.features:
+        if "dim_v" not in backend.features or (problem.backward and "dim_v" in backend.forward_only_features):
             dim = dim_v = max(dim, dim_v)
         return problem._replace(dim=dim, dim_v=dim_v)
 

@@ -46,8 +46,11 @@ def select(problem: Problem, device: Device, request: Request) -> Selection:
     passes = (False, True) if problem.backward else (False,)
     # Dropout's backward must redraw the mask of its forward.
     one_kernel = not is_auto or problem.dropout_p > 0
+    # Reentrant checkpointing hides from the first run that a mask is learned, and both runs must get one kernel.
+    may_learn_mask = problem.mask is not None and problem.mask.dtype.is_floating_point and problem.backward
+    judged = problem._replace(mask_grad=True) if is_auto and problem.dropout_p > 0 and may_learn_mask else problem
     reasons = {
-        (backend, backward): _reasons(backend, problem, device, request, backward)
+        (backend, backward): _reasons(backend, judged, device, request, backward)
         for backend in candidates
         for backward in passes
     }

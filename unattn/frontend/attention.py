@@ -171,6 +171,9 @@ def _read_call(
 
     left, right = scores.read_band(read_flag("is_causal", is_causal), window_size)
     alignment_matters = left != UNBOUNDED or right != UNBOUNDED or alibi_slopes is not None
+    q_bound, kv_bound = read_bound("max_seqlen_Q", max_seqlen_Q), read_bound("max_seqlen_KV", max_seqlen_KV)
+    if split.equal_lengths:
+        q_bound, kv_bound = kv_bound if q_bound is None else q_bound, q_bound if kv_bound is None else kv_bound
     backend = read_backend(backend)
     options = Options(
         None if scale is None else read_number("scale", scale),
@@ -179,8 +182,8 @@ def _read_call(
         scores.read_alignment(causal_type, alignment_matters, split, query, key),
         0.0 if softcap is None else read_number("softcap", softcap, 0),
         read_number("dropout_p", dropout_p, 0, 1),
-        read_bound("max_seqlen_Q", max_seqlen_Q),
-        read_bound("max_seqlen_KV", max_seqlen_KV),
+        q_bound,
+        kv_bound,
         read_flag("return_lse", return_lse),
         read_flag("return_max_logit", return_max_logit),
         backward,

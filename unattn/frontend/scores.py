@@ -25,9 +25,10 @@ class CausalType(enum.Enum):
 
 
 def read_flag(name: str, flag: Any) -> bool:
-    if isinstance(flag, Tensor) or flag not in (False, True):
+    is_bool = isinstance(flag, (bool, torch.SymBool))
+    if not is_bool and (isinstance(flag, Tensor) or getattr(flag, "ndim", 0) or flag not in (0, 1)):
         raise TypeError(f"{name} must be True or False, got {flag!r}")
-    return bool(flag)
+    return True if flag else False  # noqa: SIM210 (when traced, bool() would leave it symbolic)
 
 
 def read_number(name: str, number: Any, lowest: float = -math.inf, highest: float = math.inf) -> float:

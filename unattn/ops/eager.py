@@ -1,11 +1,10 @@
 """The eager path, which goes from a cached plan straight to the kernel."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.autograd.function import once_differentiable
 
 from unattn.dispatch.plan import Plan
 from unattn.problem import Inputs, Outputs
@@ -32,6 +31,10 @@ def load_saved(ctx: Any) -> tuple[Inputs, Outputs]:
     return Inputs(*inputs), Outputs(out, lse, None, rng_state)
 
 
+def refuse_second_derivative(ctx: Any, *grads: Any) -> NoReturn:
+    raise RuntimeError("unattn.attention has no second derivative")
+
+
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor | None, ...]:
@@ -45,6 +48,19 @@ class _Attention(torch.autograd.Function):
         return tuple(outputs)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-        return *ctx.plan.backward(*load_saved(ctx), grad_out, grad_lse), None, None
+        inputs, outputs = load_saved(ctx)
+        if not torch.is_grad_enabled():
+            return *ctx.plan.backward(inputs, outputs, grad_out, grad_lse), None, None
+        arguments = (inputs, outputs, grad_out, grad_lse)
+        return *_Gradients.apply(ctx.plan, arguments, grad_out, grad_lse, *inputs[:DIFFERENTIABLE]), None, None
+
+
+class _Gradients(torch.autograd.Function):
+    """The backward pass under create_graph. once_differentiable would let a gradient penalty count it as constant."""
+
+    @staticmethod
+    def forward(ctx: Any, plan: Plan, arguments: tuple[Any, ...], *sources: Tensor | None) -> tuple[Any, ...]:
+        return tuple(grad if grad is None else grad.detach() for grad in plan.backward(*arguments))
+
+    backward = staticmethod(refuse_second_derivative)

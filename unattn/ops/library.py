@@ -4,10 +4,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from unattn.dispatch.plan import plan_for
 from unattn.ops.call import Options, normalise
-from unattn.ops.eager import DIFFERENTIABLE, load_saved, save_for_backward
+from unattn.ops.eager import DIFFERENTIABLE, load_saved, refuse_second_derivative, save_for_backward
 from unattn.problem import Inputs, Outputs, lse_dtype, out_dtype
 
 _TENSORS = len(Inputs._fields)
@@ -44,8 +45,15 @@ def are_plain(inputs: Inputs) -> bool:
 
 
 def run_op(inputs: Inputs, options: Options) -> tuple[Tensor, ...]:
+    # The op would drop a tangent without a word.
+    if forward_ad._current_level >= 0 and any(map(_has_tangent, inputs[:DIFFERENTIABLE])):
+        raise NotImplementedError("unattn.attention has no forward-mode derivative")
     tensors = [torch.tensor(x, dtype=torch.int64, device="cpu") if isinstance(x, list) else x for x in inputs]
     return torch.ops.unattn.attention.default(*tensors, *options)
+
+
+def _has_tangent(tensor: Any) -> bool:
+    return tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def _split(call: tuple[Any, ...]) -> tuple[Inputs, Options]:
@@ -132,3 +140,4 @@ _define(
     _fake_backward,
 )
 torch.library.register_autograd("unattn::attention", _differentiate, setup_context=_setup_context)
+torch.library.register_autograd("unattn::attention_backward", refuse_second_derivative)
