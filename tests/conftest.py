@@ -18,6 +18,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a GPU")
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # or each worker starts a pool of its own
     names = config.getoption("backend") or []
     if unknown := [name for name in names if not targets([name])]:
         raise pytest.UsageError(f"--backend must be one of {list(map(str, targets()))} on {DEVICE}, got {unknown}")

@@ -5,6 +5,7 @@ import functools
 import inspect
 from typing import NamedTuple
 
+import pytest
 import torch
 
 import unattn
@@ -41,6 +42,11 @@ class Target(NamedTuple):
 
     def takes(self, case):
         return self.kernel is None or not self.refusals(_problem_of_case(case))
+
+    def require(self, case):
+        """Skips the test, with the reasons, unless it takes `case`."""
+        if not self.takes(case):
+            pytest.skip(f"{self} {self.refusals(_problem_of_case(case))[0]}")
 
     def alone(self):
         """A context in which its name means this kernel, and not another that shares the name."""
