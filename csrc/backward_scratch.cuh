@@ -1,0 +1,120 @@
+// The kernels before and after the backward pass, and the scratch data that they share with it.
+// A block takes one slot of one head, and each of its warps 16 queries.
+#pragma once
+#include "sequences.cuh"
+#include "store.cuh"
+
+// For each query of a block. They are ordered so that a thread finds its columns four at a time.
+struct alignas(16) Statistics {
+  float lse[BLOCK_Q];    // times log2(e) unless there is a bias; +inf for a query that has no weights
+  float delta[BLOCK_Q];  // sum(out * grad_out) - grad_lse
+
+  static DEVICE int place(int query) { return query / 16 * 16 + query % 8 / 2 * 4 + query / 8 % 2 * 2 + query % 2; }
+  // Those of elements 8 k to 8 k + 7 of this thread's Fragment.
+  static DEVICE void read(const float* values, int k, float (&own)[8]) {
+    const float4 x = *reinterpret_cast<const float4*>(values + 16 * k + 2 * first_column());
+    own[0] = own[2] = x.x, own[1] = own[3] = x.y, own[4] = own[6] = x.z, own[5] = own[7] = x.w;
+  }
+};
+
+DEVICE Statistics& statistics_of(const Params& p, int slot, int head) {
+  return reinterpret_cast<Statistics*>(p.statistics)[i64(slot) * p.heads + head];
+}
+
+// The sum of dq over all keys, for the 16 queries from `row` on. It is kept as the warp's Fragments are: for each
+// 8 columns, four floats from each lane.
+DEVICE float* dq_sum_of(const Params& p, int slot, int head, int row) {
+  return p.dq_sums + ((i64(slot) * p.heads + head) * BLOCK_Q + row) * DIM;
+}
+
+struct SlotRows {
+  int slot, head, row;  // `row` is this warp's first in the slot,
+  int token;            // and this is that query's place in its sequence
+  Sequence q;
+
+  DEVICE SlotRows(const Params& p) : slot(blockIdx.x / p.heads), head(blockIdx.x % p.heads), row(threadIdx.x / 32 * 16) {
+    const int index = p.q.offsets ? search(p) : slot / ceil_div(p.q.tokens, BLOCK_Q);
+    q = find_sequence(p, p.q, index);
+    token = (slot - first_slot(p, q, index)) * BLOCK_Q + row;
+  }
+
+ private:
+  // The last sequence that begins at or before the slot. The lanes try 32 at once.
+  DEVICE int search(const Params& p) const {
+    int found = -1;
+    for (int stride = 1 << (31 - __clz(p.sequences + 1)) / 5 * 5; stride > 0; stride >>= 5) {
+      const i64 index = found + i64(lane_id() + 1) * stride;
+      const bool begun = index <= p.sequences && clamp(p.q.offsets[index], 0, p.q.tokens) / BLOCK_Q + index + 1 <= slot;
+      found += stride * (__ffs(~__ballot_sync(ALL_LANES, begun) | 1u << 31) - 1);
+    }
+    return found;
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(2 * BLOCK_Q) unattn_prepare_backward(const __grid_constant__ Params p) {
+  allow_next_kernel();
+  const SlotRows own(p);
+  const Sequence& q = own.q;
+  if (own.token - own.row >= q.len) return;
+
+  // Eight lanes take a row, four rows at a time. Lane 8 i + j ends up with row i + 4 j.
+  const int chunk = lane_id() % 8, first_token = own.token + lane_id() / 8;
+  const Element* grads = p.grad_out_data + q.row * p.grad_out_strides[0] + own.head * p.grad_out_strides[2];
+  float sums[4] = {};
+  UNROLL for (int base = 0; base < DIM_V; base += 64) {
+    uint4 outs[4] = {}, grad_outs[4] = {};
+    UNROLL for (int j = 0; j < 4; ++j) {
+      const int token = first_token + 4 * j, column = base + 8 * chunk;
+      if (token >= q.len || column >= p.dim_v) continue;
+      outs[j] = __ldcs(reinterpret_cast<const uint4*>(p.out + ((q.first(p.q) + token) * p.heads + own.head) * p.dim_v + column));
+      grad_outs[j] = *reinterpret_cast<const uint4*>(grads + (q.start + token) * p.grad_out_strides[1] + column);
+    }
+    UNROLL for (int j = 0; j < 4; ++j) {
+      const u32 a[4] = {outs[j].x, outs[j].y, outs[j].z, outs[j].w};
+      const u32 b[4] = {grad_outs[j].x, grad_outs[j].y, grad_outs[j].z, grad_outs[j].w};
+      UNROLL for (int i = 0; i < 4; ++i) sums[j] += low_of(a[i]) * low_of(b[i]) + high_of(a[i]) * high_of(b[i]);
+    }
+  }
+  float delta = 0, lse = -INF;
+  UNROLL for (int j = 0; j < 4; ++j) {
+    const float sum = sum_lanes<8>(sums[j]);
+    if (chunk == j) delta = sum;
+  }
+  const int token = first_token + 4 * chunk;
+  if (chunk < 4 && token < q.len) {
+    const i64 index = (i64(q.row) * p.heads + own.head) * p.q.tokens + q.start + token;
+    lse = p.lse[index];
+    if (p.grad_lse) delta -= p.grad_lse[index];
+  }
+  const bool has_weights = lse != -INF;
+  if (chunk < 4) {
+    Statistics& statistics = statistics_of(p, own.slot, own.head);
+    const int place = Statistics::place(own.row + token - own.token);
+    statistics.lse[place] = has_weights ? lse * (HAS_BIAS ? 1.f : LOG2E) : INF;
+    statistics.delta[place] = has_weights ? delta : 0.f;
+  }
+  if (own.token >= q.len) return;
+
+  if (p.grad_sinks) {
+    const float gradient = sum_lanes<32>(has_weights ? -fast_exp(p.sinks[own.head] - lse) * delta : 0.f);
+    if (lane_id() == 0) atomicAdd(p.grad_sinks + own.head, gradient);
+  }
+  float4* sum = reinterpret_cast<float4*>(dq_sum_of(p, own.slot, own.head, own.row));
+  UNROLL for (int i = 0; i < DIM / 8; ++i) sum[32 * i + lane_id()] = {0, 0, 0, 0};
+}
+
+extern "C" __global__ void __launch_bounds__(2 * BLOCK_Q) unattn_finish_backward(const __grid_constant__ Params p) {
+  __shared__ Staging staging[BLOCK_Q / 16];
+  const SlotRows own(p);
+  const Sequence& q = own.q;
+  wait_for_previous_kernel();
+  if (own.token >= q.span) return;
+  Fragment<DIM> dq;
+  const float4* sum = reinterpret_cast<const float4*>(dq_sum_of(p, own.slot, own.head, own.row));
+  UNROLL for (int i = 0; i < DIM / 8; ++i) {
+    const float4 x = own.token < q.len && 8 * i < p.dim ? __ldcs(sum + 32 * i + lane_id()) : float4{0, 0, 0, 0};
+    dq[4 * i] = x.x, dq[4 * i + 1] = x.y, dq[4 * i + 2] = x.z, dq[4 * i + 3] = x.w;
+  }
+  const Rows rows = {(q.first(p.q) + own.token) * p.heads + own.head, p.heads, p.dim, q.len - own.token, q.span - own.token};
+  store_rows(static_cast<Element*>(p.dq), rows, 0, dq, {p.scale, p.scale}, staging[threadIdx.x / 32]);
+}

@@ -1,0 +1,65 @@
+// What a kernel is told: switches when it is compiled, and Params when it is launched.
+// unattn/kernels/hopper/variants.py sets the former, and params.py beside it packs the latter.
+#pragma once
+#include "ptx/tma.cuh"
+
+enum MaskKind { NO_MASK, KEY_MASK, FULL_MASK };
+using MaskElement = MASK_ELEMENT;
+
+// With a bias, scores are scaled before the softmax. Without, the scale is folded into the exponent.
+constexpr bool HAS_BIAS = HAS_ALIBI || MASK != NO_MASK;
+constexpr int CONSUMER_WARPS = 4 * CONSUMERS;
+constexpr int THREADS = 128 * (1 + CONSUMERS);
+constexpr int PRODUCER_REGISTERS = 65536 / THREADS / 8 * 8 * (1 + CONSUMERS) - CONSUMERS * CONSUMER_REGISTERS;
+constexpr int SHARED_LIMIT = 227 * 1024;
+
+struct Side {
+  const int* offsets;  // null unless packed
+  const int* lens;     // null if each sequence fills its place
+  int tokens;          // in a batch row, or in a page
+  int limit;           // no length is taken to be above this
+};
+
+struct Params {
+  TensorMap query, key, value, grad_out, mask;
+
+  Side q, kv;
+  const int* page_table;
+  const float* slopes;
+  const MaskElement* key_mask;
+  i64 mask_strides[3];  // sequence, head, key; for a full mask, 1, or 0 if the axis is broadcast
+
+  Element* out;  // contiguous, like every result
+  float* lse;    // may be null in the forward pass
+  u32* queue;    // two zeros, which the kernel restores; null if there is a block for every tile
+  const float* sinks;
+  float* max_logit;
+  float* partial_out;  // [splits, ...], if the keys are split
+  float* partial_lse;
+
+  const Element* grad_out_data;
+  i64 grad_out_strides[3];
+  const float* grad_lse;
+  float* statistics;   // a Statistics for each slot and head
+  float* dq_sums;      // BLOCK_Q x DIM for each slot and head
+  void *dq, *dk, *dv;  // dk and dv are float sums if several tiles share keys
+  float* grad_sinks;
+
+  int sequences, batch, heads, heads_kv, dim, dim_v;
+  int left, right;  // of the band; an unbounded side is longer than any sequence
+  int bottom_right;
+  int pack;             // query heads in one tile
+  int pack_reciprocal;  // 2^16 / pack, rounded up
+  int tile_tokens;      // queries of a forward tile, keys of a backward one
+  int splits;           // tiles that share the other side's tokens
+  int final_tiles;      // about this many, at the end of the queue, are sorted longest first
+  int heads_outermost;  // in the queue, so that sequences share a bias while it is in L2
+  int table_width;      // pages for each sequence
+  int box_tokens;       // keys in one copy from a page
+  float scale;
+  float unit;             // a score is this times the dot product, or times its tanh: the scale, or the softcap
+  float scale_over_cap;
+  float exponent_scale;   // log2(e), times `unit` unless there is a bias
+  float slack;            // how far a score may exceed the softmax's reference
+};
+static_assert(sizeof(Params) == PARAMS_BYTES, "params.py packs another layout");

@@ -1,0 +1,100 @@
+// Number types and per-thread instructions. NVRTC has no headers, so everything is spelled out.
+#pragma once
+
+#define DEVICE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i64 = long long;
+
+#define INF __int_as_float(0x7f800000)
+constexpr float LOG2E = 1.4426950408889634f;
+constexpr u32 ALL_LANES = 0xffffffff;
+
+struct Float16 {
+  u16 bits;
+};
+struct BFloat16 {
+  u16 bits;
+};
+
+#if IS_BFLOAT16
+using Element = BFloat16;
+#define ELEMENT_PTX "bf16"
+#else
+using Element = Float16;
+#define ELEMENT_PTX "f16"
+#endif
+
+DEVICE float widen(float x) { return x; }
+DEVICE float widen(BFloat16 x) { return __uint_as_float(u32(x.bits) << 16); }
+DEVICE float widen(Float16 x) {
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
+  return wide;
+}
+
+// Two Elements in one register.
+DEVICE u32 pack(float low, float high) {
+  u32 pair;
+  asm("cvt.rn." ELEMENT_PTX "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+DEVICE float low_of(u32 pair) { return widen(Element{u16(pair)}); }
+DEVICE float high_of(u32 pair) { return widen(Element{u16(pair >> 16)}); }
+
+DEVICE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+DEVICE float fast_exp(float x) { return fast_exp2(x * LOG2E); }
+DEVICE float fast_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+// Unlike fminf, it lets a NaN through.
+DEVICE float at_most_zero(float x) {
+  asm("min.NaN.f32 %0, %0, 0f00000000;" : "+f"(x));
+  return x;
+}
+
+__host__ DEVICE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+DEVICE int clamp(int x, int lowest, int highest) { return min(max(x, lowest), highest); }
+
+DEVICE int lane_id() { return threadIdx.x % 32; }
+// Tells the compiler that all lanes agree, which lets it keep the value in a uniform register.
+DEVICE int uniform(int x) { return __shfl_sync(ALL_LANES, x, 0); }
+DEVICE bool elect_one() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+
+// Over each aligned run of Lanes lanes.
+template <int Lanes>
+DEVICE float sum_lanes(float x) {
+  UNROLL for (int step = 1; step < Lanes; step *= 2) x += __shfl_xor_sync(ALL_LANES, x, step);
+  return x;
+}
+template <int Lanes>
+DEVICE float max_lanes(float x) {
+  UNROLL for (int step = 1; step < Lanes; step *= 2) x = fmaxf(x, __shfl_xor_sync(ALL_LANES, x, step));
+  return x;
+}
+
+// Floats order like signed integers when positive, and against unsigned ones when negative.
+DEVICE void atomic_max(float* target, float x) {
+  if (__float_as_int(x) >= 0) atomicMax(reinterpret_cast<int*>(target), __float_as_int(x));
+  else atomicMin(reinterpret_cast<u32*>(target), __float_as_uint(x));
+}
+DEVICE void atomic_add(float* target, float a, float b) {
+  asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(target), "f"(a), "f"(b) : "memory");
+}
+DEVICE void atomic_add(float* target, float a, float b, float c, float d) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(target), "f"(a), "f"(b), "f"(c), "f"(d) : "memory");
+}
+
+DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }

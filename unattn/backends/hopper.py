@@ -1,0 +1,90 @@
+"""Our CUDA kernels for the H100 and H200, compiled from csrc/ on first use."""
+
+import functools
+import importlib.util
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from unattn.backends.base import Backend
+from unattn.device import Device
+from unattn.kernels.hopper.params import LONGEST
+from unattn.kernels.hopper.variants import MASK_ELEMENTS, backward_tilings, forward_tiling, work_of
+from unattn.problem import Inputs, Outputs, Problem
+
+_OLDEST_NVRTC = (12, 4)
+# Beyond these, the scale's products with a score or its reciprocal could leave float32.
+_SCALES = (1e-20, 1e20)
+
+
+class Hopper(Backend):
+    name = "hopper"
+    device_types = ("cuda",)
+    features = (
+        *("causal", "window", "top_left", "bottom_right", "padded", "packed", "gapped", "paged", "gqa", "dim_v"),
+        *("softcap", "alibi", "mask", "sinks", "max_logit", "lse_grad"),
+    )
+    head_dim_multiple = 8
+    max_head_dim = 256
+
+    def probe(self, device: Device) -> str | None:
+        if device.arch != "sm90":
+            return f"needs a Hopper GPU (sm90), not {device}"
+        if not (importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings")):
+            return "needs cuda-bindings, which comes with torch from 2.10; install it with `pip install cuda-bindings`"
+        from unattn.kernels.cuda.compiler import nvrtc_version
+
+        return None if nvrtc_version() >= _OLDEST_NVRTC else f"needs NVRTC 12.4 or newer, not {self.version()}"
+
+    def version(self) -> str:
+        from unattn.kernels.cuda.compiler import nvrtc_version
+
+        return "NVRTC {}.{}".format(*nvrtc_version())
+
+    def refusals(self, problem: Problem, device: Device, backward: bool) -> list[str]:
+        reasons = super().refusals(problem, device, backward)
+        mask, kv = problem.mask, problem.kv
+        if kv.form == "paged" and kv.tokens % 8:
+            reasons.append(f"takes page sizes that are multiples of 8, not {kv.tokens}")
+        if (longest := max(problem.q.tokens, kv.tokens, kv.longest)) >= LONGEST:
+            reasons.append(f"takes fewer than {LONGEST} tokens in a row, not {longest}")
+        for name, value in (("scale", problem.scale), ("softcap", problem.softcap)):
+            if value > 0 and not _SCALES[0] <= value <= _SCALES[1]:
+                reasons.append(f"takes a {name} between {_SCALES[0]} and {_SCALES[1]}, not {value}")
+        if mask is not None and mask.dtype not in MASK_ELEMENTS:
+            reasons.append(f"does not support an attn_mask of {mask.dtype}")
+        if mask is not None and mask.shape[2] > 1 and mask.shape[3] == 1 and kv.longest > 1:
+            reasons.append("does not support an attn_mask that varies with the query but not with the key")
+        if not reasons and not (backward_tilings if backward else forward_tiling)(work_of(problem, backward)):
+            reasons.append(f"has no room in shared memory for a full attn_mask beside head dims of {problem.dim}")
+        return reasons
+
+    def prepare(self, problem: Problem, backward: bool) -> None:
+        (_backward if backward else _forward)(problem)
+
+    def forward(self, problem: Problem, inputs: Inputs) -> Sequence[Any]:
+        return _forward(problem)(inputs)
+
+    def backward(
+        self, problem: Problem, inputs: Inputs, outputs: Outputs, grad_out: Tensor, grad_lse: Tensor | None
+    ) -> Sequence[Any]:
+        return _backward(problem)(inputs, outputs, grad_out, grad_lse)
+
+
+@functools.lru_cache(maxsize=2048)
+def _forward(problem: Problem) -> Callable[..., Sequence[Any]]:
+    from unattn.kernels.hopper.forward import Forward
+
+    tiling = forward_tiling(work_of(problem, backward=False))
+    assert tiling
+    return Forward(problem, tiling)
+
+
+@functools.lru_cache(maxsize=2048)
+def _backward(problem: Problem) -> Callable[..., Sequence[Any]]:
+    from unattn.kernels.hopper.backward import Backward
+
+    tilings = backward_tilings(work_of(problem, backward=True))
+    assert tilings
+    return Backward(problem, tilings)

@@ -1,0 +1,125 @@
+"""Loads cubins, launches their kernels, and describes tensors to the copy engine."""
+
+import contextlib
+import ctypes
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from cuda.bindings import driver
+
+_DEFAULT_SHARED_LIMIT = 48 * 1024
+_TENSOR_MAP_BYTES = 128
+_Pointers = ctypes.c_char_p * 1
+_TYPES_BY_SIZE = {
+    1: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
+    2: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+    4: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT32,
+}
+
+
+class Module:
+    """A cubin on one GPU."""
+
+    def __init__(self, cubin: bytes, device: int) -> None:
+        self.device = device
+        with _current(device):
+            self.handle = _check(driver.cuModuleLoadData(cubin))
+
+    def address_of(self, variable: str) -> int:
+        with _current(self.device):
+            return int(_check(driver.cuModuleGetGlobal(self.handle, variable.encode())))
+
+
+class Kernel:
+    """A kernel that takes one struct."""
+
+    def __init__(self, module: Module, name: str, threads: int, shared_bytes: int = 0) -> None:
+        self._device, self._threads, self._shared_bytes = module.device, threads, shared_bytes
+        self._context = int(_primary_context(module.device))
+        with _current(module.device):
+            self._function = _check(driver.cuModuleGetFunction(module.handle, name.encode()))
+            if shared_bytes > _DEFAULT_SHARED_LIMIT:
+                limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                _check(driver.cuFuncSetAttribute(self._function, limit, shared_bytes))
+
+    def launch(self, blocks: int, params: bytes, stream: int, early: bool = False) -> None:
+        """If `early`, it may start before the previous kernel ends, and must wait for that itself."""
+        if int(driver.cuCtxGetCurrent()[1]) != self._context:  # another GPU is current, or this thread is new
+            with _current(self._device):
+                return self.launch(blocks, params, stream, early)
+        arguments = _Pointers(params)
+        address = ctypes.addressof(arguments)
+        if early:
+            config = _early_launch(blocks, self._threads, self._shared_bytes, stream)
+            result = driver.cuLaunchKernelEx(config, self._function, address, 0)
+        else:
+            result = driver.cuLaunchKernel(
+                self._function, blocks, 1, 1, self._threads, 1, 1, self._shared_bytes, _stream(stream), address, 0
+            )
+        if result[0]:
+            _check(result)
+
+
+def tensor_map(
+    device: int, address: int, itemsize: int, sizes: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...]
+) -> bytes:
+    """Axes are fastest first. `strides` are in bytes, and leave out the first. Boxes get the 128-byte swizzle."""
+    layout = _tensor_map_layout(sizes, strides, box)
+    with _current(device):
+        encoded = _check(driver.cuTensorMapEncodeTiled(_TYPES_BY_SIZE[itemsize], len(sizes), address, *layout))
+    return ctypes.string_at(encoded.getPtr(), _TENSOR_MAP_BYTES)
+
+
+@functools.lru_cache(maxsize=256)
+def _tensor_map_layout(sizes: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...]) -> tuple[Any, ...]:
+    return (
+        [driver.cuuint64_t(size) for size in sizes],
+        [driver.cuuint64_t(stride) for stride in strides],
+        [driver.cuuint32_t(size) for size in box],
+        [driver.cuuint32_t(1)] * len(box),
+        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _stream(handle: int) -> Any:
+    return driver.CUstream(handle)
+
+
+@functools.lru_cache(maxsize=256)
+def _early_launch(blocks: int, threads: int, shared_bytes: int, stream: int) -> Any:
+    attribute = driver.CUlaunchAttribute()
+    attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.sharedMemBytes, config.hStream = shared_bytes, _stream(stream)
+    config.attrs, config.numAttrs = [attribute], 1
+    return config
+
+
+@functools.cache
+def _primary_context(device: int) -> Any:
+    """The context that torch uses too."""
+    _check(driver.cuInit(0))
+    return _check(driver.cuDevicePrimaryCtxRetain(_check(driver.cuDeviceGet(device))))
+
+
+@contextlib.contextmanager
+def _current(device: int) -> Iterator[None]:
+    _check(driver.cuCtxPushCurrent(_primary_context(device)))
+    try:
+        yield
+    finally:
+        driver.cuCtxPopCurrent()
+
+
+def _check(result: tuple[Any, ...]) -> Any:
+    if result[0] != driver.CUresult.CUDA_SUCCESS:
+        raise RuntimeError(f"the CUDA driver failed: {result[0].name}")
+    return result[1] if len(result) > 1 else None

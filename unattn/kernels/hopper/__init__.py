@@ -1,0 +1,1 @@
+"""The host side of the Hopper kernels in csrc/."""

@@ -1,0 +1,74 @@
+"""Launches the backward pass: a kernel that prepares, the main one, and one that rounds dq."""
+
+import torch
+from torch import Tensor
+
+from unattn.kernels.hopper.operands import TokenMaps
+from unattn.kernels.hopper.params import GRADIENTS, RESULTS, address, pack_scalars
+from unattn.kernels.hopper.program import SequenceParams, load_program
+from unattn.kernels.hopper.schedule import Schedule, backward_schedule
+from unattn.kernels.hopper.variants import BackwardTiling, work_of
+from unattn.problem import Gradients, Inputs, Outputs, Problem
+
+
+class Backward:
+    """Everything about one problem's launches that its tensors do not change."""
+
+    def __init__(self, problem: Problem, tilings: tuple[BackwardTiling, ...], schedule: Schedule | None = None) -> None:
+        q, kv, device = problem.q, problem.kv, problem.device.index
+        work, block_q, block_kv = work_of(problem, backward=True), tilings[0].block_q, tilings[0].block_kv
+        self._problem = problem
+        self._programs = [load_program(work, tiling, device) for tiling in tilings]
+        processors = self._programs[0].processors
+        schedule = schedule or backward_schedule(problem, block_q, block_kv, processors)
+        self._blocks = min(schedule.most_tiles(problem, kv), processors)
+        self._shares_keys = schedule.splits > 1 or schedule.pack * problem.heads_kv < problem.heads
+        self._query_map = TokenMaps(device, (q.batch, q.tokens, problem.heads, problem.dim), block_q)
+        self._grad_out_map = TokenMaps(device, (q.batch, q.tokens, problem.heads, problem.dim_v), block_q)
+        self._key_map = TokenMaps(device, (kv.batch, kv.tokens, problem.heads_kv, problem.dim), block_kv)
+        self._value_map = TokenMaps(device, (kv.batch, kv.tokens, problem.heads_kv, problem.dim_v), block_kv)
+        self._sequence_params = SequenceParams(problem, block_q)
+        self._scalars = pack_scalars(problem, schedule)
+        is_packed = q.form in ("packed", "gapped")
+        slots = q.tokens // block_q + problem.sequences + 2 if is_packed else q.batch * -(-q.tokens // block_q)
+        self._head_slots = slots * problem.heads
+        self._sum_floats = self._head_slots * block_q * work.dim
+        self._statistics_floats = self._head_slots * block_q * 2
+
+    def __call__(self, inputs: Inputs, outputs: Outputs, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
+        first = self._programs[0]
+        stream = torch._C._cuda_getCurrentRawStream(self._problem.device.index)
+        query_map, query = self._query_map(inputs.query)
+        key_map, key = self._key_map(inputs.key)
+        value_map, value = self._value_map(inputs.value)
+        grad_out_map, grad_out = self._grad_out_map(grad_out)
+        sequences, inputs = self._sequence_params(inputs)
+        queue, _queue = first.queue(stream)
+        grad_lse = None if grad_lse is None else grad_lse.contiguous()
+        sinks = None if inputs.sinks is None else inputs.sinks.contiguous()
+        out = outputs.out if outputs.out.data_ptr() % 16 == 0 else outputs.out.clone()
+
+        scratch = query.new_empty(self._sum_floats + self._statistics_floats, dtype=torch.float32)
+        grad_sinks = None if sinks is None else torch.zeros_like(sinks)
+        if self._shares_keys:
+            dk, dv = key.new_zeros(key.shape, dtype=torch.float32), value.new_zeros(value.shape, dtype=torch.float32)
+        else:
+            dk, dv = key.new_empty(key.shape), value.new_empty(value.shape)
+
+        results = RESULTS.pack(out.data_ptr(), outputs.lse.data_ptr(), queue, address(sinks), 0, 0, 0)
+        opening = b"".join((query_map, key_map, value_map, grad_out_map, sequences, results))
+        sources = (grad_out.data_ptr(), *grad_out.stride()[:3], address(grad_lse))
+        scratches = (scratch.data_ptr() + 4 * self._sum_floats, scratch.data_ptr())
+
+        def params(*gradients: Tensor | None) -> bytes:
+            return opening + GRADIENTS.pack(*sources, *scratches, *map(address, gradients)) + self._scalars
+
+        main_params = params(None, dk, dv, grad_sinks)
+        first.before.launch(self._head_slots, main_params, stream)
+        for program in self._programs:
+            program.main.launch(self._blocks, main_params, stream, early=program is first)
+        # Rounding these before dq exists lowers the peak of memory.
+        dk, dv = dk.to(key.dtype), dv.to(value.dtype)
+        dq = query.new_empty(query.shape)
+        first.after.launch(self._head_slots, params(dq, None, None, None), stream, early=True)
+        return Gradients(dq, dk, dv, None, grad_sinks)

@@ -1,0 +1,72 @@
+"""Launches the forward pass."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from unattn.kernels.hopper.operands import TokenMaps
+from unattn.kernels.hopper.params import GRADIENTS, NO_MAP, RESULTS, address, pack_scalars
+from unattn.kernels.hopper.program import SequenceParams, load_program
+from unattn.kernels.hopper.schedule import Schedule, forward_schedule
+from unattn.kernels.hopper.variants import ForwardTiling, work_of
+from unattn.problem import Inputs, Problem
+
+_ROWS_PER_COMBINING_BLOCK = 4
+
+
+class Forward:
+    """Everything about one problem's launch that its tensors do not change."""
+
+    def __init__(self, problem: Problem, tiling: ForwardTiling, schedule: Schedule | None = None) -> None:
+        q, kv, device = problem.q, problem.kv, problem.device.index
+        self._problem = problem
+        self._program = program = load_program(work_of(problem, backward=False), tiling, device)
+        schedule = schedule or forward_schedule(problem, tiling.block_q, tiling.block_kv, program.processors)
+        self._schedule = schedule
+        tiles = schedule.most_tiles(problem, q)
+        self._blocks, self._needs_queue = min(tiles, program.processors), tiles > program.processors
+        self._box = box = math.gcd(kv.tokens, tiling.block_kv) if kv.form == "paged" else tiling.block_kv
+        query_shape = (q.batch, q.tokens, problem.heads, problem.dim)
+        self._query_map = TokenMaps(device, query_shape, schedule.tile_tokens, schedule.pack)
+        self._key_map = TokenMaps(device, (kv.batch, kv.tokens, problem.heads_kv, problem.dim), box)
+        self._value_map = TokenMaps(device, (kv.batch, kv.tokens, problem.heads_kv, problem.dim_v), box)
+        self._sequence_params = SequenceParams(problem, tiling.block_q)
+        self._out_shape = (q.batch, q.tokens, problem.heads, problem.dim_v)
+        self._rows = q.batch * q.tokens * problem.heads
+        self._ending = self._pack_ending(0)
+
+    def _pack_ending(self, table_width: int) -> bytes:
+        return bytes(GRADIENTS.size) + pack_scalars(self._problem, self._schedule, table_width, self._box)
+
+    def __call__(self, inputs: Inputs) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        problem, program, splits = self._problem, self._program, self._schedule.splits
+        stream = torch._C._cuda_getCurrentRawStream(problem.device.index)
+        query_map, query = self._query_map(inputs.query)
+        key_map, _key = self._key_map(inputs.key)
+        value_map, _value = self._value_map(inputs.value)
+        sequences, inputs = self._sequence_params(inputs)
+        queue, _queue = program.queue(stream) if self._needs_queue else (0, None)
+        sinks = inputs.sinks if inputs.sinks is None else inputs.sinks.contiguous()
+
+        out = query.new_empty(self._out_shape)
+        lse = max_logit = None
+        if problem.needs_lse:
+            lse = query.new_empty((problem.q.batch, problem.heads, problem.q.tokens), dtype=torch.float32)
+        if problem.max_logit:
+            max_logit = query.new_full((problem.heads,), -math.inf, dtype=torch.float32)
+        partial_out = partial_lse = 0
+        if splits > 1:
+            partials = query.new_empty(splits * self._rows * (problem.dim_v + 1), dtype=torch.float32)
+            partial_out = partials.data_ptr()
+            partial_lse = partial_out + 4 * splits * self._rows * problem.dim_v
+
+        results = RESULTS.pack(
+            out.data_ptr(), address(lse), queue, address(sinks), address(max_logit), partial_out, partial_lse
+        )
+        ending = self._ending if inputs.page_table is None else self._pack_ending(inputs.page_table.shape[1])
+        params = b"".join((query_map, key_map, value_map, NO_MAP, sequences, results, ending))
+        program.main.launch(self._blocks, params, stream)
+        if splits > 1:
+            program.after.launch(-(-self._rows // _ROWS_PER_COMBINING_BLOCK), params, stream, early=True)
+        return out, lse, max_logit

@@ -1,0 +1,64 @@
+"""Describes tensors to the copy engine, copying those that it cannot address."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from unattn.kernels.cuda.driver import tensor_map
+
+_PANEL_BYTES = 128
+_ALIGNMENT = 16
+
+
+class TokenMaps:
+    """Makes the maps of [batch, tokens, heads, dim] tensors of one shape, as `clipped_corner` in csrc/ reads them."""
+
+    def __init__(self, device: int, shape: tuple[int, int, int, int], box_tokens: int, box_heads: int = 1) -> None:
+        batch, tokens, heads, dim = shape
+        self._layout = (
+            device,
+            (dim, heads, tokens, tokens + 1, batch),
+            (_PANEL_BYTES // 2, box_heads, box_tokens, 1, 1),
+        )
+
+    def __call__(self, tensor: Tensor) -> tuple[bytes, Tensor]:
+        """Also returns the tensor that the map describes, which must outlive the launch."""
+        encoded = _token_map(self._layout, tensor.data_ptr(), tensor.stride())
+        return (encoded, tensor) if encoded else self(tensor.clone(memory_format=torch.contiguous_format))
+
+
+@functools.lru_cache(maxsize=4096)
+def _token_map(layout: tuple[int, tuple[int, ...], tuple[int, ...]], address: int, strides: tuple[int, ...]) -> bytes:
+    """Empty if the tensor must be copied."""
+    device, sizes, box = layout
+    _, heads, tokens, _, batch = sizes
+    steps = _byte_strides((batch, tokens, heads), strides, 2)
+    if strides[3] != 1 or not _is_addressable(address, steps):
+        return b""
+    batch_step, token_step, head_step = steps
+    return tensor_map(
+        device, address - tokens * token_step, 2, sizes, (head_step, token_step, token_step, batch_step), box
+    )
+
+
+def mask_map(mask: Tensor, block_q: int) -> tuple[bytes, Tensor]:
+    """For a mask with both a query and a key axis. Also returns the tensor that the map describes."""
+    mask = mask[tuple(slice(1 if stride == 0 else None) for stride in mask.stride()[:2])]
+    sequences, heads, queries, keys = mask.shape
+    steps = _byte_strides(mask.shape[:3], mask.stride(), mask.itemsize)
+    if mask.stride(3) != 1 or not _is_addressable(mask.data_ptr(), steps):
+        padded = mask.new_empty((sequences, heads, queries, -(-keys // _ALIGNMENT) * _ALIGNMENT))
+        return mask_map(padded[..., :keys].copy_(mask), block_q)
+    sizes, box = (keys, queries, heads, sequences, 1), (_PANEL_BYTES // mask.itemsize, block_q, 1, 1, 1)
+    strides = (*reversed(steps), _ALIGNMENT)
+    return tensor_map(mask.device.index, mask.data_ptr(), mask.itemsize, sizes, strides, box), mask
+
+
+def _byte_strides(sizes: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> list[int]:
+    """The stride of an axis of size 1 can be anything, so it is replaced."""
+    return [_ALIGNMENT if size == 1 else stride * itemsize for size, stride in zip(sizes, strides, strict=False)]
+
+
+def _is_addressable(address: int, steps: list[int]) -> bool:
+    return address % _ALIGNMENT == 0 and all(step > 0 and step % _ALIGNMENT == 0 for step in steps)

@@ -1,0 +1,62 @@
+"""Packs the Params of csrc/params.cuh, section by section."""
+
+import math
+import struct
+
+from torch import Tensor
+
+from unattn.kernels.hopper.schedule import Schedule
+from unattn.problem import UNBOUNDED, Inputs, Problem
+
+LONGEST = 2**29  # no sequence may be this long, so that sums of three positions fit in an int
+QUEUES = 1024
+NO_MAP = bytes(128)
+SEQUENCES = struct.Struct("2Q2i 2Q2i 3Q 3q")  # from q to mask_strides
+RESULTS = struct.Struct("7Q")  # from out to partial_lse
+GRADIENTS = struct.Struct("Q 3q 7Q")  # from grad_out_data to grad_sinks
+_SCALARS = struct.Struct("17i 5f")
+_USED_BYTES = 5 * len(NO_MAP) + SEQUENCES.size + RESULTS.size + GRADIENTS.size + _SCALARS.size
+PARAMS_BYTES = -(-_USED_BYTES // 64) * 64
+# Weights may reach 2 to this power before the softmax raises its reference. float16 holds that with ease.
+_SLACK_BITS = 8
+
+
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def pack_sequences(problem: Problem, inputs: Inputs | None = None) -> bytes:
+    """Without `inputs`, for a call with dense sides, no mask and no ALiBi. Slopes must be contiguous."""
+    q, kv = problem.q, problem.kv
+    if inputs is None:
+        return SEQUENCES.pack(0, 0, q.tokens, q.tokens, 0, 0, kv.tokens, kv.tokens, 0, 0, 0, 0, 0, 0)
+    mask, table = inputs.mask, inputs.page_table
+    q_limit, kv_limit = q.tokens, kv.tokens if table is None else min(kv.tokens * table.shape[1], LONGEST - 1)
+    mask_strides = (0, 0, 0)
+    if mask is not None:
+        steps = [0 if size == 1 else stride for size, stride in zip(mask.shape, mask.stride(), strict=True)]
+        is_full = mask.shape[2] > 1
+        mask_strides = (min(steps[0], 1), min(steps[1], 1), 1) if is_full else (steps[0], steps[1], steps[3])
+        if not is_full and steps[3]:
+            kv_limit = min(kv_limit, mask.shape[3])
+    return SEQUENCES.pack(
+        address(inputs.q_offsets), address(inputs.q_lens), q.tokens, q_limit,
+        address(inputs.kv_offsets), address(inputs.kv_lens), kv.tokens, kv_limit,
+        address(table), address(inputs.alibi), address(mask), *mask_strides,
+    )  # fmt: skip
+
+
+def pack_scalars(problem: Problem, schedule: Schedule, table_width: int = 0, box_tokens: int = 0) -> bytes:
+    unit = problem.softcap or problem.scale
+    has_bias = problem.alibi or problem.mask is not None
+    exponent_scale = math.log2(math.e) * (1 if has_bias else unit)
+    left, right = (LONGEST if reach == UNBOUNDED else reach for reach in (problem.left, problem.right))
+    bias_is_shared = problem.mask is not None and problem.mask.shape[0] == 1 and min(problem.mask.shape[1:3]) > 1
+    scalars = _SCALARS.pack(
+        problem.sequences, problem.q.batch, problem.heads, problem.heads_kv, problem.dim, problem.dim_v,
+        left, right, problem.bottom_right,
+        schedule.pack, -(-(2**16) // schedule.pack), schedule.tile_tokens, schedule.splits, schedule.final_tiles,
+        bias_is_shared, table_width, box_tokens,
+        problem.scale, unit, problem.scale / unit, exponent_scale, _SLACK_BITS / exponent_scale,
+    )  # fmt: skip
+    return scalars + bytes(PARAMS_BYTES - _USED_BYTES)

@@ -1,0 +1,165 @@
+"""The compile-time switches of a kernel: what it computes, and its tile shape. No length is among them."""
+
+from typing import NamedTuple
+
+import torch
+
+from unattn.kernels.hopper.params import PARAMS_BYTES, QUEUES
+from unattn.problem import Problem
+
+SHARED_BYTES = 227 * 1024
+MASK_ELEMENTS = {torch.bool: "bool", torch.float16: "Float16", torch.bfloat16: "BFloat16", torch.float32: "float"}
+# A call takes the first pair that holds its head dims.
+TILE_DIMS = ((64, 64), (80, 80), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256))
+_BARRIER_BYTES = 1024
+
+
+class Work(NamedTuple):
+    """What a kernel computes."""
+
+    dtype: torch.dtype
+    dim: int
+    dim_v: int
+    has_softcap: bool = False
+    has_alibi: bool = False
+    has_max_logit: bool = False
+    mask: str = "NO_MASK"  # or KEY_MASK, which is the same for every query, or FULL_MASK
+    mask_dtype: torch.dtype = torch.bool
+
+
+class ForwardTiling(NamedTuple):
+    consumers: int  # warpgroups, with 64 queries each
+    block_kv: int
+    tile_stages: int  # buffers of queries
+    stages: int  # buffers of keys, and of values
+    mask_stages: int = 0
+    holds_operands: bool = False  # queries stay in registers
+    short_product: bool = False
+    takes_turns: bool = True
+    tight: bool = False  # the consumers need the registers that keep the loading warps from spilling
+    lookahead: int = 2  # blocks still to load when the next tile is claimed
+
+    @property
+    def block_q(self) -> int:
+        return 64 * self.consumers
+
+    def shared_bytes(self, work: Work) -> int:
+        queries = self.tile_stages * _matrix_bytes(self.block_q, work.dim)
+        keys = self.stages * (_matrix_bytes(self.block_kv, work.dim) + _matrix_bytes(self.block_kv, work.dim_v))
+        return queries + keys + _mask_bytes(self, work) + _BARRIER_BYTES
+
+
+class BackwardTiling(NamedTuple):
+    block_q: int
+    dq_columns: int  # in one warpgroup's piece of dq
+    tile_stages: int  # buffers of keys and values
+    stages: int  # buffers of queries and output gradients
+    mask_stages: int = 0
+    stages_dq: bool = False  # dq goes through shared memory and the copy engine, not straight from registers
+    holds_operands: bool = False  # keys and values stay in registers
+    early_dv: bool = False  # dv's product starts before dS is worked out
+    dq_first: bool = True  # dq's product starts before dk's
+    computes_dk: bool = True  # and dq
+    computes_dv: bool = True
+    clamps: bool = True
+    tight: bool = False
+    lookahead: int = 2
+    consumers: int = 2
+    block_kv: int = 128
+
+    def shared_bytes(self, work: Work) -> int:
+        held = _matrix_bytes(self.block_kv, work.dim) + self.computes_dk * _matrix_bytes(self.block_kv, work.dim_v)
+        walked = _matrix_bytes(self.block_q, work.dim) + _matrix_bytes(self.block_q, work.dim_v) + 8 * self.block_q
+        grad_scores = self.computes_dk * 2 * _matrix_bytes(self.block_kv, self.block_q)
+        dq = self.stages_dq * _matrix_bytes(128, self.dq_columns, 4)
+        return (
+            self.tile_stages * held + self.stages * walked + grad_scores + dq + _mask_bytes(self, work) + _BARRIER_BYTES
+        )
+
+
+Tiling = ForwardTiling | BackwardTiling
+
+# By tile dims, fastest first. Later entries leave room for a full mask.
+_FORWARD = {
+    (64, 64): [ForwardTiling(2, 128, 3, 4, holds_operands=True, short_product=True)],
+    (80, 80): [ForwardTiling(2, 128, 3, 2, holds_operands=True, short_product=True)],
+    (96, 96): [ForwardTiling(2, 128, 3, 2, holds_operands=True)],
+    (128, 128): [ForwardTiling(2, 128, 3, 2)],
+    (192, 128): [ForwardTiling(2, 128, 1, 2)],
+    (192, 192): [ForwardTiling(2, 112, 1, 2)],
+    (256, 256): [ForwardTiling(2, 80, 1, 2)],
+}
+_BACKWARD = {
+    (64, 64): BackwardTiling(128, 64, 2, 2, stages_dq=True),
+    (80, 80): BackwardTiling(64, 80, 1, 2, stages_dq=True),
+    (96, 96): BackwardTiling(64, 96, 1, 2, stages_dq=True),
+    (128, 128): BackwardTiling(64, 64, 1, 2, stages_dq=True),
+    (192, 128): BackwardTiling(64, 64, 1, 2, stages_dq=True, computes_dv=False),
+    (192, 192): BackwardTiling(64, 64, 1, 2, computes_dv=False),
+    (256, 256): BackwardTiling(64, 64, 1, 1, computes_dv=False),
+}
+
+
+def work_of(problem: Problem, backward: bool) -> Work:
+    dim, dim_v = next(dims for dims in TILE_DIMS if problem.dim <= dims[0] and problem.dim_v <= dims[1])
+    work = Work(problem.dtype, dim, dim_v, problem.softcap > 0, problem.alibi, problem.max_logit and not backward)
+    if problem.mask is None:
+        return work
+    return work._replace(mask="KEY_MASK" if problem.mask.shape[2] == 1 else "FULL_MASK", mask_dtype=problem.mask.dtype)
+
+
+def forward_tiling(work: Work) -> ForwardTiling | None:
+    """None if no tiling fits in shared memory."""
+    (best,) = _FORWARD[work.dim, work.dim_v]
+    if work.mask != "FULL_MASK":
+        return best
+    smaller = (
+        ForwardTiling(2, block_kv, tile_stages, 2, mask_stages)
+        for mask_stages in (2, 1)
+        for block_kv in (128, 64)
+        for tile_stages in (2, 1)
+    )
+    return next((tiling for tiling in smaller if tiling.shared_bytes(work) <= SHARED_BYTES), None)
+
+
+def backward_tilings(work: Work) -> tuple[BackwardTiling, ...] | None:
+    """One for each launch. None if no tiling fits in shared memory."""
+    best = _BACKWARD[work.dim, work.dim_v]
+    if work.mask != "NO_MASK" or work.has_softcap or work.has_alibi:
+        best = best._replace(block_q=64)  # these need the registers
+    launches = [best]
+    if not best.computes_dv:
+        launches.append(best._replace(computes_dk=False, computes_dv=True, stages_dq=False, stages=2))
+    fitted = tuple(tiling for wanted in launches if (tiling := _fit_backward(wanted, work)))
+    return fitted if len(fitted) == len(launches) else None
+
+
+def _fit_backward(best: BackwardTiling, work: Work) -> BackwardTiling | None:
+    if work.mask != "FULL_MASK":
+        return best
+    smaller = (
+        best._replace(tile_stages=1, stages=stages, mask_stages=mask_stages, stages_dq=stages_dq)
+        for stages in (2, 1)
+        for mask_stages in (2, 1)
+        for stages_dq in (best.stages_dq, False)
+    )
+    return next((tiling for tiling in smaller if tiling.shared_bytes(work) <= SHARED_BYTES), None)
+
+
+def source_and_switches(work: Work, tiling: Tiling) -> tuple[str, dict[str, int | str]]:
+    is_backward = isinstance(tiling, BackwardTiling)
+    values = work._asdict() | tiling._asdict() | {"block_q": tiling.block_q, "is_backward": is_backward}
+    values["is_bfloat16"] = values.pop("dtype") == torch.bfloat16
+    values["mask_element"] = MASK_ELEMENTS[work.mask_dtype]
+    values["consumer_registers"] = 160 if tiling.consumers == 3 else 240 if values["tight"] else 232
+    values |= {"params_bytes": PARAMS_BYTES, "queues": QUEUES}
+    switches = {name.upper(): value if isinstance(value, str) else int(value) for name, value in values.items()}
+    return "backward.cu" if is_backward else "forward.cu", switches
+
+
+def _matrix_bytes(rows: int, columns: int, itemsize: int = 2) -> int:
+    return rows * -(-columns * itemsize // 128) * 128
+
+
+def _mask_bytes(tiling: Tiling, work: Work) -> int:
+    return tiling.mask_stages * _matrix_bytes(tiling.block_q, tiling.block_kv, work.mask_dtype.itemsize)
