@@ -28,8 +28,8 @@ def make_forward(contender: str, case: Case) -> Forward:
     """`contender` is a key of PEERS, "unattn" for `backend="auto"`, or "unattn:NAME" for that backend."""
     if contender in PEERS:
         return PEERS[contender](case)
-    options = unattn_options(case) | {"backend": contender.partition(":")[2] or "auto"}
-    return functools.partial(unattn.attention, case.query, case.key, case.value, **options)
+    backend, options = contender.partition(":")[2] or "auto", unattn_options(case)
+    return functools.partial(unattn.attention, case.query, case.key, case.value, backend=backend, **options)
 
 
 def make_call(forward: Forward, case: Case, train: bool) -> Call:
@@ -159,6 +159,7 @@ def _flex(case: Case) -> Forward:
         if sinks is None:
             return flex_attention(q, k, v, modify, block_mask, enable_gqa=is_grouped).transpose(1, 2)
         out, aux = flex_attention(q, k, v, modify, block_mask, enable_gqa=is_grouped, return_aux=AuxRequest(lse=True))
+        assert aux.lse is not None
         return (out * torch.sigmoid(aux.lse - sinks[:, None])[..., None]).to(q.dtype).transpose(1, 2)
 
     torch.compiler.reset()  # every workload compiles the same function, which would reach the limit on recompiling
@@ -199,14 +200,16 @@ def _visibility(case: Case) -> Visibility | None:
     if (left, right) == (-1, -1) and not (w.lens_q or w.key_lens):
         return None
     q_sequence, kv_sequence = _sequence_of_tokens(case.offsets_q), _sequence_of_tokens(case.offsets_kv)
-    shift, shifts = w.seq_kv - w.seq_q, None
+    seq_q, shift = w.seq_q, w.seq_kv - w.seq_q
+    shifts: Tensor | None = None  # of each query's diagonal, where packed sequences differ in it
     if case.offsets_q is not None and case.offsets_kv is not None and w.lens_q != w.lens_kv:
         shifts = (case.offsets_kv - case.offsets_q)[1:][q_sequence]
-    seq_q = w.seq_q
 
     def visibility(row: Tensor, head: Tensor, i: Tensor, j: Tensor) -> Tensor:
-        diagonal = i + (shift if shifts is None else shifts[i]) if key_lens is None else i + key_lens[row] - seq_q
-        visible = j >= 0 if key_lens is None else j < key_lens[row]
+        if key_lens is None:
+            diagonal, visible = i + (shift if shifts is None else shifts[i]), j >= 0
+        else:
+            diagonal, visible = i + key_lens[row] - seq_q, j < key_lens[row]
         if q_sequence is not None and kv_sequence is not None:
             visible = visible & (q_sequence[i] == kv_sequence[j])
         if left != -1:

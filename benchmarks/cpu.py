@@ -75,11 +75,11 @@ def _storages(tree: Any) -> set[torch.UntypedStorage]:
 
 def math_memory(tokens: int) -> int:
     """Peak bytes of a causal forward and backward, with GQA and a float key mask that gets a gradient."""
-    leaves = [torch.randn(1, tokens, heads, 32, requires_grad=True) for heads in (2, 1, 1)]
+    q, k, v = (torch.randn(1, tokens, heads, 32, requires_grad=True) for heads in (2, 1, 1))
     mask, grad_out = torch.randn(1, 1, 1, tokens, requires_grad=True), torch.randn(1, tokens, 2, 32)
     with PeakMemory() as memory:
-        out = unattn.attention(*leaves, is_causal=True, attn_mask=mask, backend="math")
-        torch.autograd.grad(out, [*leaves, mask], grad_out)
+        out = unattn.attention(q, k, v, is_causal=True, attn_mask=mask, backend="math")
+        torch.autograd.grad(out, [q, k, v, mask], grad_out)
     return memory.peak
 
 
