@@ -97,12 +97,11 @@ def test_options_computed_from_dynamic_shapes():
         options = {"scale": query.shape[3] ** -0.5, "window_size": (length // 2, 0), "max_seqlen_Q": length}
         return unattn.attention(query, key, value, length > 1, unattn.CausalType.BottomRight, **options)
 
-    compiler = Compiler()
-    compiled = torch.compile(layer, backend=compiler, fullgraph=True, dynamic=True)
+    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=True)
     for length in LENGTHS[:4]:
         call = Call(DENSE.but(q_lens=(length,) * 2), DEVICE)
-        assert_same(results_of(compiled, *call.args), results_of(layer, *call.args))
-    assert compiler.graphs == 1
+        with torch._dynamo.config.patch(error_on_recompile=length != LENGTHS[0]):
+            assert_same(results_of(compiled, *call.args), results_of(layer, *call.args))
 
 
 def test_two_compiled_calls_draw_two_dropout_masks():

@@ -126,7 +126,8 @@ class Call:
     def _make_mask(self):
         case = self.case
         sizes = (self.q.tokens, self.kv.tokens)
-        if not {self.q_form, self.kv_form} <= {"dense", "padded"}:
+        rows = {"dense", "padded", *["counted"] * (len(self.q_lens) == 1)}  # one length in one row counts as padded
+        if not {self.q_form, self.kv_form} <= rows:
             sizes = (max(self.q_lens, default=0) + case.slack, max(self.kv_lens, default=0) + case.slack)
         full = (len(self.q_lens), case.heads, *sizes)
         shape = [size if axis in case.mask_axes else 1 for axis, size in zip("bhqk", full, strict=True)]

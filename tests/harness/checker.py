@@ -10,7 +10,7 @@ from tests.harness.call import Call, inside, to_bshd
 from tests.harness.reference import reference
 
 # The backends that promise to ignore whatever padding holds.
-IGNORE_PADDING = ("auto", "hopper", "triton", "math")
+IGNORE_PADDING = ("auto", "hopper", "triton", "sdpa", "math")
 # Added to twice the plain formula's error, as a share of the largest right value: one step of a 16-bit dtype.
 EPSILON = {torch.bfloat16: 2**-7, torch.float16: 2**-10, torch.float32: 2e-5, torch.float64: 1e-11}
 
