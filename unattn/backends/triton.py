@@ -10,12 +10,13 @@ from torch import Tensor
 
 from unattn.backends.base import Backend
 from unattn.device import Device, describe_device
-from unattn.kernels.triton.tiles import MAX_HEAD_DIM, is_decode
+from unattn.kernels.triton.tiles import MAX_HEAD_DIM
 from unattn.problem import FEATURES, Gradients, Inputs, Outputs, Problem
 
 _OLDEST_TRITON = "3.6"
 _MOST_ROWS = 1 << 28  # so that a position, a shift and a window add up within int32
 _PLAIN_FEATURES = frozenset({"causal", "top_left", "gqa"})
+_MANY_QUERIES = 128  # with fewer, packing heads and splitting keys put ours ahead
 
 
 class Triton(Backend):
@@ -57,8 +58,8 @@ class Triton(Backend):
         return reasons
 
     def drawback(self, problem: Problem, device: Device, backward: bool) -> str | None:
-        is_plain = problem.features <= _PLAIN_FEATURES and problem.dim <= 128 and not is_decode(problem)
-        return "NVIDIA's and torch's kernels suit so plain a call" if is_plain and device.vendor == "nvidia" else None
+        is_plain = problem.features <= _PLAIN_FEATURES and problem.dim <= 128 and problem.q.longest >= _MANY_QUERIES
+        return "cuDNN and torch run so plain a call faster" if is_plain and device.vendor == "nvidia" else None
 
     def prepare(self, problem: Problem, backward: bool) -> None:
         from unattn.kernels.triton import passes

@@ -53,19 +53,21 @@ def differentiate_keys(
         return
     dtype: tl.constexpr = query.data.dtype.element_ty
     position = tile * T.keys + tl.arange(0, T.keys)
-    k = load_keys(key, call, sequence, tile * T.keys, dtype, V.dim, T.keys, 0, EDGE=True)
-    v = load_keys(value, call, sequence, tile * T.keys, dtype, V.dim_v, T.keys, 0, EDGE=True)
     reach = queries_in_reach(call, sequence, tile, schedule.splits, V, T)
     seed = load_seed(call, V)
 
     SWEEPS: tl.constexpr = 1 if V.dim + V.dim_v <= _WIDEST_IN_ONE_SWEEP else 2
     for SWEEP in tl.static_range(SWEEPS):
+        # Loaded for each sweep, so that the store between the sweeps can reuse their shared memory.
+        k = load_keys(key, call, sequence, tile * T.keys, dtype, V.dim, T.keys, 0, EDGE=True)
+        v = load_keys(value, call, sequence, tile * T.keys, dtype, V.dim_v, T.keys, 0, EDGE=True)
         dk = zero_rows(T.keys, V.dim)
         dv = zero_rows(T.keys, V.dim_v)
         for EDGE in tl.static_range(2):
             # One loop over heads and tiles keeps the pipeline full from each head to the next.
-            tiles = count_tiles(reach, EDGE)
-            for step in range(call.group * tiles):
+            steps = call.group * count_tiles(reach, EDGE)
+            tiles = tl.maximum(count_tiles(reach, EDGE), 1)  # the pipeline divides by it even if there is no step
+            for step in range(steps):
                 head = head_kv * call.group + step // tiles
                 first = nth_tile(reach, step % tiles, EDGE) * T.queries
                 token = first + tl.arange(0, T.queries)

@@ -37,12 +37,11 @@ SHARED_MEMORY = {
 # family -> kernel -> the largest head dim that an entry serves -> the fields of Tiles
 TABLE: dict[str, dict[str, dict[int, tuple[int, ...]]]] = {
     "hopper": {
-        "forward": {64: (128, 64, 8, 3), 96: (128, 64, 8, 3), 128: (128, 128, 8, 3), 192: (128, 64, 8, 3),
-                    256: (128, 64, 8, 2), 576: (32, 32, 8, 2)},
+        "forward": {80: (128, 64, 8, 3, 128), 128: (128, 128, 8, 3), 192: (128, 64, 8, 3), 256: (128, 32, 8, 4),
+                    576: (32, 32, 8, 2)},
         "decode": {128: (16, 64, 4, 3), 256: (16, 32, 4, 3), 576: (16, 32, 4, 2)},
-        "grad_query": {64: (128, 64, 8, 3), 192: (128, 64, 8, 3), 256: (128, 32, 8, 3), 576: (32, 32, 8, 1)},
-        "grad_keys": {64: (64, 64, 4, 3), 128: (64, 128, 8, 3), 192: (32, 128, 8, 3), 256: (32, 128, 8, 2),
-                      576: (32, 32, 8, 1)},
+        "grad_query": {80: (64, 64, 4, 3, 168), 192: (128, 64, 8, 3), 256: (128, 32, 8, 3), 576: (32, 32, 8, 1)},
+        "grad_keys": {80: (64, 64, 4, 3), 128: (64, 128, 8, 3), 256: (32, 128, 8, 3), 576: (32, 32, 8, 1)},
     },
     "blackwell": {
         "forward": {128: (128, 64, 8, 3), 256: (64, 32, 4, 3), 576: (32, 32, 8, 2)},
@@ -76,10 +75,10 @@ TABLE: dict[str, dict[str, dict[int, tuple[int, ...]]]] = {
         "grad_keys": {64: (32, 32, 8, 1), 576: (16, 16, 8, 1)},
     },
     "interpreter": {
-        "forward": {576: (64, 32, 4, 1)},
+        "forward": {576: (32, 16, 4, 1)},
         "decode": {576: (16, 64, 4, 1)},
-        "grad_query": {576: (64, 32, 4, 1)},
-        "grad_keys": {576: (32, 64, 4, 1)},
+        "grad_query": {576: (32, 16, 4, 1)},
+        "grad_keys": {576: (16, 32, 4, 1)},
     },
 }  # fmt: skip
 
@@ -116,7 +115,7 @@ def _first_choice(kernel: str, variant: Variant, device: Device) -> Tiles:
         return Tiles(side, side, 4, 1)
     entries = TABLE[_family(variant, device)][kernel]
     tiles = Tiles(*entries[min(largest for largest in entries if largest >= dim)])
-    if variant.mask != "none" or variant.dropout or not variant.defers_scale:
+    if variant.mask != "none" or variant.dropout or variant.page_size or not variant.defers_scale:
         tiles = dataclasses.replace(tiles, registers=None)
     # These take registers for every score, so the tile that the loop steps by is narrower.
     if variant.mask in ("aligned", "strided") or variant.dropout or variant.alibi:

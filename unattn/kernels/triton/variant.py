@@ -1,6 +1,7 @@
 """What a kernel is compiled for. Lengths, counts, sequence forms, the band and sinks are all run-time values."""
 
 import dataclasses
+import functools
 from typing import Literal
 
 import torch
@@ -35,6 +36,7 @@ class Variant:
     defers_scale: bool  # scores stay bare dot products, and the scale joins the exponent's factor
 
 
+@functools.lru_cache(maxsize=256)
 def variant_of(problem: Problem, device: Device, mask_is_aligned: bool) -> Variant:
     mask, softcap, fp8 = problem.mask, problem.softcap > 0, problem.key_dtype in FLOAT8
     layout: MaskLayout = "none"

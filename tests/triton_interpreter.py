@@ -1,0 +1,42 @@
+"""A pytest plugin that runs our Triton kernels on a CPU: `pytest -p tests.triton_interpreter --backend triton`."""
+
+import dataclasses
+import os
+import zlib
+
+os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--one-in", type=int, default=1, help="keep about one conformance case in this many")
+
+
+def pytest_configure(config):
+    # numpy warns of the infinities that a softmax relies on.
+    config.addinivalue_line("filterwarnings", "ignore::RuntimeWarning:triton")
+    config.addinivalue_line("filterwarnings", "ignore::RuntimeWarning:numpy")
+    _skip_repeated_work()
+
+
+def pytest_collection_modifyitems(config, items):
+    step = config.getoption("one_in")
+    items[:] = [
+        item for item in items if item.originalname != "test_case" or zlib.crc32(item.name.encode()) % step == 0
+    ]
+
+
+def _skip_repeated_work():
+    """The interpreter spends most of its time on re-patching triton.language, and on overflow checks it discards."""
+    from triton.runtime import interpreter
+
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    patch_and_call, called = interpreter.InterpretedFunction.__call__, set()
+
+    def call(function, *args, **kwargs):
+        if function in called:
+            return function.rewrite()(*args, **kwargs)
+        called.add(function)
+        return patch_and_call(function, *args, **kwargs)
+
+    interpreter.InterpretedFunction.__call__ = call
