@@ -128,7 +128,14 @@ def test_a_compiled_call_follows_use_backend():
     run(compiled, call)
     with unattn.use_backend("math"):
         run(compiled, call)
-    assert names == ["auto", "math"]
+
+    def choosing(*args, **kwargs):
+        with unattn.use_backend("math"):
+            first = attend(*args, **kwargs)
+        return *first, *attend(*args, **kwargs)
+
+    run(torch.compile(choosing, backend=record, fullgraph=True), call)
+    assert names == ["auto", "math", "math", "auto"]
 
 
 def test_a_compiled_call_validates_lengths_on_the_host():

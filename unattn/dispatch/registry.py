@@ -7,6 +7,8 @@ import os
 import warnings
 from collections.abc import Iterator
 
+import torch
+
 from unattn.backends import BUILT_IN, Backend
 from unattn.device import Device, DeviceLike, describe_device
 from unattn.problem import FEATURES
@@ -81,7 +83,8 @@ def supported_backends(device: DeviceLike = None) -> list[str]:
 def use_backend(name: str | None) -> Iterator[None]:
     """Make `backend="auto"` mean `name` inside the block, in every thread of the process."""
     global default_backend
-    if name is not None and name != "auto":
+    # The search for entry points cannot be traced, so there a wrong name shows when the call runs.
+    if name is not None and name != "auto" and not torch.compiler.is_compiling():
         backends_named(name)
     previous, default_backend = default_backend, name or "auto"
     try:

@@ -9,6 +9,7 @@ from einops import reduce
 from torch import Tensor
 
 from unattn.backends import Backend
+from unattn.backends.precision import take
 from unattn.dispatch.steps import Step
 from unattn.problem import FLOAT8, Gradients, Inputs, Outputs, Problem, Side
 from unattn.tokens import locate_tokens
@@ -65,7 +66,7 @@ class GatherPages(Rewrite):
         pages, padded = self.problem.kv, self.inner.problem.kv
         # Entries past a sequence's end may hold anything.
         table = inputs.page_table[:, : padded.tokens // pages.tokens].clamp(0, pages.batch - 1)
-        key, value = (cache[table].flatten(1, 2) for cache in (inputs.key, inputs.value))
+        key, value = (take(cache, table).flatten(1, 2) for cache in (inputs.key, inputs.value))
         return inputs._replace(key=key, value=value, page_table=None)
 
 

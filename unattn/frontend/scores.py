@@ -26,7 +26,7 @@ class CausalType(enum.Enum):
 
 def read_flag(name: str, flag: Any) -> bool:
     is_bool = isinstance(flag, (bool, torch.SymBool))
-    if not is_bool and (isinstance(flag, Tensor) or getattr(flag, "ndim", 0) or flag not in (0, 1)):
+    if not is_bool and (isinstance(flag, Tensor) or getattr(flag, "ndim", 0) > 0 or flag not in (0, 1)):
         raise TypeError(f"{name} must be True or False, got {flag!r}")
     return True if flag else False  # noqa: SIM210 (when traced, bool() would leave it symbolic)
 
@@ -142,5 +142,8 @@ def _check_floats(name: str, tensor: Any, device: torch.device) -> None:
 
 
 def _broadcasts(shape: tuple[int, ...], full: tuple[int, ...]) -> bool:
-    pairs = zip(reversed(shape), reversed(full), strict=False)
-    return len(shape) <= len(full) and all(size == wanted or size == 1 for size, wanted in pairs)
+    # A loop, because torch 2.9 cannot trace all() over symbolic sizes.
+    for axis in range(1, min(len(shape), len(full)) + 1):
+        if shape[-axis] != full[-axis] and shape[-axis] != 1:
+            return False
+    return len(shape) <= len(full)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from unattn.backends.precision import take
 from unattn.backends.spans import read_spans
 from unattn.problem import Inputs, Problem, Side
 
@@ -54,7 +55,7 @@ class Tokens:
 
     def gather(self, tensor: Tensor, dtype: torch.dtype, fill: float = 0.0) -> Tensor:
         """[batch, tokens, heads, dim] -> a new [n, heads, longest, dim], with `fill` past each sequence's end."""
-        rows = tensor[self._index].transpose(1, 2).to(dtype, copy=True, memory_format=torch.contiguous_format)
+        rows = take(tensor, self._index).transpose(1, 2).to(dtype, copy=True, memory_format=torch.contiguous_format)
         return rows if self.outside is None else rows.masked_fill_(self.outside[:, None, :, None], fill)
 
     def scatter(self, result: "Result", rows: Tensor) -> None:
