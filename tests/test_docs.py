@@ -12,13 +12,15 @@ from unattn.backends import BUILT_IN
 
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+# The kernels' own pages show how to retune them, which would carry over into other tests.
+RUNNABLE = [page for page in PAGES if page.stem not in ("hopper", "triton")]
 
 
 def examples_of(page):
     return re.findall(r"(?ms)^```python\n(.*?)^```", page.read_text())
 
 
-@pytest.mark.parametrize("page", list(filter(examples_of, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(examples_of, RUNNABLE)), ids=lambda page: page.name)
 def test_a_pages_examples_run_in_order(page):
     names = {}
     with built_in(BUILT_IN[:]):
