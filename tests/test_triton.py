@@ -95,7 +95,7 @@ def test_old_gpus_and_oversized_calls_are_refused():
 
 @pytest.mark.parametrize(
     "selection",
-    [["tests/test_triton_kernels.py"], ["tests/test_conformance.py", "--one-in=5"]],
+    [["tests/test_triton_kernels.py"], ["tests/test_conformance.py", "--one-in=8"]],
     ids=["paths", "conformance"],
 )
 def test_under_the_interpreter(selection):

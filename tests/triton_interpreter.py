@@ -5,6 +5,7 @@ import os
 import zlib
 
 os.environ["TRITON_INTERPRET"] = "1"
+ALWAYS_KEPT = ("float16", "dropout-causal", "everything")
 
 
 def pytest_addoption(parser):
@@ -19,10 +20,10 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    step = config.getoption("one_in")
-    items[:] = [
-        item for item in items if item.originalname != "test_case" or zlib.crc32(item.name.encode()) % step == 0
-    ]
+    def is_sampled(name):
+        return zlib.crc32(name.encode()) % config.getoption("one_in") == 0 or any(word in name for word in ALWAYS_KEPT)
+
+    items[:] = [item for item in items if item.originalname != "test_case" or is_sampled(item.name)]
 
 
 def _skip_repeated_work():

@@ -21,8 +21,8 @@ _MANY_QUERIES = 128  # with fewer, packing heads and splitting keys put ours ahe
 
 class Triton(Backend):
     name = "triton"
-    dtypes = (torch.float16, torch.bfloat16, torch.float32)
-    device_types = ("cuda",)
+    dtypes: tuple[torch.dtype, ...] = (torch.float16, torch.bfloat16, torch.float32)
+    device_types: tuple[str, ...] = ("cuda",)
     features = frozenset(FEATURES)
     forward_only_features = ("paged", "fp8")
     head_dim_multiple = 8

@@ -189,7 +189,7 @@ def call_of(problem: Problem, inputs: Inputs, variant: Variant) -> Call:
         int(problem.bottom_right),
         float(problem.scale),
         float(problem.softcap),
-        _NO_MASK if mask is None else Mask(mask.view(variant.mask_dtype), *_strides(mask), mask.shape[3]),
+        _NO_MASK if mask is None else Mask._make((mask.view(variant.mask_dtype), *_strides(mask), mask.shape[3])),
         _per_head(inputs.alibi),
         _NOT_PER_HEAD if inputs.sinks is None else PerHead(inputs.sinks, 0, inputs.sinks.stride(0)),
         _per_head(inputs.q_descale),

@@ -7,7 +7,7 @@ from unattn.kernels.triton.arguments import Call, Rows
 from unattn.kernels.triton.dropout import load_seed
 from unattn.kernels.triton.rows import all_products
 from unattn.kernels.triton.scores import differentiate
-from unattn.kernels.triton.sequences import load_keys, load_queries, open_sequence, statistic_index
+from unattn.kernels.triton.sequences import band, load_keys, load_queries, open_sequence, statistic_index
 
 
 @triton.jit
@@ -47,7 +47,10 @@ def differentiate_mask(
             do = load_queries(grad_out, sequence, first_query, head, live, V.dim_v, T.queries)
             index = statistic_index(call, sequence.q.batch, sequence.q.start + token, head)
             row_statistics = tl.load(statistics + index, live, 0)
-            for first_key in range(first_column, _end(first_column, columns, sequence.kv.length), T.keys):
+            level = first_query + sequence.shift
+            reach = band(level, level + T.queries - 1, call.left, call.right, sequence.kv.length)
+            start = tl.maximum(first_column, reach.start // T.keys * T.keys)
+            for first_key in range(start, _end(first_column, columns, reach.end), T.keys):
                 position = first_key + tl.arange(0, T.keys)
                 k = load_keys(key, call, sequence, first_key, dtype, V.dim, T.keys, 0, EDGE=True)
                 v = load_keys(value, call, sequence, first_key, dtype, V.dim_v, T.keys, 0, EDGE=True)

@@ -201,7 +201,7 @@ def keys_in_reach(
     """The key tiles that a tile of queries visits in this split."""
     first = tile * T.queries // call.group
     last = tl.minimum((tile * T.queries + T.queries - 1) // call.group, sequence.q.length - 1)
-    reach = _band(first + sequence.shift, last + sequence.shift, call.left, call.right, sequence.kv.length)
+    reach = band(first + sequence.shift, last + sequence.shift, call.left, call.right, sequence.kv.length)
     reach = _own_split(reach, splits, T.keys)
     if V.mask == "keys" and not V.additive_mask:
         reach = _trim_to_key_mask(reach, call, sequence)
@@ -215,7 +215,7 @@ def queries_in_reach(
     """The query tiles that a tile of keys visits in this split, for each head."""
     first = tile * T.keys
     last = tl.minimum(first + T.keys, sequence.kv.length) - 1
-    reach = _band(first - sequence.shift, last - sequence.shift, call.right, call.left, sequence.q.length)
+    reach = band(first - sequence.shift, last - sequence.shift, call.right, call.left, sequence.q.length)
     reach = _own_split(reach, splits, T.queries)
     if V.mask == "keys" and not V.additive_mask:
         shown = tl.sum(is_shown(call, sequence, first + tl.arange(0, T.keys), last + 1).to(tl.int32))
@@ -225,7 +225,8 @@ def queries_in_reach(
 
 
 @triton.jit
-def _band(first: tl.tensor, last: tl.tensor, before: tl.tensor, after: tl.tensor, length: tl.tensor) -> Reach:
+def band(first: tl.tensor, last: tl.tensor, before: tl.tensor, after: tl.tensor, length: tl.tensor) -> Reach:
+    """What the rows that are level with positions `first` to `last` of the other side can see of it."""
     end = tl.where(first <= last, clamp(last + after + 1, 0, length), 0)
     return Reach(tl.maximum(first - before, 0), end, last - before, first + after + 1)
 
@@ -235,7 +236,8 @@ def _own_split(reach: Reach, splits: tl.tensor, TILE: tl.constexpr) -> Reach:
     origin = reach.start // TILE * TILE
     share = tl.cdiv(tl.cdiv(tl.maximum(reach.end - origin, 0), TILE), splits) * TILE
     start = origin + tl.program_id(1) * share
-    return Reach(tl.maximum(reach.start, start), tl.minimum(reach.end, start + share), reach[2], reach[3])
+    end = tl.minimum(reach.end, start + share)
+    return Reach(tl.maximum(reach.start, start), end, reach.clear_start, reach.clear_end)
 
 
 @triton.jit
