@@ -4,20 +4,17 @@
 //   P = exp(K Q^T - lse)      dV += P dO
 //   dS = P (V dO^T - delta)   dK += dS Q     dQ += dS^T K, through shared memory, and added to a sum in L2
 //
+// dQ needs both warpgroups' dS, so it runs a step late, and neither has to wait for the other.
 // Where dK and dV do not fit in registers together, the pass is compiled twice: for dV, and for dK and dQ.
 #include "backward_loads.cuh"
 
 static_assert(BLOCK_KV == 64 * CONSUMERS && CONSUMERS == 2);
 
-// A step's dQ is cut into pieces of 64 x DQ_COLUMNS, which the warpgroups take in turn.
-constexpr int PIECES_ACROSS = DIM / DQ_COLUMNS;
-[[maybe_unused]] constexpr int PIECES = BLOCK_Q / 64 * PIECES_ACROSS;
-
 class Consumer {
   const Params& p;
   Shared& shared;
   const int warp, group;
-  u32 step = 0;  // over all tiles
+  u32 step = 0, pieces_sent = 0;  // over all tiles
   Fragment<DIM> dk;
   Fragment<DIM_V> dv;
   Packed<DIM> keys;  // if HOLDS_OPERANDS
@@ -33,129 +30,130 @@ class Consumer {
       const int blocks = shared.tiles.receive(n);
       if (blocks < 0) break;
       const Tile& tile = shared.tiles[n];
-      clear_begin = uniform(tile.clear_begin), clear_end = uniform(tile.clear_end);
+      clear_begin = uniform(tile.shares[group].clear_begin), clear_end = uniform(tile.shares[group].clear_end);
       dk.clear(), dv.clear();
       const u32 held = shared.key_ring.slot(n);
       shared.key_ring.wait(n);
 #if HOLDS_OPERANDS
       shared.keys[held].read(keys, 16 * warp), shared.values[held].read(values, 16 * warp);
 #endif
-      for (Walk walk(p, tile, blocks); walk.steps > 0; walk.advance(p), ++step) take_step(tile, walk, held);
+      Walk walk(p, tile, blocks), previous = walk;
+      for (bool owes_dq = false; walk.steps > 0; previous = walk, walk.advance(p), ++step, owes_dq = true)
+        take_step(tile, walk, previous, owes_dq, held);
+#if COMPUTES_DK
+      if (blocks > 0) add_pieces(tile, previous, first_piece(group, step - 1), held);
+#endif
       write_tile(n);
     }
-    if (STAGES_DQ) wait_for_sources();
   }
 
  private:
-#if COMPUTES_DK
-  DEVICE void take_step(const Tile& tile, const Walk& walk, u32 held) {
-    const u32 slot = shared.query_ring.slot(step);
-    Fragment<BLOCK_Q> scores, grad_weights;
-    Packed<BLOCK_Q> weights, grad_scores;
-    shared.query_ring.wait(step);
+  // Statistics are read well ahead of their use, because products leave little of shared memory's bandwidth.
+  // There are registers for this many groups of 16 queries.
+  static constexpr int EARLY_READS = 4;
+
+  DEVICE void start_scores(Fragment<BLOCK_Q>& scores, Fragment<BLOCK_Q>& lse, u32 slot, u32 held) {
+    UNROLL for (int k = 0; k < EARLY_READS; ++k) Statistics::read(shared.statistics[slot].lse, k, lse.at + 8 * k);
     if (HOLDS_OPERANDS) start_dots(scores, keys, shared.queries[slot]);
     else start_dots(scores, shared.keys[held], 64 * group, shared.queries[slot]);
+  }
+
+#if COMPUTES_DK
+  DEVICE void take_step(const Tile& tile, const Walk& walk, const Walk& previous, bool owes_dq, u32 held) {
+    const u32 slot = shared.query_ring.slot(step);
+    Fragment<BLOCK_Q> scores, lse, delta, grad_weights;
+    Packed<BLOCK_Q> weights, grad_scores;
+    shared.query_ring.wait(step);
+    start_scores(scores, lse, slot, held);
     shared.grad_out_ring.wait(step);
     if (HOLDS_OPERANDS) start_dots(grad_weights, values, shared.grad_outs[slot]);
     else start_dots(grad_weights, shared.values[held], 64 * group, shared.grad_outs[slot]);
+    Barrier& written = shared.grad_score_ring.acquire(step);
 
     wait_products<1>(scores);
-    weigh(tile, walk, scores, weights);
-    if (COMPUTES_DV && EARLY_DV) start_product(dv, weights, shared.grad_outs[slot], true);
-    else if (DIM > 64) shared.anchor.after(HAS_SOFTCAP ? weights.digest() : scores.digest());
-    wait_products<COMPUTES_DV && EARLY_DV>(grad_weights);
+    weigh(tile, walk, scores, lse, weights);
+    UNROLL for (int k = 0; k < EARLY_READS; ++k) Statistics::read(shared.statistics[slot].delta, k, delta.at + 8 * k);
+    if (ANCHORS) shared.anchor.after(HAS_SOFTCAP ? weights.digest() : scores.digest());
+    wait_products<0>(grad_weights);
     if (!COMPUTES_DV) shared.grad_out_ring.release(step);
     UNROLL for (int k = 0; k < BLOCK_Q / 16; ++k) {
-      float delta[8];
-      Statistics::read(shared.statistics[slot].delta, k, delta);
-      UNROLL for (int i = 0; i < 8; ++i) grad_weights[8 * k + i] = scores[8 * k + i] * (grad_weights[8 * k + i] - delta[i]);
+      UNROLL for (int i = 8 * k; i < 8 * k + 8; ++i) grad_weights[i] = scores[i] * (grad_weights[i] - delta[i]);
+      if (const int later = k + EARLY_READS; later < BLOCK_Q / 16)
+        Statistics::read(shared.statistics[slot].delta, later, delta.at + 8 * later);
     }
     grad_scores.set(grad_weights);
-    if (!EARLY_DV && !HAS_SOFTCAP) weights.set(scores);  // rounded this late, they need no registers of their own
-    if (COMPUTES_DV && !EARLY_DV) start_product(dv, weights, shared.grad_outs[slot], true);
-
-    // No barrier guards this buffer: its readers, two steps ago, have since written their half of the other one,
-    // and this warpgroup has either waited for that or was itself the reader.
+    if (!HAS_SOFTCAP) weights.set(scores);
     shared.grad_scores[step % 2].write(grad_scores, 16 * warp);
-    fence_async_proxy();
-    __syncwarp();
-    shared.grad_scores_written[step % 2].arrive_as_warp();
 
-    int piece = (group + step * PIECES) % 2;
-    if (PIECES == 1 && piece == 1) {
+    const auto start_dv_and_dk = [&] {
+      if (COMPUTES_DV) start_product(dv, weights, shared.grad_outs[slot], true);
       start_product(dk, grad_scores, shared.queries[slot], true);
-      finish_dv<1>(weights);
-      finish_dk<0>(grad_scores);
-      return;
-    }
-    Fragment<DQ_COLUMNS> dq;
-    if (DQ_FIRST) {
+      fence_async_proxy();
+      __syncwarp();
+      written.arrive_as_warp();
+    };
+    const auto finish_dv_and_dk = [&] {
+      if (COMPUTES_DV) wait_products<0>(dv, weights, dk, grad_scores), shared.grad_out_ring.release(step);
+      else wait_products<0>(dk, grad_scores);
+      shared.query_ring.release(step);
+    };
+    const int piece = first_piece(group, step - 1);
+    if (owes_dq && piece < PIECES) {
+      Fragment<DQ_COLUMNS> dq;
       start_dq(dq, piece, held);
-      finish_dv<1>(weights);
-      start_product(dk, grad_scores, shared.queries[slot], true);
-      wait_products<1>(dq);
-      add_dq(tile, walk, dq, piece);
-      finish_dk<0>(grad_scores);
+      start_dv_and_dk();
+      wait_products<1 + COMPUTES_DV>(dq);
+      add_dq(tile, previous, dq, piece);
+      finish_dv_and_dk();
+      if (PIECES > 2) add_pieces(tile, previous, piece + 2, held);
     } else {
-      start_product(dk, grad_scores, shared.queries[slot], true);
-      finish_dv<1>(weights);
+      start_dv_and_dk();
+      finish_dv_and_dk();
+    }
+  }
+
+  // This warpgroup's pieces of the previous step's dQ, from `piece` on.
+  DEVICE void add_pieces(const Tile& tile, const Walk& previous, int piece, u32 held) {
+    _Pragma("unroll 1") for (; piece < PIECES; piece += 2) {
+      Fragment<DQ_COLUMNS> dq;
       start_dq(dq, piece, held);
-      finish_dk<1>(grad_scores);
       wait_products<0>(dq);
-      add_dq(tile, walk, dq, piece);
+      add_dq(tile, previous, dq, piece);
     }
-    if (PIECES > 2) {
-      for (piece += 2; piece < PIECES; piece += 2) {
-        start_dq(dq, piece, held);
-        wait_products<0>(dq);
-        add_dq(tile, walk, dq, piece);
-      }
-    }
-  }
-
-  template <int Pending>
-  DEVICE void finish_dv(Packed<BLOCK_Q>& weights) {
-    if (!COMPUTES_DV) return;
-    wait_products<Pending>(dv, weights);
-    shared.grad_out_ring.release(step);
-  }
-
-  template <int Pending>
-  DEVICE void finish_dk(Packed<BLOCK_Q>& grad_scores) {
-    wait_products<Pending>(dk, grad_scores);
-    shared.query_ring.release(step);
   }
 
   DEVICE void start_dq(Fragment<DQ_COLUMNS>& dq, int piece, u32 held) {
-    shared.grad_scores_written[step % 2].wait(step / 2);
+    shared.grad_score_ring.wait(step - 1);
     const int key_panel = piece % PIECES_ACROSS * (DQ_COLUMNS / 64);
-    start_transposed_product(dq, shared.grad_scores[step % 2], piece / PIECES_ACROSS, shared.keys[held], key_panel);
+    start_transposed_product(dq, shared.grad_scores[(step - 1) % 2], piece / PIECES_ACROSS, shared.keys[held], key_panel);
   }
 
-  DEVICE void add_dq(const Tile& tile, const Walk& walk, const Fragment<DQ_COLUMNS>& dq, int piece) {
-    const int row = piece / PIECES_ACROSS * 64 + warp % 4 * 16;
-    if (walk.query + row >= tile.q.len) return;
-    float* sum = dq_sum_of(p, walk.slot(p, tile), walk.head(tile), row) + piece % PIECES_ACROSS * DQ_COLUMNS * 16;
+  DEVICE void add_dq(const Tile& tile, const Walk& previous, const Fragment<DQ_COLUMNS>& dq, int piece) {
+    if (piece + 2 >= PIECES) shared.grad_score_ring.release(step - 1);
 #if STAGES_DQ
-    float4* staging = reinterpret_cast<float4*>(free_staging());
-    UNROLL for (int i = 0; i < dq.SIZE; i += 4) staging[8 * i + lane_id()] = {dq[i], dq[i + 1], dq[i + 2], dq[i + 3]};
-    fence_async_proxy();
+    Barrier& filled = shared.dq_rings[group].acquire(pieces_sent++);
+    UNROLL for (int i = 0; i < dq.SIZE; i += 4)
+      shared.dq_rows[warp].at[i / 4][lane_id()] = {dq[i], dq[i + 1], dq[i + 2], dq[i + 3]};
     __syncwarp();
-    if (lane_id() == 0) add_floats(sum, staging, DQ_COLUMNS * 16 * sizeof(float));
+    filled.arrive_as_warp();
 #else
-    UNROLL for (int i = 0; i < dq.SIZE; i += 4) atomic_add(sum + 32 * i + 4 * lane_id(), dq[i], dq[i + 1], dq[i + 2], dq[i + 3]);
+    if (float* sum = previous.dq_sum(p, tile, piece, warp % 4)) {
+      UNROLL for (int i = 0; i < dq.SIZE; i += 4)
+        atomic_add(sum + 32 * i + 4 * lane_id(), dq[i], dq[i + 1], dq[i + 2], dq[i + 3]);
+    }
 #endif
   }
 #else
-  DEVICE void take_step(const Tile& tile, const Walk& walk, u32 held) {
+  DEVICE void take_step(const Tile& tile, const Walk& walk, const Walk&, bool, u32 held) {
     const u32 slot = shared.query_ring.slot(step);
-    Fragment<BLOCK_Q> scores;
+    Fragment<BLOCK_Q> scores, lse;
     Packed<BLOCK_Q> weights;
     shared.query_ring.wait(step);
-    start_dots(scores, shared.keys[held], 64 * group, shared.queries[slot]);
-    wait_products<0>(scores);
-    weigh(tile, walk, scores, weights);
+    start_scores(scores, lse, slot, held);
     shared.grad_out_ring.wait(step);
+    wait_products<0>(scores);
+    weigh(tile, walk, scores, lse, weights);
+    weights.set(scores);
     start_product(dv, weights, shared.grad_outs[slot], true);
     shared.query_ring.release(step);
     wait_products<0>(dv, weights);
@@ -163,8 +161,10 @@ class Consumer {
   }
 #endif
 
-  // Turns dot products into the weights P. `scores` gets them too, times the derivative of any softcap.
-  DEVICE void weigh(const Tile& tile, const Walk& walk, Fragment<BLOCK_Q>& scores, Packed<BLOCK_Q>& weights) {
+  // Turns dot products into the weights P. With a softcap, those go to `weights`, and `scores` gets them times the
+  // cap's derivative.
+  DEVICE void weigh(const Tile& tile, const Walk& walk, Fragment<BLOCK_Q>& scores, Fragment<BLOCK_Q>& lse,
+                    Packed<BLOCK_Q>& weights) {
     if (walk.query < clear_begin || walk.query + BLOCK_Q > clear_end) {
       UNROLL for (int half = 0; half < 2; ++half) {
         const int key = tile.first + row_of(half), diagonal = key - tile.shift - walk.query;
@@ -183,12 +183,11 @@ class Consumer {
     shared.mask_ring.wait(step);
 #endif
     UNROLL for (int k = 0; k < BLOCK_Q / 16; ++k) {
-      float lse[8], weight[8];
-      Statistics::read(shared.statistics[shared.query_ring.slot(step)].lse, k, lse);
+      float weight[8];
       UNROLL for (int j = 0; j < 8; ++j) {
         const int i = 8 * k + j, half = scores.half(i), column = scores.column(i);
         const float x = HAS_SOFTCAP ? fast_tanh(scores[i] * p.scale_over_cap) : scores[i];
-        float exponent = fmaf(x, p.exponent_scale, -lse[j]);
+        float exponent = fmaf(x, p.exponent_scale, -lse[i]);
         if (HAS_BIAS) {
           float bias = key_biases[half];
 #if MASK_STAGES
@@ -196,17 +195,20 @@ class Consumer {
 #endif
           float score = fmaf(x, p.unit, bias);
           if (HAS_ALIBI) score = alibi[half].add_to(score, column);
-          exponent = (score - lse[j]) * LOG2E;
+          exponent = (score - lse[i]) * LOG2E;
         }
         // Rounding in a huge LSE must not make a weight overflow.
-        weight[j] = fast_exp2(CLAMPS ? at_most_zero(exponent) : exponent);
+        weight[j] = fast_exp2(CLAMPS || HAS_BIAS ? at_most_zero(exponent) : exponent);
         // tanh has made a hidden score finite, and the mask may hold anything outside the sequences.
         if ((HAS_SOFTCAP || MASK == FULL_MASK) && scores[i] == -INF) weight[j] = 0;
-        if (MASK == FULL_MASK && lse[j] == INF) weight[j] = 0;
-        scores[i] = HAS_SOFTCAP ? weight[j] * fmaf(-x, x, 1.f) : weight[j];
+        if (MASK == FULL_MASK && lse[i] == INF) weight[j] = 0;
+        scores[i] = HAS_SOFTCAP && COMPUTES_DK ? weight[j] * fmaf(-x, x, 1.f) : weight[j];
       }
-      if (!EARLY_DV && !HAS_SOFTCAP && COMPUTES_DK) continue;
-      UNROLL for (int j = 0; j < 4; ++j) weights.at[4 * k + j] = pack(weight[2 * j], weight[2 * j + 1]);
+      if (HAS_SOFTCAP) {
+        UNROLL for (int j = 0; j < 4; ++j) weights.at[4 * k + j] = pack(weight[2 * j], weight[2 * j + 1]);
+      }
+      if (const int later = k + EARLY_READS; later < BLOCK_Q / 16)
+        Statistics::read(shared.statistics[shared.query_ring.slot(step)].lse, later, lse.at + 8 * later);
     }
 #if MASK_STAGES
     scores.pin();
@@ -217,22 +219,15 @@ class Consumer {
 
   DEVICE int row_of(int half) const { return 16 * warp + row_in_warp(half); }
 
-#if STAGES_DQ
-  DEVICE u8* free_staging() {
-    wait_for_sources();
-    __syncwarp();
-    return shared.dq_staging[warp].bytes;
-  }
-#endif
-
   DEVICE void write_tile(u32 n) {
 #if STAGES_DQ
     shared.key_ring.release(n);
-    u8* staging = free_staging();
+    shared.dq_rings[group].acquire(pieces_sent);
+    void* staging = shared.dq_rows + warp;
 #elif COMPUTES_DK
-    u8* staging = shared.values[shared.key_ring.slot(n)].row(16 * warp);
+    void* staging = shared.values[shared.key_ring.slot(n)].row(16 * warp);
 #else
-    u8* staging = shared.keys[shared.key_ring.slot(n)].row(16 * warp);
+    void* staging = shared.keys[shared.key_ring.slot(n)].row(16 * warp);
 #endif
     if (COMPUTES_DV) write_gradient(shared.tiles[n], p.dv, p.dim_v, dv, 1.f, staging);
     if (COMPUTES_DK) write_gradient(shared.tiles[n], p.dk, p.dim, dk, p.scale, staging);
@@ -241,13 +236,12 @@ class Consumer {
   }
 
   template <int N>
-  DEVICE void write_gradient(const Tile& tile, void* tensor, int dim, const Fragment<N>& x, float factor, u8* staging) {
-    const Rows rows = {(tile.kv.first(p.kv) + tile.first) * p.heads_kv + tile.head_kv, p.heads_kv, dim,
-                       tile.kv.len - tile.first, tile.kv.span - tile.first};
+  DEVICE void write_gradient(const Tile& tile, void* tensor, int dim, const Fragment<N>& x, float factor, void* staging) {
+    const Shape shape = {p.heads_kv, dim};
     if (p.splits > 1 || p.pack * p.heads_kv < p.heads)
-      store_float_rows<true>(static_cast<float*>(tensor), rows, 16 * warp, x, {factor, factor});
+      store_float_rows<true>(static_cast<float*>(tensor), shape, tile.rows, 16 * warp, x, {factor, factor});
     else
-      store_rows(static_cast<Element*>(tensor), rows, 16 * warp, x, {factor, factor}, *reinterpret_cast<Staging*>(staging));
+      store_rows(static_cast<Element*>(tensor), shape, tile.rows, 16 * warp, x, {factor, factor}, *static_cast<Staging*>(staging));
   }
 };
 
@@ -256,13 +250,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) unattn_backward(const _
   Shared& shared = memory[0];
   const int warp = uniform(threadIdx.x / 32);
   if (threadIdx.x == 0) shared.init(), fence_async_proxy();
-  if (threadIdx.x == 32) prefetch_map(p.query), prefetch_map(p.key), prefetch_map(p.value), prefetch_map(p.grad_out);
+  if (threadIdx.x == 32) prefetch_map(p.key.map), prefetch_map(p.value.map);
+  if (threadIdx.x == 64) prefetch_map(p.query.map), prefetch_map(p.grad_out.map);
   __syncthreads();
   allow_next_kernel();
   if (warp < 4) {
     shrink_registers<PRODUCER_REGISTERS>();
     if (warp == 0) schedule_and_load_keys(p, shared);
     if (warp == 1) load_queries(p, shared);
+#if STAGES_DQ
+    if (warp >= 2) send_dq(p, shared, warp - 2);
+#endif
   } else {
     grow_registers<CONSUMER_REGISTERS>();
     Consumer(p, shared, warp - 4).run();

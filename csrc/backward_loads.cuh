@@ -1,4 +1,4 @@
-// The backward pass's shared memory, and the two warps that fill it.
+// The backward pass's shared memory, and the warps that fill and empty it.
 #pragma once
 #include "backward_scratch.cuh"
 #include "masking.cuh"
@@ -9,6 +9,16 @@ using QueryBlock = Matrix<BLOCK_Q, DIM>;
 using GradOutBlock = Matrix<BLOCK_Q, DIM_V>;
 using GradScoreBlock = Matrix<BLOCK_KV, BLOCK_Q>;
 
+// A step's dQ is cut into pieces of 64 x DQ_COLUMNS, which the two warpgroups take in turn.
+constexpr int PIECES_ACROSS = DIM / DQ_COLUMNS;
+constexpr int PIECES = BLOCK_Q / 64 * PIECES_ACROSS;
+DEVICE int first_piece(int group, u32 step) { return (group + step * PIECES) % 2; }
+
+// A warp's 16 rows of a piece, laid out as in dq_sum_of.
+struct alignas(1024) DqRows {
+  float4 at[DQ_COLUMNS / 8][32];
+};
+
 struct Shared {
   KeyBlock keys[TILE_STAGES];
   QueryBlock queries[STAGES];
@@ -18,7 +28,7 @@ struct Shared {
   GradScoreBlock grad_scores[2];
 #endif
 #if STAGES_DQ
-  Matrix<16, DQ_COLUMNS * 2> dq_staging[CONSUMER_WARPS];  // holds floats
+  DqRows dq_rows[CONSUMER_WARPS];
 #endif
 #if MASK_STAGES
   MaskBlock masks[MASK_STAGES];
@@ -30,50 +40,65 @@ struct Shared {
   Ring<TILE_STAGES> key_ring;  // with the values
   Ring<STAGES> query_ring;     // with the statistics
   Ring<STAGES> grad_out_ring;
-  Barrier grad_scores_written[2];
+  Ring<2> grad_score_ring;
+  Ring<1> dq_rings[CONSUMERS];
   TileChannel tiles;
   Anchor anchor;
 
   DEVICE void init() {
     key_ring.init(CONSUMER_WARPS), query_ring.init(CONSUMER_WARPS), grad_out_ring.init(CONSUMER_WARPS);
-    grad_scores_written[0].init(CONSUMER_WARPS), grad_scores_written[1].init(CONSUMER_WARPS);
+    grad_score_ring.init(PIECES == 1 ? 4 : CONSUMER_WARPS, CONSUMER_WARPS);
+    dq_rings[0].init(1, 4), dq_rings[1].init(1, 4);
 #if MASK_STAGES
     mask_ring.init(CONSUMER_WARPS);
 #endif
-    tiles.init();
+    tiles.init(STAGES_DQ ? 3 : 1);
   }
 };
 static_assert(sizeof(Shared) <= SHARED_LIMIT);
 
-// A tile's steps: its blocks of queries from last to first, and each for all its heads. Under a causal mask, tiles
-// that start together then read the same queries at the same time.
+// A tile's steps: its blocks of queries from last to first, for each of its heads. Under a causal mask, tiles that
+// start together then read the same queries at the same time.
 struct Walk {
-  int steps, query, head_in_pack = 0;
+  int steps, query, head_in_pack = 0, blocks, block = 0;
 
   DEVICE Walk(const Params& p, const Tile& tile, int blocks)
-      : steps(blocks * p.pack), query(uniform(tile.begin) + (blocks - 1) * BLOCK_Q) {}
+      : steps(blocks * p.pack), query(uniform(tile.begin) + (blocks - 1) * BLOCK_Q), blocks(blocks) {}
   DEVICE void advance(const Params& p) {
     --steps;
-    if (++head_in_pack == p.pack) head_in_pack = 0, query -= BLOCK_Q;
+    if (p.pack_outermost) {
+      query -= BLOCK_Q;
+      if (++block == blocks) block = 0, query += blocks * BLOCK_Q, ++head_in_pack;
+    } else if (++head_in_pack == p.pack) {
+      head_in_pack = 0, query -= BLOCK_Q;
+    }
   }
   DEVICE int head(const Tile& tile) const { return tile.head + head_in_pack; }
-  DEVICE int slot(const Params& p, const Tile& tile) const { return first_slot(p, tile.q, tile.sequence) + u32(query) / BLOCK_Q; }
+  DEVICE int slot(const Params& p, const Tile& tile) const {
+    return first_slot(p, tile.q, tile.sequence) + u32(query) / BLOCK_Q;
+  }
+  // Where warp number `warp` of a warpgroup adds its rows of a piece; null if they are all past the end.
+  DEVICE float* dq_sum(const Params& p, const Tile& tile, int piece, int warp) const {
+    const int row = piece / PIECES_ACROSS * 64 + warp * 16;
+    float* sum = dq_sum_of(p, slot(p, tile), head(tile), row) + piece % PIECES_ACROSS * DQ_COLUMNS * 16;
+    return query + row < tile.q.len ? sum : nullptr;
+  }
 };
 
 DEVICE void schedule_and_load_keys(const Params& p, Shared& shared) {
   Scheduler scheduler(p, shared.tiles);
   for (u32 n = 0; scheduler.publish(n); ++n) {
     const Tile& tile = shared.tiles[n];
-    const Corner corner = clipped_corner(p.kv, tile.kv, tile.head_kv, tile.first);
+    const auto corner = [&](const TokenMap& map) { return clipped_corner(map, tile.kv, tile.head_kv, tile.first); };
     if (TILE_STAGES == 1 && elect_one()) {
-      KeyBlock::prefetch(p.key, corner);
-      if (COMPUTES_DK) ValueBlock::prefetch(p.value, corner);
+      KeyBlock::prefetch(p.key.map, corner(p.key));
+      if (COMPUTES_DK) ValueBlock::prefetch(p.value.map, corner(p.value));
     }
     Barrier& arrived = shared.key_ring.acquire(n, KeyBlock::BYTES + (COMPUTES_DK ? ValueBlock::BYTES : 0));
     if (elect_one()) {
-      shared.keys[shared.key_ring.slot(n)].load(p.key, corner, arrived);
+      shared.keys[shared.key_ring.slot(n)].load(p.key.map, corner(p.key), arrived);
 #if COMPUTES_DK
-      shared.values[shared.key_ring.slot(n)].load(p.value, corner, arrived);
+      shared.values[shared.key_ring.slot(n)].load(p.value.map, corner(p.value), arrived);
 #endif
     }
   }
@@ -89,13 +114,13 @@ DEVICE void load_queries(const Params& p, Shared& shared) {
     Walk walk(p, tile, blocks);
     if (walk.steps <= LOOKAHEAD) shared.tiles.wanted.arrive_as_warp();
     for (; walk.steps > 0; walk.advance(p), ++step) {
-      const Corner corner = clipped_corner(p.q, tile.q, walk.head(tile), walk.query);
+      const auto corner = [&](const TokenMap& map) { return clipped_corner(map, tile.q, walk.head(tile), walk.query); };
       const u32 slot = shared.query_ring.slot(step);
       Barrier& grad_out_arrived = shared.grad_out_ring.acquire(step, GradOutBlock::BYTES);
-      if (elect_one()) shared.grad_outs[slot].load(p.grad_out, corner, grad_out_arrived);
+      if (elect_one()) shared.grad_outs[slot].load(p.grad_out.map, corner(p.grad_out), grad_out_arrived);
       Barrier& query_arrived = shared.query_ring.acquire(step, QueryBlock::BYTES + sizeof(Statistics));
       if (elect_one()) {
-        shared.queries[slot].load(p.query, corner, query_arrived);
+        shared.queries[slot].load(p.query.map, corner(p.query), query_arrived);
         const Statistics& statistics = statistics_of(p, walk.slot(p, tile), walk.head(tile));
         load_bytes(shared.statistics + slot, &statistics, sizeof(Statistics), query_arrived);
       }
@@ -109,3 +134,28 @@ DEVICE void load_queries(const Params& p, Shared& shared) {
     shared.tiles.release(n);
   }
 }
+
+#if STAGES_DQ
+// Has the copy engine add one warpgroup's pieces of dQ to their sums.
+DEVICE void send_dq(const Params& p, Shared& shared, int group) {
+  wait_for_previous_kernel();
+  u32 step = 0, sent = 0;
+  for (u32 n = 0;; ++n) {
+    const int blocks = shared.tiles.receive(n);
+    if (blocks < 0) return;
+    const Tile& tile = shared.tiles[n];
+    for (Walk walk(p, tile, blocks); walk.steps > 0; walk.advance(p), ++step) {
+      for (int piece = first_piece(group, step); piece < PIECES; piece += 2, ++sent) {
+        float* sum = lane_id() < 4 ? walk.dq_sum(p, tile, piece, lane_id()) : nullptr;
+        shared.dq_rings[group].wait(sent);
+        fence_async_proxy();
+        if (sum) add_floats(sum, shared.dq_rows + 4 * group + lane_id(), sizeof(DqRows));
+        wait_for_sources();
+        __syncwarp();
+        shared.dq_rings[group].release(sent);
+      }
+    }
+    shared.tiles.release(n);
+  }
+}
+#endif

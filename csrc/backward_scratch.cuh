@@ -11,9 +11,11 @@ struct alignas(16) Statistics {
 
   static DEVICE int place(int query) { return query / 16 * 16 + query % 8 / 2 * 4 + query / 8 % 2 * 2 + query % 2; }
   // Those of elements 8 k to 8 k + 7 of this thread's Fragment.
-  static DEVICE void read(const float* values, int k, float (&own)[8]) {
-    const float4 x = *reinterpret_cast<const float4*>(values + 16 * k + 2 * first_column());
-    own[0] = own[2] = x.x, own[1] = own[3] = x.y, own[4] = own[6] = x.z, own[5] = own[7] = x.w;
+  static DEVICE void read(const float* values, int k, float* own) {
+    asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
+                 : "=f"(own[0]), "=f"(own[1]), "=f"(own[4]), "=f"(own[5])
+                 : "r"(shared_address(values + 16 * k + 2 * first_column())));
+    own[2] = own[0], own[3] = own[1], own[6] = own[4], own[7] = own[5];
   }
 };
 
@@ -115,6 +117,6 @@ extern "C" __global__ void __launch_bounds__(2 * BLOCK_Q) unattn_finish_backward
     const float4 x = own.token < q.len && 8 * i < p.dim ? __ldcs(sum + 32 * i + lane_id()) : float4{0, 0, 0, 0};
     dq[4 * i] = x.x, dq[4 * i + 1] = x.y, dq[4 * i + 2] = x.z, dq[4 * i + 3] = x.w;
   }
-  const Rows rows = {(q.first(p.q) + own.token) * p.heads + own.head, p.heads, p.dim, q.len - own.token, q.span - own.token};
-  store_rows(static_cast<Element*>(p.dq), rows, 0, dq, {p.scale, p.scale}, staging[threadIdx.x / 32]);
+  const Rows rows = {(q.first(p.q) + own.token) * p.heads + own.head, q.len - own.token, q.span - own.token};
+  store_rows(static_cast<Element*>(p.dq), {p.heads, p.dim}, rows, 0, dq, {p.scale, p.scale}, staging[threadIdx.x / 32]);
 }

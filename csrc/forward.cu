@@ -1,7 +1,7 @@
 // The forward pass. Each consumer warpgroup has 64 rows of a tile, and walks over its blocks of keys.
 //
-// A step starts one block's scores and the previous block's product with the values, then does the softmax while
-// they run. The walk carries on into the next tile, so the tensor cores have work while an output is written.
+// A step runs two products, one block's scores and the previous block's share of the output, and then the softmax.
+// Warpgroups take turns, so that one's softmax runs under another's products. A walk carries on into the next tile.
 #include "combine.cuh"
 #include "forward_loads.cuh"
 #include "softmax.cuh"
@@ -13,7 +13,8 @@ class Consumer {
   const Params& p;
   Shared& shared;
   const int warp, group;
-  u32 step = 0;  // blocks whose scores are done, over all tiles
+  const bool counts[2];  // whether a query is ever loaded into each of this thread's rows
+  u32 step = 0;          // blocks scored or skipped, over all tiles
   Fragment<BLOCK_KV> scores;
   Packed<BLOCK_KV> weights;
   Fragment<DIM_V> out;
@@ -24,86 +25,94 @@ class Consumer {
   float key_biases[ceil_div(BLOCK_KV, 32)];
 
  public:
-  DEVICE Consumer(const Params& p, Shared& shared, int warp) : p(p), shared(shared), warp(warp), group(warp / 4) {}
+  DEVICE Consumer(const Params& p, Shared& shared, int warp)
+      : p(p), shared(shared), warp(warp), group(warp / 4),
+        counts{row_of(0) < p.tile_tokens * p.pack, row_of(1) < p.tile_tokens * p.pack} {}
 
   DEVICE void run() {
     if (group == CONSUMERS - 1) pass_turn();
     bool has_begun = false;
-    for (u32 n = 0;; ++n) {
-      const int blocks = shared.tiles.receive(n);
-      if (blocks < 0) return;
-      if (blocks == 0) {
+    int blocks = shared.tiles.receive(0);
+    for (u32 n = 0; blocks >= 0; ++n) {
+      const Share& share = shared.tiles[n].shares[group];
+      const int from = uniform(share.from), to = uniform(share.to);
+      if (from == to) {
         shared.query_ring.wait(n);
-        softmax.clear();
-        out.clear();
-      } else {
-        if (!has_begun) first_step(n);
-        for (int block = 1; block < blocks; ++block) middle_step(n, block > 1);
-        has_begun = TILE_STAGES > 1 && shared.tiles.receive(n + 1) > 0;
-        if (has_begun) joining_step(n, blocks > 1);
-        else last_step(blocks > 1);
+        softmax.clear(), out.clear();
+      } else if (!has_begun) {
+        skip_blocks(from);
+        first_step(n, from);
       }
-      if (!has_begun) ended = softmax;
+      for (int block = from + 1; block < to; ++block) middle_step(n, block > from + 1);
+      ended = softmax;
+
+      has_begun = TILE_STAGES > 1 && to == blocks && from < to && begins_at_once(n + 1);
+      if (has_begun) joining_step(n + 1, to > from + 1);
+      else if (from < to) last_step(to > from + 1);
+      skip_blocks(min(blocks - to, 1));
       write_tile(n);
+      skip_blocks(blocks - to - 1);
+      blocks = has_begun ? uniform(shared.tiles[n + 1].blocks) : shared.tiles.receive(n + 1);
     }
   }
 
  private:
-  DEVICE void first_step(u32 n) {
-    enter_tile(n);
+  DEVICE bool begins_at_once(u32 n) {
+    const Share& share = shared.tiles[n].shares[group];
+    return shared.tiles.receive(n) > 0 && uniform(share.from == 0 && share.to > 0);
+  }
+
+  DEVICE void first_step(u32 n, int block) {
+    enter_tile(n, block);
     start_scores(n);
     pass_turn();
     finish_scores<0>(n);
-    softmax.start(p, scores);
-    softmax.exponentiate(p, scores);
-    weights.set(scores);
+    softmax.first_block(p, scores, weights, counts);
   }
 
   DEVICE void middle_step(u32 n, bool accumulate) {
-    start_scores(n);
-    start_output(accumulate);
-    pass_turn();
-    finish_scores<1>(n);
-    float factor[2];
-    const bool raised = softmax.raise(p, scores, factor);
-    finish_step();
-    if (raised) {
-      UNROLL for (int i = 0; i < out.SIZE; ++i) out[i] *= factor[out.half(i)];
-    }
+    run_products(n, accumulate);
+    softmax.next_block(p, scores, weights, out, counts);
   }
 
-  // Ends the walk of tile n and begins that of tile n + 1.
+  // Ends the walk of the previous tile, and begins that of tile n.
   DEVICE void joining_step(u32 n, bool accumulate) {
-    enter_tile(n + 1);
-    start_scores(n + 1);
-    start_output(accumulate);
-    pass_turn();
-    ended = softmax;
-    finish_scores<1>(n + 1);
-    softmax.start(p, scores);
-    finish_step();
+    enter_tile(n, 0);
+    run_products(n, accumulate);
+    softmax.first_block(p, scores, weights, counts);
   }
 
   DEVICE void last_step(bool accumulate) {
+    shared.value_ring.wait(step - 1);
     start_output(accumulate);
     wait_products<0>(out, weights);
     shared.value_ring.release(step - 1);
   }
 
-  // The new weights overwrite those that the running product reads, so it must end first. A short one has ended
-  // by now, and waiting for it early lets the rounding of the weights hide among the exponentials.
-  DEVICE void finish_step() {
-    if (!SHORT_PRODUCT) {
-      softmax.exponentiate(p, scores);
-      shared.anchor.after(__float_as_uint(softmax.sum[0] + softmax.sum[1]));
-    }
+  DEVICE void run_products(u32 n, bool accumulate) {
+    shared.value_ring.wait(step - 1);
+    start_scores(n);
+    if (EARLY_TURN) pass_turn();
+    start_output(accumulate);
+    if (!EARLY_TURN) pass_turn();
+    finish_scores<1>(n);
     wait_products<0>(out, weights);
     shared.value_ring.release(step - 2);
-    if (SHORT_PRODUCT) softmax.exponentiate(p, scores);
-    weights.set(scores);
   }
 
-  // Warpgroups start their products in turn, so that one's softmax runs under another's products.
+  // Blocks that only other warpgroups can see.
+  DEVICE void skip_blocks(int count) {
+    _Pragma("unroll 1") for (; count > 0; --count, ++step) {
+      wait_for_turn();
+      pass_turn();
+      shared.key_ring.wait(step), shared.key_ring.release(step);
+#if MASK_STAGES
+      shared.mask_ring.wait(step), shared.mask_ring.release(step);
+#endif
+      shared.value_ring.wait(step), shared.value_ring.release(step);
+    }
+  }
+
   DEVICE void wait_for_turn() {
     if (TAKES_TURNS) named_barrier_wait(1 + group, 256);
   }
@@ -111,9 +120,10 @@ class Consumer {
     if (TAKES_TURNS) named_barrier_arrive(group == CONSUMERS - 1 ? 1 : 2 + group, 256);
   }
 
-  DEVICE void enter_tile(u32 n) {
+  DEVICE void enter_tile(u32 n, int block) {
     const Tile& tile = shared.tiles[n];
-    key = uniform(tile.begin), clear_begin = uniform(tile.clear_begin), clear_end = uniform(tile.clear_end);
+    key = uniform(tile.begin) + block * BLOCK_KV;
+    clear_begin = uniform(tile.shares[group].clear_begin), clear_end = uniform(tile.shares[group].clear_end);
     query_slot = uniform(shared.query_ring.slot(n));
     shared.query_ring.wait(n);
     if (HOLDS_OPERANDS) shared.queries[query_slot].read(queries, 16 * warp);
@@ -133,7 +143,6 @@ class Consumer {
   }
 
   DEVICE void start_output(bool accumulate) {
-    shared.value_ring.wait(step - 1);
     start_product(out, weights, shared.values[shared.value_ring.slot(step - 1)], accumulate);
   }
 
@@ -156,8 +165,9 @@ class Consumer {
   }
 
   DEVICE int row_of(int half) const { return 16 * warp + row_in_warp(half); }
-  DEVICE int token_of(int half) const { return row_of(half) * p.pack_reciprocal >> 16; }
-  DEVICE int head_of(const Tile& tile, int half) const { return tile.head + row_of(half) - token_of(half) * p.pack; }
+  DEVICE Shape shape() const { return {p.heads, p.dim_v, p.pack, p.pack_reciprocal}; }
+  DEVICE int token_of(int half) const { return shape().token(row_of(half)); }
+  DEVICE int head_of(const Tile& tile, int half) const { return tile.head + shape().head(row_of(half)); }
   DEVICE int diagonal_of(const Tile& tile, int half) const { return tile.first + token_of(half) + tile.shift - key; }
 
   DEVICE void add_biases(const Tile& tile) {
@@ -197,37 +207,38 @@ class Consumer {
 
   DEVICE void write_tile(u32 n) {
     const Tile& tile = shared.tiles[n];
-    // Each split has a batch of its own in the partial results.
-    const i64 batch_row = i64(tile.split) * p.batch + tile.q.row;
-    const int first = tile.q.start + tile.first;
-    const Rows rows = {(batch_row * p.q.tokens + first) * p.heads + tile.head,
-                       p.heads,
-                       p.dim_v,
-                       clamp(tile.q.len - tile.first, 0, p.tile_tokens) * p.pack,
-                       min(tile.q.span - tile.first, p.tile_tokens) * p.pack,
-                       p.pack,
-                       p.pack_reciprocal};
-    float* const lses = p.splits > 1 ? p.partial_lse : p.lse;
-    float factor[2];
-    UNROLL for (int half = 0; half < 2; ++half) {
-      const int head = head_of(tile, half);
-      const bool is_live = row_of(half) < rows.live, speaks_for_row = first_column() == 0;
-      const float lse = ended.finish(p, half, p.sinks && tile.split == 0 ? p.sinks[head] : -INF, factor[half]);
-      if (lses && speaks_for_row && row_of(half) < rows.written)
-        lses[(batch_row * p.heads + head) * p.q.tokens + first + token_of(half)] = is_live ? lse : -INF;
-      if (HAS_MAX_LOGIT) {
-        const float peak = Softmax::natural(p, max_lanes<4>(ended.peak[half]));
-        if (is_live && speaks_for_row && peak > __ldcg(p.max_logit + head)) atomic_max(p.max_logit + head, peak);
+    const Rows rows = tile.rows;
+    if (uniform(16 * warp < rows.written)) {
+      float sinks[2] = {-INF, -INF}, lse[2], factor[2];
+      if (p.sinks && tile.split == 0) sinks[0] = p.sinks[head_of(tile, 0)], sinks[1] = p.sinks[head_of(tile, 1)];
+      ended.finish(p, sinks, lse, factor);
+      if (p.splits > 1) {
+        store_float_rows<false>(p.partial_out, shape(), rows, 16 * warp, out, factor);
+      } else {
+        u8* own_queries = shared.queries[shared.query_ring.slot(n)].row(16 * warp);
+        store_rows(p.out, shape(), rows, 16 * warp, out, factor, *reinterpret_cast<Staging*>(own_queries));
       }
-    }
-    if (p.splits > 1) {
-      store_float_rows<false>(p.partial_out, rows, 16 * warp, out, factor);
-    } else {
-      u8* own_queries = shared.queries[shared.query_ring.slot(n)].row(16 * warp);
-      store_rows(p.out, rows, 16 * warp, out, factor, *reinterpret_cast<Staging*>(own_queries));
+      write_statistics(tile, rows, lse);
     }
     shared.tiles.release(n);
     shared.query_ring.release(n);
+  }
+
+  // Of the four lanes that share two rows, the first speaks for one and the second for the other.
+  DEVICE void write_statistics(const Tile& tile, const Rows& rows, const float (&lse)[2]) {
+    const int half = lane_id() % 2, row = row_of(half);
+    const bool speaks = lane_id() % 4 < 2;
+    float* const lses = p.splits > 1 ? p.partial_lse : p.lse;
+    if (lses && speaks && row < rows.written) {
+      const i64 index = tile.lse_origin + i64(shape().head(row)) * p.q.tokens + shape().token(row);
+      lses[index] = row >= rows.live ? -INF : half ? lse[1] : lse[0];
+    }
+    if (HAS_MAX_LOGIT) {
+      const float peaks[2] = {max_lanes<4>(ended.peak[0]), max_lanes<4>(ended.peak[1])};
+      const float peak = Softmax::natural(p, half ? peaks[1] : peaks[0]);
+      float* const highest = p.max_logit + head_of(tile, half);
+      if (speaks && row < rows.live && peak > __ldcg(highest)) atomic_max(highest, peak);
+    }
   }
 };
 
@@ -236,7 +247,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) unattn_forward(const __
   Shared& shared = memory[0];
   const int warp = uniform(threadIdx.x / 32);
   if (threadIdx.x == 0) shared.init(), fence_async_proxy();
-  if (threadIdx.x == 32) prefetch_map(p.query), prefetch_map(p.key), prefetch_map(p.value);
+  if (threadIdx.x == 32) prefetch_map(p.query.map), prefetch_map(p.key.map), prefetch_map(p.value.map);
   __syncthreads();
   allow_next_kernel();
   if (warp < 4) {

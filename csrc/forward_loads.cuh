@@ -17,14 +17,13 @@ struct Shared {
   Ring<TILE_STAGES> query_ring;
   Ring<STAGES> key_ring, value_ring;
   TileChannel tiles;
-  Anchor anchor;
 
   DEVICE void init() {
     query_ring.init(CONSUMER_WARPS), key_ring.init(CONSUMER_WARPS), value_ring.init(CONSUMER_WARPS);
 #if MASK_STAGES
     mask_ring.init(CONSUMER_WARPS);
 #endif
-    tiles.init();
+    tiles.init(1);
   }
 };
 static_assert(sizeof(Shared) <= SHARED_LIMIT);
@@ -33,21 +32,21 @@ DEVICE void schedule_and_load_queries(const Params& p, Shared& shared) {
   Scheduler scheduler(p, shared.tiles);
   for (u32 n = 0; scheduler.publish(n); ++n) {
     const Tile& tile = shared.tiles[n];
-    const Corner corner = clipped_corner(p.q, tile.q, tile.head, tile.first);
-    if (TILE_STAGES == 1 && elect_one()) QueryBlock::prefetch(p.query, corner);
+    const Corner corner = clipped_corner(p.query, tile.q, tile.head, tile.first);
+    if (TILE_STAGES == 1 && elect_one()) QueryBlock::prefetch(p.query.map, corner);
     Barrier& arrived = shared.query_ring.acquire(n, QueryBlock::PANELS * p.tile_tokens * p.pack * ROW_BYTES);
-    if (elect_one()) shared.queries[shared.query_ring.slot(n)].load(p.query, corner, arrived);
+    if (elect_one()) shared.queries[shared.query_ring.slot(n)].load(p.query.map, corner, arrived);
   }
 }
 
 // Loads the keys, or values, from `key` on as item `step` of their ring. From a paged cache, each lane copies a box.
 template <class Block>
-DEVICE void load_block(const Params& p, const Tile& tile, const TensorMap& map, int key, Block* blocks,
+DEVICE void load_block(const Params& p, const Tile& tile, const TokenMap& map, int key, Block* blocks,
                        Ring<STAGES>& ring, u32 step) {
   if (!p.page_table) {
-    const Corner corner = clipped_corner(p.kv, tile.kv.row, tile.kv.start, tile.head_kv, key, tile.end);
+    const Corner corner = clipped_corner(map, tile.kv.row, tile.kv.start, tile.head_kv, key, tile.end);
     Barrier& arrived = ring.acquire(step, Block::BYTES);
-    if (elect_one()) blocks[ring.slot(step)].load(map, corner, arrived);
+    if (elect_one()) blocks[ring.slot(step)].load(map.map, corner, arrived);
     return;
   }
   const int row = lane_id() * p.box_tokens;
@@ -55,9 +54,9 @@ DEVICE void load_block(const Params& p, const Tile& tile, const TensorMap& map, 
   const u32 entry = u32(key) / p.kv.tokens;
   const int page = row < BLOCK_KV && key < tile.end ? p.page_table[i64(tile.sequence) * p.table_width + entry] : 0;
   const int page_start = entry * p.kv.tokens, used = clamp(tile.end - page_start, 0, p.kv.tokens);
-  const Corner corner = clipped_corner(p.kv, page, 0, tile.head_kv, key - page_start, used);
+  const Corner corner = clipped_corner(map, clamp(page, 0, p.pages - 1), 0, tile.head_kv, key - page_start, used);
   Barrier& arrived = ring.acquire(step, Block::BYTES);
-  if (row < BLOCK_KV) blocks[ring.slot(step)].load(map, corner, arrived, row);
+  if (row < BLOCK_KV) blocks[ring.slot(step)].load(map.map, corner, arrived, row);
   __syncwarp();
 }
 

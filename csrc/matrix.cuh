@@ -40,7 +40,7 @@ struct alignas(1024) Matrix {
 
   // As a wgmma operand, from a row that is a multiple of 8 and the start of a panel.
   DEVICE u32 operand(int r = 0, int panel = 0) const {
-    return (shared_address(bytes) + r * ROW_BYTES + panel * PANEL_BYTES) / 16 % 0x4000 + (PANEL_BYTES / 16 << 16);
+    return (shared_address(bytes) + r * ROW_BYTES + panel * PANEL_BYTES) / 16 + (PANEL_BYTES / 16 << 16);
   }
   // What to add to an operand to advance by k times 16 columns, or rows.
   static DEVICE constexpr u32 across(int k) { return (k / 4 * PANEL_BYTES + k % 4 * 32) / 16; }

@@ -20,8 +20,15 @@ struct Side {
   int limit;           // no length is taken to be above this
 };
 
+// A map of [batch, tokens, heads, dim] that can be clipped at any token; see clipped_corner.
+struct TokenMap {
+  TensorMap map;
+  int row_step, token_step;  // along its sliding axis
+};
+
 struct Params {
-  TensorMap query, key, value, grad_out, mask;
+  TokenMap query, key, value, grad_out;
+  TensorMap mask;
 
   Side q, kv;
   const int* page_table;
@@ -54,12 +61,13 @@ struct Params {
   int splits;           // tiles that share the other side's tokens
   int final_tiles;      // about this many, at the end of the queue, are sorted longest first
   int heads_outermost;  // in the queue, so that sequences share a bias while it is in L2
+  int pack_outermost;   // in the walk of a backward tile
+  int pages;
   int table_width;      // pages for each sequence
   int box_tokens;       // keys in one copy from a page
   float scale;
   float unit;             // a score is this times the dot product, or times its tanh: the scale, or the softcap
   float scale_over_cap;
   float exponent_scale;   // log2(e), times `unit` unless there is a bias
-  float slack;            // how far a score may exceed the softmax's reference
 };
 static_assert(sizeof(Params) == PARAMS_BYTES, "params.py packs another layout");

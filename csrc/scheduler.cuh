@@ -5,6 +5,7 @@
 // L2, and ends with several heads at once, longest tile first, so that all blocks finish together.
 #pragma once
 #include "sequences.cuh"
+#include "store.cuh"
 
 constexpr int WALK_BLOCK = IS_BACKWARD ? BLOCK_Q : BLOCK_KV;
 
@@ -13,14 +14,22 @@ extern "C" {
 __device__ u32 unattn_queues[QUEUES][2];
 }
 
+// One warpgroup's share of a tile.
+struct alignas(16) Share {
+  int from, to;                // the blocks in which it sees anything
+  int clear_begin, clear_end;  // nothing is hidden from it in a block inside this range of tokens
+};
+
 struct Tile {
-  int blocks;  // to walk over; negative after the last tile
-  int begin;   // the first of their tokens
-  int clear_begin, clear_end;  // the band hides nothing from a block inside this range
-  int end;     // nothing from this token on is visible
-  int first;   // its own first token
+  Share shares[CONSUMERS];
+  Rows rows;       // of the output, or of dk and dv
+  i64 lse_origin;  // of the first row
+  int blocks;      // to walk over; negative after the last tile
+  int begin;       // the first of their tokens
+  int end;         // nothing from this token on is visible
+  int first;       // its own first token
   int sequence, head, head_kv, split;
-  int shift;   // query i is level with key i + shift
+  int shift;  // query i is level with key i + shift
   Sequence q, kv;
 };
 
@@ -31,7 +40,7 @@ struct TileChannel {
   Barrier wanted;  // the loader is near the end of its tile; claiming the next any sooner would unbalance the blocks
   Tile tiles[DEPTH];
 
-  DEVICE void init() { ring.init(CONSUMER_WARPS + 1), wanted.init(1); }
+  DEVICE void init(int other_warps) { ring.init(CONSUMER_WARPS + other_warps), wanted.init(1); }
   DEVICE const Tile& operator[](u32 n) const { return tiles[ring.slot(n)]; }
   // Returns its number of blocks.
   DEVICE int receive(u32 n) {
@@ -66,6 +75,7 @@ class Scheduler {
     Barrier& published = channel.ring.acquire(n);
     Tile& tile = channel.tiles[channel.ring.slot(n)];
     const bool found = own_side().offsets ? find_packed(index, tile) : find_in_rows(index, tile);
+    __syncwarp();
     if (lane_id() == 0) {
       if (!found) tile.blocks = -1;
       published.arrive();
@@ -130,36 +140,59 @@ class Scheduler {
     return alone + index % together;
   }
 
+  // Every lane works out the same tile, but for the share of the warpgroup with its number.
   DEVICE void describe(Tile& tile, int sequence, u32 pack_index, u32 rank, u32 each) const {
-    if (lane_id() != 0) return;
     // Under a causal mask, the last queries and the first keys have the longest walks.
     if (!IS_BACKWARD) rank = each - 1 - rank;
-    const int first = rank / p.splits * p.tile_tokens, split = rank % p.splits;
-    tile.first = first, tile.split = split;
+    const int place = rank / p.splits, split = tile.split = rank % p.splits;
+    const int head = tile.head = pack_index * p.pack, head_kv = tile.head_kv = head / (u32(p.heads) / p.heads_kv);
     tile.sequence = clamp(sequence, 0, p.sequences - 1);
-    tile.head = pack_index * p.pack;
-    tile.head_kv = pack_index * p.pack / (u32(p.heads) / p.heads_kv);
     const Sequence q = tile.q = find_sequence(p, p.q, sequence);
     const Sequence kv = tile.kv = find_sequence(p, p.kv, sequence);
+    const Sequence own = IS_BACKWARD ? kv : q;
     const int shift = tile.shift = p.bottom_right ? kv.len - q.len : 0;
 
+    // Warpgroups that a sequence leaves idle are put in its first tile, where a causal walk is shortest.
+    const int spare = u32(own.span + p.tile_tokens - 1) / p.tile_tokens * p.tile_tokens - own.span;
+    const int idle = IS_BACKWARD || p.pack > 1 ? 0 : spare / 64 * 64;
+    const int first = tile.first = max(place * p.tile_tokens - idle, 0), limit = (place + 1) * p.tile_tokens - idle;
+    const int live = max(min(limit, own.len) - first, 0), written = min(limit, own.span) - first;
+    if (IS_BACKWARD) {
+      tile.rows = {(kv.first(p.kv) + first) * p.heads_kv + head_kv, live, written};
+    } else {
+      const i64 row = i64(split) * p.batch + q.row;  // each split has a batch of its own in the partial results
+      tile.rows = {(row * p.q.tokens + q.start + first) * p.heads + head, live * p.pack, written * p.pack};
+      tile.lse_origin = (row * p.heads + head) * p.q.tokens + q.start + first;
+    }
+    plan_walk(tile, first, first + live - 1, shift, IS_BACKWARD ? q.len : kv.len, split);
+  }
+
+  // For a tile whose own tokens are `first` to `last`.
+  DEVICE void plan_walk(Tile& tile, int first, int last, int shift, int walked_len, int split) const {
     // Own token t sees the walked tokens from t + behind to t + ahead.
     const int behind = IS_BACKWARD ? -shift - p.right : shift - p.left;
     const int ahead = IS_BACKWARD ? p.left - shift : shift + p.right;
-    const int walked_len = IS_BACKWARD ? q.len : kv.len;
-    const int last = min(first + p.tile_tokens, IS_BACKWARD ? kv.len : q.len) - 1;
-    tile.clear_begin = last + behind;
-    // Queries past the end have no weight as it is, but keys past the end must be hidden.
-    if (IS_BACKWARD) tile.clear_end = last < first + BLOCK_KV - 1 ? 0 : first + ahead + 1;
-    else tile.clear_end = min(first + ahead + 1, walked_len);
-
     int begin = max(first + behind, 0);
     const int end = tile.end = clamp(last + ahead + 1, 0, walked_len);
     const bool sees_any = last >= first && end > begin;
     if (IS_BACKWARD || MASK == FULL_MASK || p.page_table) begin -= u32(begin) % WALK_BLOCK;
-    const u32 blocks = sees_any ? u32(end - begin + WALK_BLOCK - 1) / WALK_BLOCK : 0;
-    const u32 skipped = blocks * split / p.splits;
-    tile.begin = begin + skipped * WALK_BLOCK;
-    tile.blocks = blocks * (split + 1) / p.splits - skipped;
+    const u32 all_blocks = sees_any ? u32(end - begin + WALK_BLOCK - 1) / WALK_BLOCK : 0;
+    const u32 skipped = all_blocks * split / p.splits;
+    const int blocks = tile.blocks = all_blocks * (split + 1) / p.splits - skipped;
+    tile.begin = begin += skipped * WALK_BLOCK;
+
+    const int group = lane_id(), reciprocal = IS_BACKWARD ? 1 << 16 : p.pack_reciprocal;
+    if (group >= CONSUMERS) return;
+    const int low = first + (64 * group * reciprocal >> 16), full = first + ((64 * group + 63) * reciprocal >> 16);
+    const int high = min(full, last);
+    Share share;
+    share.from = min(u32(max(low + behind - begin, 0)) / WALK_BLOCK, blocks);
+    share.to = min(u32(max(min(high + ahead + 1, end) - begin, 0) + WALK_BLOCK - 1) / WALK_BLOCK, blocks);
+    if (low > high || share.to <= share.from) share.from = share.to = 0;
+    share.clear_begin = high + behind;
+    // Queries past the end have no weight as it is, but keys past the end must be hidden.
+    if (IS_BACKWARD) share.clear_end = high < full ? 0 : low + ahead + 1;
+    else share.clear_end = min(low + ahead + 1, walked_len);
+    tile.shares[group] = share;
   }
 };

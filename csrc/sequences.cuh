@@ -27,16 +27,19 @@ DEVICE Sequence find_sequence(const Params& p, const Side& side, int index) {
   return s;
 }
 
-// The corner of a box that begins at `token` of a sequence, and holds zeros from token `end` on.
+// The corner of a box that begins at `token` of a sequence, and holds zeros from token `end` on. So padding and
+// other sequences, which may hold NaN, are never read.
 //
-// The copy engine clips only at the end of an axis. So a map has two token axes of the same stride, and begins
-// side.tokens before the tensor does: the second axis slides the end of the first onto `end`. Padding and other
-// sequences, which may hold NaN, are never read.
-DEVICE Corner clipped_corner(const Side& side, int row, int start, int head, int token, int end) {
-  return {{0, head, side.tokens - end + token, start + end, row}};
+// The copy engine clips only at the end of an axis. So the map's token axis is CLIPPED_AXIS long, and a box is put
+// at the right distance from its end; a sliding axis then moves that end onto token `end`; and the last axis takes
+// CLIPPED_AXIS tokens off again, with a stride that wraps around 2^64. (A base address moved back by that much
+// would be simpler, but a box that is wholly clipped faults unless the base is mapped.)
+constexpr int CLIPPED_AXIS = 1 << 30;
+DEVICE Corner clipped_corner(const TokenMap& map, int row, int start, int head, int token, int end) {
+  return {{0, head, CLIPPED_AXIS - end + token, row * map.row_step + (start + end) * map.token_step, CLIPPED_AXIS}};
 }
-DEVICE Corner clipped_corner(const Side& side, const Sequence& s, int head, int token) {
-  return clipped_corner(side, s.row, s.start, head, token, s.len);
+DEVICE Corner clipped_corner(const TokenMap& map, const Sequence& s, int head, int token) {
+  return clipped_corner(map, s.row, s.start, head, token, s.len);
 }
 
 // The backward pass keeps its scratch data in slots of BLOCK_Q queries. Each sequence begins a new slot.

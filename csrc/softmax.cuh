@@ -3,77 +3,96 @@
 #include "params.cuh"
 #include "ptx/wgmma.cuh"
 
-// Weights are taken against a reference, which is raised to a row's maximum only when that passes it by p.slack.
-// After the first block that is rare, so the output is seldom rescaled and the four lanes of a row seldom talk.
+// Weights are taken against a reference, which need only be near a row's maximum. It is the maximum of the first
+// block. Later blocks are exponentiated without looking for theirs, and done again in the rare case that the sum
+// of their weights shows the reference to be too low.
 struct Softmax {
+  static constexpr float LARGEST_SUM = IS_BFLOAT16 ? 0x1p30f : 0x1p14f;
+
   float reference[2];
   float sum[2];   // of this thread's weights
   float peak[2];  // of this thread's scores, for max_logit
-  bool is_huge;   // reference * exponent_scale is too large to be rounded
-
-  template <int N>
-  DEVICE void start(const Params& p, const Fragment<N>& s) {
-    UNROLL for (int half = 0; half < 2; ++half) {
-      peak[half] = row_max(s, half);
-      reference[half] = max_lanes<4>(peak[half]);
-      sum[half] = 0;
-    }
-    check_magnitude(p);
-  }
-
-  // Whether any row of the warp was raised. If so, the output so far must be multiplied by `factor`.
-  template <int N>
-  DEVICE bool raise(const Params& p, const Fragment<N>& s, float (&factor)[2]) {
-    const float top[2] = {row_max(s, 0), row_max(s, 1)};
-    if (HAS_MAX_LOGIT) peak[0] = fmaxf(peak[0], top[0]), peak[1] = fmaxf(peak[1], top[1]);
-    if (!__any_sync(ALL_LANES, top[0] > reference[0] + p.slack || top[1] > reference[1] + p.slack)) return false;
-    UNROLL for (int half = 0; half < 2; ++half) {
-      const float row_top = max_lanes<4>(top[half]);
-      const bool rises = row_top > reference[half] + p.slack;
-      factor[half] = rises ? fast_exp2((reference[half] - row_top) * p.exponent_scale) : 1.f;
-      sum[half] *= factor[half];
-      if (rises) reference[half] = row_top;
-    }
-    check_magnitude(p);
-    return true;
-  }
-
-  // Turns scores into weights.
-  template <int N>
-  DEVICE void exponentiate(const Params& p, Fragment<N>& s) {
-    float base[2] = {finite_reference(0), finite_reference(1)};
-    if (__builtin_expect(is_huge, false)) {
-      UNROLL for (int i = 0; i < s.SIZE; ++i) s[i] -= base[s.half(i)];
-      base[0] = base[1] = 0;
-    }
-    const float offset[2] = {-base[0] * p.exponent_scale, -base[1] * p.exponent_scale};
-    UNROLL for (int i = 0; i < s.SIZE; ++i) {
-      s[i] = fast_exp2(fmaf(s[i], p.exponent_scale, offset[s.half(i)]));
-      sum[s.half(i)] += s[i];
-    }
-  }
-
-  // Returns a row's LSE, and sets what its output must be multiplied by.
-  DEVICE float finish(const Params& p, int half, float sink, float& factor) const {
-    const float score = natural(p, reference[half]), top = fmaxf(score, sink);
-    const float base = top == -INF ? 0.f : top, keys = fast_exp(score - base);
-    const float total = sum_lanes<4>(sum[half]) * keys + fast_exp(sink - base);
-    factor = total == 0 ? 0.f : __fdividef(keys, total);
-    return base + __logf(total);
-  }
+  bool is_wary;   // some row of the warp has seen no key yet, or has a huge reference
 
   DEVICE void clear() {
     UNROLL for (int half = 0; half < 2; ++half) reference[half] = peak[half] = -INF, sum[half] = 0;
   }
 
+  // `counts` is false for a row that no query was loaded into. What it holds must not sway the others' rounding.
+  template <int N>
+  DEVICE void first_block(const Params& p, Fragment<N>& s, Packed<N>& weights, const bool (&counts)[2]) {
+    UNROLL for (int half = 0; half < 2; ++half) reference[half] = max_lanes<4>(peak[half] = row_max(s, half));
+    weigh_with_care(p, s, weights, sum, counts);
+  }
+
+  // If it raises a reference, it rescales `out`, the output so far.
+  template <int N, int D>
+  DEVICE void next_block(const Params& p, Fragment<N>& s, Packed<N>& weights, Fragment<D>& out, const bool (&counts)[2]) {
+    if (HAS_MAX_LOGIT) peak[0] = fmaxf(peak[0], row_max(s, 0)), peak[1] = fmaxf(peak[1], row_max(s, 1));
+    float added[2];
+    bool redo = is_wary;
+    if (!redo) {
+      weigh(p, s, reference, weights, added);
+      redo = __any_sync(ALL_LANES, (counts[0] && !(added[0] < LARGEST_SUM)) || (counts[1] && !(added[1] < LARGEST_SUM)));
+    }
+    if (__builtin_expect(redo, false)) {
+      float factor[2];
+      UNROLL for (int half = 0; half < 2; ++half) {
+        const float top = max_lanes<4>(row_max(s, half));
+        factor[half] = top > reference[half] ? fast_exp2((reference[half] - top) * p.exponent_scale) : 1.f;
+        reference[half] = fmaxf(reference[half], top);
+        sum[half] *= factor[half];
+      }
+      UNROLL for (int i = 0; i < out.SIZE; ++i) out[i] *= factor[out.half(i)];
+      weigh_with_care(p, s, weights, added, counts);
+    }
+    sum[0] += added[0], sum[1] += added[1];
+  }
+
+  // Sets each row's LSE, and what its output must be multiplied by.
+  DEVICE void finish(const Params& p, const float (&sinks)[2], float (&lse)[2], float (&factor)[2]) const {
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const float score = natural(p, reference[half]), top = fmaxf(score, sinks[half]);
+      const float base = top == -INF ? 0.f : top, keys = fast_exp(score - base);
+      const float total = sum_lanes<4>(sum[half]) * keys + fast_exp(sinks[half] - base);
+      factor[half] = total == 0 ? 0.f : keys * fast_reciprocal(total);
+      lse[half] = base + fast_log(total);
+    }
+  }
+
   static DEVICE float natural(const Params& p, float score) { return HAS_BIAS ? score : __fmul_rn(score, p.unit); }
 
  private:
-  DEVICE float finite_reference(int half) const { return reference[half] == -INF ? 0.f : reference[half]; }
+  template <int N>
+  static DEVICE void weigh(const Params& p, const Fragment<N>& s, const float (&base)[2], Packed<N>& weights,
+                           float (&added)[2]) {
+    const float offset[2] = {-base[0] * p.exponent_scale, -base[1] * p.exponent_scale};
+    UNROLL for (int i = 0; i < s.SIZE; i += 2) {
+      const int half = s.half(i);
+      const float a = fast_exp2(fmaf(s[i], p.exponent_scale, offset[half]));
+      const float b = fast_exp2(fmaf(s[i + 1], p.exponent_scale, offset[half]));
+      added[half] = i < 4 ? a + b : added[half] + (a + b);
+      weights.at[i / 2] = pack(a, b);
+    }
+  }
 
-  DEVICE void check_magnitude(const Params& p) {
-    const float largest = fmaxf(fabsf(finite_reference(0)), fabsf(finite_reference(1)));
-    is_huge = __any_sync(ALL_LANES, largest * p.exponent_scale > 1024.f);
+  template <int N>
+  DEVICE void weigh_with_care(const Params& p, Fragment<N>& s, Packed<N>& weights, float (&added)[2],
+                              const bool (&counts)[2]) {
+    float base[2];
+    bool huge = false, blind = false;
+    UNROLL for (int half = 0; half < 2; ++half) {
+      base[half] = reference[half] == -INF ? 0.f : reference[half];
+      huge |= counts[half] && fabsf(base[half]) * p.exponent_scale > 1024.f;
+      blind |= counts[half] && reference[half] == -INF;
+    }
+    is_wary = __any_sync(ALL_LANES, huge || blind);
+    // Rounding base * exponent_scale would lose too much, so subtract first.
+    if (__builtin_expect(is_wary && __any_sync(ALL_LANES, huge), false)) {
+      UNROLL for (int i = 0; i < s.SIZE; ++i) s[i] -= base[s.half(i)];
+      base[0] = base[1] = 0;
+    }
+    weigh(p, s, base, weights, added);
   }
 
   template <int N>

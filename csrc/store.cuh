@@ -2,27 +2,35 @@
 #pragma once
 #include "matrix.cuh"
 
-// The rows of a tile. With several heads packed into it, row r is token r / pack of head r % pack.
-struct Rows {
-  i64 origin;  // row 0, counted in rows of the tensor
-  int heads, dim;
+// The rows of a tile.
+struct alignas(16) Rows {
+  i64 origin;   // row 0, counted in rows of the tensor
   int live;     // rows before this get their values,
   int written;  // and from there up to this, zeros
+};
+
+// With several heads packed into a tile, its row r is token r / pack of head r % pack.
+struct Shape {
+  int heads, dim;
   int pack = 1, pack_reciprocal = 1 << 16;
 
   DEVICE int token(int row) const { return row * pack_reciprocal >> 16; }
-  DEVICE i64 offset(int row) const { return (origin + (token(row) * (heads - pack) + row)) * dim; }
+  DEVICE int head(int row) const { return row - token(row) * pack; }
+  template <class T>
+  DEVICE T* find(T* tensor, const Rows& rows, int row) const {
+    return tensor + rows.origin * dim + u64(u32(token(row) * (heads - pack) + row)) * u32(dim);
+  }
 };
 
 // Room for a warp to turn fragments into whole rows, so that it stores 128 bytes of each at once.
 using Staging = Matrix<16, 64>;
 
 template <int N>
-DEVICE void store_rows(Element* tensor, const Rows& rows, int first_row, const Fragment<N>& x, const float (&factor)[2],
-                       Staging& staging) {
+DEVICE void store_rows(Element* tensor, Shape shape, Rows rows, int first_row, const Fragment<N>& x,
+                       const float (&factor)[2], Staging& staging) {
   const int chunk = lane_id() % 8, lane_row = lane_id() / 8;
   Element* targets[4];
-  UNROLL for (int i = 0; i < 4; ++i) targets[i] = tensor + rows.offset(first_row + lane_row + 4 * i) + chunk * 8;
+  UNROLL for (int i = 0; i < 4; ++i) targets[i] = shape.find(tensor + chunk * 8, rows, first_row + lane_row + 4 * i);
   const int live = rows.live - first_row - lane_row, written = rows.written - first_row - lane_row;
 
   UNROLL for (int column = 0; column < N; column += 64) {
@@ -39,21 +47,21 @@ DEVICE void store_rows(Element* tensor, const Rows& rows, int first_row, const F
       if (4 * i < live) values[i] = *reinterpret_cast<const uint4*>(staging.bytes + swizzled(lane_row + 4 * i, chunk * 16));
     }
     UNROLL for (int i = 0; i < 4; ++i)
-      if (4 * i < written && column + chunk * 8 < rows.dim) *reinterpret_cast<uint4*>(targets[i] + column) = values[i];
+      if (4 * i < written && column + chunk * 8 < shape.dim) *reinterpret_cast<uint4*>(targets[i] + column) = values[i];
     __syncwarp();
   }
 }
 
 // For a result that several tiles share: stored as this tile's own part, or added to their sum.
 template <bool Add, int N>
-DEVICE void store_float_rows(float* tensor, const Rows& rows, int first_row, const Fragment<N>& x,
+DEVICE void store_float_rows(float* tensor, Shape shape, Rows rows, int first_row, const Fragment<N>& x,
                              const float (&factor)[2]) {
   UNROLL for (int half = 0; half < 2; ++half) {
     const int row = first_row + row_in_warp(half);
     if (row >= rows.live) continue;
-    float* target = tensor + rows.offset(row) + first_column();
+    float* target = shape.find(tensor + first_column(), rows, row);
     UNROLL for (int column = 0; column < N; column += 8) {
-      if (column >= rows.dim) continue;
+      if (column >= shape.dim) continue;
       const float a = x[column / 2 + 2 * half] * factor[half], b = x[column / 2 + 2 * half + 1] * factor[half];
       if (Add) atomic_add(target + column, a, b);
       else *reinterpret_cast<float2*>(target + column) = {a, b};

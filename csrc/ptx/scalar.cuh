@@ -51,6 +51,14 @@ DEVICE float fast_exp2(float x) {
   return x;
 }
 DEVICE float fast_exp(float x) { return fast_exp2(x * LOG2E); }
+DEVICE float fast_log(float x) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x * (1 / LOG2E);
+}
+DEVICE float fast_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
 DEVICE float fast_tanh(float x) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));
   return x;

@@ -37,8 +37,8 @@ struct Ring {
   Barrier full[Stages], empty[Stages];
 
   static DEVICE u32 slot(u32 n) { return n % Stages; }
-  DEVICE void init(int consumer_warps) {
-    UNROLL for (int i = 0; i < Stages; ++i) full[i].init(1), empty[i].init(consumer_warps);
+  DEVICE void init(int consumer_warps, int producer_warps = 1) {
+    UNROLL for (int i = 0; i < Stages; ++i) full[i].init(producer_warps), empty[i].init(consumer_warps);
   }
   // The producer's warp waits until the slot is free, and gets the barrier that announces the item.
   DEVICE Barrier& acquire(u32 n) {

@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 
 from unattn.kernels.hopper.operands import TokenMaps
-from unattn.kernels.hopper.params import GRADIENTS, NO_MAP, RESULTS, address, pack_scalars
+from unattn.kernels.hopper.params import GRADIENTS, RESULTS, TOKEN_MAP, address, pack_scalars
 from unattn.kernels.hopper.program import SequenceParams, load_program
 from unattn.kernels.hopper.schedule import Schedule, forward_schedule
 from unattn.kernels.hopper.variants import ForwardTiling, work_of
 from unattn.problem import Inputs, Problem
 
 _ROWS_PER_COMBINING_BLOCK = 4
+_NO_GRAD_OUT = bytes(TOKEN_MAP.size)
 
 
 class Forward:
@@ -65,7 +66,7 @@ class Forward:
             out.data_ptr(), address(lse), queue, address(sinks), address(max_logit), partial_out, partial_lse
         )
         ending = self._ending if inputs.page_table is None else self._pack_ending(inputs.page_table.shape[1])
-        params = b"".join((query_map, key_map, value_map, NO_MAP, sequences, results, ending))
+        params = b"".join((query_map, key_map, value_map, _NO_GRAD_OUT, sequences, results, ending))
         program.main.launch(self._blocks, params, stream)
         if splits > 1:
             program.after.launch(-(-self._rows // _ROWS_PER_COMBINING_BLOCK), params, stream, early=True)

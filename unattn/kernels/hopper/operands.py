@@ -1,26 +1,25 @@
 """Describes tensors to the copy engine, copying those that it cannot address."""
 
 import functools
+import math
 
 import torch
 from torch import Tensor
 
 from unattn.kernels.cuda.driver import tensor_map
+from unattn.kernels.hopper.params import TOKEN_MAP
 
 _PANEL_BYTES = 128
 _ALIGNMENT = 16
+_CLIPPED_AXIS = 2**30
+_WRAPPING_STRIDE = 2**64 // _CLIPPED_AXIS
 
 
 class TokenMaps:
     """Makes the maps of [batch, tokens, heads, dim] tensors of one shape, as `clipped_corner` in csrc/ reads them."""
 
     def __init__(self, device: int, shape: tuple[int, int, int, int], box_tokens: int, box_heads: int = 1) -> None:
-        batch, tokens, heads, dim = shape
-        self._layout = (
-            device,
-            (dim, heads, tokens, tokens + 1, batch),
-            (_PANEL_BYTES // 2, box_heads, box_tokens, 1, 1),
-        )
+        self._layout = (device, shape, (_PANEL_BYTES // 2, box_heads, box_tokens, 1, 1))
 
     def __call__(self, tensor: Tensor) -> tuple[bytes, Tensor]:
         """Also returns the tensor that the map describes, which must outlive the launch."""
@@ -31,15 +30,21 @@ class TokenMaps:
 @functools.lru_cache(maxsize=4096)
 def _token_map(layout: tuple[int, tuple[int, ...], tuple[int, ...]], address: int, strides: tuple[int, ...]) -> bytes:
     """Empty if the tensor must be copied."""
-    device, sizes, box = layout
-    _, heads, tokens, _, batch = sizes
-    steps = _byte_strides((batch, tokens, heads), strides, 2)
+    device, (batch, tokens, heads, dim), box = layout
+    row_stride, token_stride, head_stride = steps = _byte_strides((batch, tokens, heads), strides, 2)
     if strides[3] != 1 or not _is_addressable(address, steps):
         return b""
-    batch_step, token_step, head_step = steps
-    return tensor_map(
-        device, address - tokens * token_step, 2, sizes, (head_step, token_step, token_step, batch_step), box
-    )
+    row_stride = row_stride if batch > 1 else 0
+    if tokens == 1:
+        token_stride = row_stride or _ALIGNMENT
+    slide = math.gcd(row_stride, token_stride)
+    row_step, token_step = row_stride // slide, token_stride // slide
+    farthest = (batch - 1) * row_step + tokens * token_step
+    if farthest >= 2**31 or token_stride >= _WRAPPING_STRIDE:
+        return b""
+    sizes = (dim, heads, _CLIPPED_AXIS, farthest + 1, _CLIPPED_AXIS + 1)
+    axis_strides = (head_stride, token_stride, slide, _WRAPPING_STRIDE - token_stride)
+    return TOKEN_MAP.pack(tensor_map(device, address, 2, sizes, axis_strides, box), row_step, token_step)
 
 
 def mask_map(mask: Tensor, block_q: int) -> tuple[bytes, Tensor]:

@@ -11,14 +11,13 @@ from unattn.problem import UNBOUNDED, Inputs, Problem
 LONGEST = 2**29  # no sequence may be this long, so that sums of three positions fit in an int
 QUEUES = 1024
 NO_MAP = bytes(128)
+TOKEN_MAP = struct.Struct("128s 2i 56x")
 SEQUENCES = struct.Struct("2Q2i 2Q2i 3Q 3q")  # from q to mask_strides
 RESULTS = struct.Struct("7Q")  # from out to partial_lse
 GRADIENTS = struct.Struct("Q 3q 7Q")  # from grad_out_data to grad_sinks
-_SCALARS = struct.Struct("17i 5f")
-_USED_BYTES = 5 * len(NO_MAP) + SEQUENCES.size + RESULTS.size + GRADIENTS.size + _SCALARS.size
+_SCALARS = struct.Struct("19i 4f")
+_USED_BYTES = 4 * TOKEN_MAP.size + len(NO_MAP) + SEQUENCES.size + RESULTS.size + GRADIENTS.size + _SCALARS.size
 PARAMS_BYTES = -(-_USED_BYTES // 64) * 64
-# Weights may reach 2 to this power before the softmax raises its reference. float16 holds that with ease.
-_SLACK_BITS = 8
 
 
 def address(tensor: Tensor | None) -> int:
@@ -56,7 +55,7 @@ def pack_scalars(problem: Problem, schedule: Schedule, table_width: int = 0, box
         problem.sequences, problem.q.batch, problem.heads, problem.heads_kv, problem.dim, problem.dim_v,
         left, right, problem.bottom_right,
         schedule.pack, -(-(2**16) // schedule.pack), schedule.tile_tokens, schedule.splits, schedule.final_tiles,
-        bias_is_shared, table_width, box_tokens,
-        problem.scale, unit, problem.scale / unit, exponent_scale, _SLACK_BITS / exponent_scale,
+        bias_is_shared, schedule.pack_outermost, problem.kv.batch, table_width, box_tokens,
+        problem.scale, unit, problem.scale / unit, exponent_scale,
     )  # fmt: skip
     return scalars + bytes(PARAMS_BYTES - _USED_BYTES)

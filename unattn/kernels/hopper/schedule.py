@@ -18,6 +18,7 @@ class Schedule(NamedTuple):
     tile_tokens: int
     splits: int  # tiles that share one walk
     final_tiles: int  # how many, at the end of the queue, are sorted longest first
+    pack_outermost: bool = False
 
     def most_tiles(self, problem: Problem, own: Side) -> int:
         per_row = _ceil_div(own.tokens, self.tile_tokens) + (problem.sequences + 1 if _is_packed(own) else 0)
@@ -63,7 +64,7 @@ def backward_schedule(problem: Problem, block_q: int, block_kv: int, processors:
     most_splits = min(walk, 8 * processors // (per_head * problem.heads) + 1)
     choices = [(pack, 1) for pack in _divisors(group)] + [(1, splits) for splits in range(2, most_splits + 1)]
     pack, splits = min(choices, key=cost)
-    return Schedule(pack, block_kv, splits, _final_tiles(problem, processors))
+    return Schedule(pack, block_kv, splits, _final_tiles(problem, processors) // 3, not _is_triangular(problem))
 
 
 def _duration(problem: Problem, tiles: int, longest_walk: int, processors: int) -> float:

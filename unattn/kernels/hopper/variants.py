@@ -34,7 +34,7 @@ class ForwardTiling(NamedTuple):
     stages: int  # buffers of keys, and of values
     mask_stages: int = 0
     holds_operands: bool = False  # queries stay in registers
-    short_product: bool = False
+    early_turn: bool = False
     takes_turns: bool = True
     tight: bool = False  # the consumers need the registers that keep the loading warps from spilling
     lookahead: int = 2  # blocks still to load when the next tile is claimed
@@ -57,12 +57,11 @@ class BackwardTiling(NamedTuple):
     mask_stages: int = 0
     stages_dq: bool = False  # dq goes through shared memory and the copy engine, not straight from registers
     holds_operands: bool = False  # keys and values stay in registers
-    early_dv: bool = False  # dv's product starts before dS is worked out
-    dq_first: bool = True  # dq's product starts before dk's
+    anchors: bool = True
     computes_dk: bool = True  # and dq
     computes_dv: bool = True
-    clamps: bool = True
-    tight: bool = False
+    clamps: bool = False
+    tight: bool = True
     lookahead: int = 2
     consumers: int = 2
     block_kv: int = 128
@@ -81,8 +80,8 @@ Tiling = ForwardTiling | BackwardTiling
 
 # By tile dims, fastest first. Later entries leave room for a full mask.
 _FORWARD = {
-    (64, 64): [ForwardTiling(2, 128, 3, 4, holds_operands=True, short_product=True)],
-    (80, 80): [ForwardTiling(2, 128, 3, 2, holds_operands=True, short_product=True)],
+    (64, 64): [ForwardTiling(2, 128, 3, 4, holds_operands=True)],
+    (80, 80): [ForwardTiling(2, 128, 3, 2, holds_operands=True)],
     (96, 96): [ForwardTiling(2, 128, 3, 2, holds_operands=True)],
     (128, 128): [ForwardTiling(2, 128, 3, 2)],
     (192, 128): [ForwardTiling(2, 128, 1, 2)],
@@ -90,7 +89,7 @@ _FORWARD = {
     (256, 256): [ForwardTiling(2, 80, 1, 2)],
 }
 _BACKWARD = {
-    (64, 64): BackwardTiling(128, 64, 2, 2, stages_dq=True),
+    (64, 64): BackwardTiling(128, 64, 2, 2, stages_dq=True, anchors=False),
     (80, 80): BackwardTiling(64, 80, 1, 2, stages_dq=True),
     (96, 96): BackwardTiling(64, 96, 1, 2, stages_dq=True),
     (128, 128): BackwardTiling(64, 64, 1, 2, stages_dq=True),
@@ -151,7 +150,8 @@ def source_and_switches(work: Work, tiling: Tiling) -> tuple[str, dict[str, int 
     values = work._asdict() | tiling._asdict() | {"block_q": tiling.block_q, "is_backward": is_backward}
     values["is_bfloat16"] = values.pop("dtype") == torch.bfloat16
     values["mask_element"] = MASK_ELEMENTS[work.mask_dtype]
-    values["consumer_registers"] = 160 if tiling.consumers == 3 else 240 if values["tight"] else 232
+    del values["mask_dtype"]
+    values["consumer_registers"] = 112 if tiling.consumers == 4 else 160 if tiling.consumers == 3 else 240 if values["tight"] else 232
     values |= {"params_bytes": PARAMS_BYTES, "queues": QUEUES}
     switches = {name.upper(): value if isinstance(value, str) else int(value) for name, value in values.items()}
     return "backward.cu" if is_backward else "forward.cu", switches
