@@ -14,7 +14,7 @@ class Consumer {
   const Params& p;
   Shared& shared;
   const int warp, group;
-  u32 step = 0, pieces_sent = 0;  // over all tiles
+  u32 step = 0;  // over all tiles
   Fragment<DIM> dk;
   Fragment<DIM_V> dv;
   Packed<DIM> keys;  // if HOLDS_OPERANDS
@@ -37,11 +37,11 @@ class Consumer {
 #if HOLDS_OPERANDS
       shared.keys[held].read(keys, 16 * warp), shared.values[held].read(values, 16 * warp);
 #endif
-      Walk walk(p, tile, blocks), previous = walk;
-      for (bool owes_dq = false; walk.steps > 0; previous = walk, walk.advance(p), ++step, owes_dq = true)
-        take_step(tile, walk, previous, owes_dq, held);
+      bool owes_dq = false;
+      for (Walk walk(p, tile, blocks); walk.steps > 0; walk.advance(p), ++step, owes_dq = true)
+        take_step(tile, walk, owes_dq, held);
 #if COMPUTES_DK
-      if (blocks > 0) add_pieces(tile, previous, first_piece(group, step - 1), held);
+      if (blocks > 0) add_pieces(first_piece(group, step - 1), held);
 #endif
       write_tile(n);
     }
@@ -59,7 +59,7 @@ class Consumer {
   }
 
 #if COMPUTES_DK
-  DEVICE void take_step(const Tile& tile, const Walk& walk, const Walk& previous, bool owes_dq, u32 held) {
+  DEVICE void take_step(const Tile& tile, const Walk& walk, bool owes_dq, u32 held) {
     const u32 slot = shared.query_ring.slot(step);
     Fragment<BLOCK_Q> scores, lse, delta, grad_weights;
     Packed<BLOCK_Q> weights, grad_scores;
@@ -68,12 +68,11 @@ class Consumer {
     shared.grad_out_ring.wait(step);
     if (HOLDS_OPERANDS) start_dots(grad_weights, values, shared.grad_outs[slot]);
     else start_dots(grad_weights, shared.values[held], 64 * group, shared.grad_outs[slot]);
-    Barrier& written = shared.grad_score_ring.acquire(step);
 
     wait_products<1>(scores);
     weigh(tile, walk, scores, lse, weights);
     UNROLL for (int k = 0; k < EARLY_READS; ++k) Statistics::read(shared.statistics[slot].delta, k, delta.at + 8 * k);
-    if (ANCHORS) shared.anchor.after(HAS_SOFTCAP ? weights.digest() : scores.digest());
+    if (DIM_V > 64) shared.anchor.after(HAS_SOFTCAP ? weights.digest() : scores.digest());
     wait_products<0>(grad_weights);
     if (!COMPUTES_DV) shared.grad_out_ring.release(step);
     UNROLL for (int k = 0; k < BLOCK_Q / 16; ++k) {
@@ -83,6 +82,7 @@ class Consumer {
     }
     grad_scores.set(grad_weights);
     if (!HAS_SOFTCAP) weights.set(scores);
+    Barrier& written = shared.grad_score_ring.acquire(step);
     shared.grad_scores[step % 2].write(grad_scores, 16 * warp);
 
     const auto start_dv_and_dk = [&] {
@@ -103,9 +103,9 @@ class Consumer {
       start_dq(dq, piece, held);
       start_dv_and_dk();
       wait_products<1 + COMPUTES_DV>(dq);
-      add_dq(tile, previous, dq, piece);
+      add_dq(dq, piece, held);
       finish_dv_and_dk();
-      if (PIECES > 2) add_pieces(tile, previous, piece + 2, held);
+      if (PIECES > 2) add_pieces(piece + 2, held);
     } else {
       start_dv_and_dk();
       finish_dv_and_dk();
@@ -113,12 +113,12 @@ class Consumer {
   }
 
   // This warpgroup's pieces of the previous step's dQ, from `piece` on.
-  DEVICE void add_pieces(const Tile& tile, const Walk& previous, int piece, u32 held) {
+  DEVICE void add_pieces(int piece, u32 held) {
     _Pragma("unroll 1") for (; piece < PIECES; piece += 2) {
       Fragment<DQ_COLUMNS> dq;
       start_dq(dq, piece, held);
       wait_products<0>(dq);
-      add_dq(tile, previous, dq, piece);
+      add_dq(dq, piece, held);
     }
   }
 
@@ -128,23 +128,12 @@ class Consumer {
     start_transposed_product(dq, shared.grad_scores[(step - 1) % 2], piece / PIECES_ACROSS, shared.keys[held], key_panel);
   }
 
-  DEVICE void add_dq(const Tile& tile, const Walk& previous, const Fragment<DQ_COLUMNS>& dq, int piece) {
+  DEVICE void add_dq(Fragment<DQ_COLUMNS>& dq, int piece, u32 held) {
     if (piece + 2 >= PIECES) shared.grad_score_ring.release(step - 1);
-#if STAGES_DQ
-    Barrier& filled = shared.dq_rings[group].acquire(pieces_sent++);
-    UNROLL for (int i = 0; i < dq.SIZE; i += 4)
-      shared.dq_rows[warp].at[i / 4][lane_id()] = {dq[i], dq[i + 1], dq[i + 2], dq[i + 3]};
-    __syncwarp();
-    filled.arrive_as_warp();
-#else
-    if (float* sum = previous.dq_sum(p, tile, piece, warp % 4)) {
-      UNROLL for (int i = 0; i < dq.SIZE; i += 4)
-        atomic_add(sum + 32 * i + 4 * lane_id(), dq[i], dq[i + 1], dq[i + 2], dq[i + 3]);
-    }
-#endif
+    shared.relay.deliver(p, step - 1, piece, warp % 4, dq, staging(held));
   }
 #else
-  DEVICE void take_step(const Tile& tile, const Walk& walk, const Walk&, bool, u32 held) {
+  DEVICE void take_step(const Tile& tile, const Walk& walk, bool, u32 held) {
     const u32 slot = shared.query_ring.slot(step);
     Fragment<BLOCK_Q> scores, lse;
     Packed<BLOCK_Q> weights;
@@ -198,7 +187,7 @@ class Consumer {
           exponent = (score - lse[i]) * LOG2E;
         }
         // Rounding in a huge LSE must not make a weight overflow.
-        weight[j] = fast_exp2(CLAMPS || HAS_BIAS ? at_most_zero(exponent) : exponent);
+        weight[j] = fast_exp2(HAS_BIAS ? at_most_zero(exponent) : exponent);
         // tanh has made a hidden score finite, and the mask may hold anything outside the sequences.
         if ((HAS_SOFTCAP || MASK == FULL_MASK) && scores[i] == -INF) weight[j] = 0;
         if (MASK == FULL_MASK && lse[i] == INF) weight[j] = 0;
@@ -219,29 +208,33 @@ class Consumer {
 
   DEVICE int row_of(int half) const { return 16 * warp + row_in_warp(half); }
 
-  DEVICE void write_tile(u32 n) {
-#if STAGES_DQ
-    shared.key_ring.release(n);
-    shared.dq_rings[group].acquire(pieces_sent);
-    void* staging = shared.dq_rows + warp;
+  // Where there is no room for a relay, a finished tile's own rows serve.
+  DEVICE Staging& staging(u32 held) {
+#if CAN_RELAY
+    return shared.staging[warp];
 #elif COMPUTES_DK
-    void* staging = shared.values[shared.key_ring.slot(n)].row(16 * warp);
+    return *reinterpret_cast<Staging*>(shared.values[held].row(16 * warp));
 #else
-    void* staging = shared.keys[shared.key_ring.slot(n)].row(16 * warp);
+    return *reinterpret_cast<Staging*>(shared.keys[held].row(16 * warp));
 #endif
-    if (COMPUTES_DV) write_gradient(shared.tiles[n], p.dv, p.dim_v, dv, 1.f, staging);
-    if (COMPUTES_DK) write_gradient(shared.tiles[n], p.dk, p.dim, dk, p.scale, staging);
+  }
+
+  DEVICE void write_tile(u32 n) {
+    if (CAN_RELAY) shared.key_ring.release(n);
+    Staging& own = staging(shared.key_ring.slot(n));
+    if (COMPUTES_DV) write_gradient(shared.tiles[n], p.dv, p.dim_v, dv, 1.f, own);
+    if (COMPUTES_DK) write_gradient(shared.tiles[n], p.dk, p.dim, dk, p.scale, own);
     shared.tiles.release(n);
-    if (!STAGES_DQ) shared.key_ring.release(n);
+    if (!CAN_RELAY) shared.key_ring.release(n);
   }
 
   template <int N>
-  DEVICE void write_gradient(const Tile& tile, void* tensor, int dim, const Fragment<N>& x, float factor, void* staging) {
+  DEVICE void write_gradient(const Tile& tile, void* tensor, int dim, const Fragment<N>& x, float factor, Staging& own) {
     const Shape shape = {p.heads_kv, dim};
     if (p.splits > 1 || p.pack * p.heads_kv < p.heads)
       store_float_rows<true>(static_cast<float*>(tensor), shape, tile.rows, 16 * warp, x, {factor, factor});
     else
-      store_rows(static_cast<Element*>(tensor), shape, tile.rows, 16 * warp, x, {factor, factor}, *static_cast<Staging*>(staging));
+      store_rows(static_cast<Element*>(tensor), shape, tile.rows, 16 * warp, x, {factor, factor}, own);
   }
 };
 
@@ -258,9 +251,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) unattn_backward(const _
     shrink_registers<PRODUCER_REGISTERS>();
     if (warp == 0) schedule_and_load_keys(p, shared);
     if (warp == 1) load_queries(p, shared);
-#if STAGES_DQ
-    if (warp >= 2) send_dq(p, shared, warp - 2);
-#endif
+    if (COMPUTES_DK && warp == 2) shared.relay.admit(p, shared.tiles);
+    if (COMPUTES_DK && warp == 3) shared.relay.announce();
   } else {
     grow_registers<CONSUMER_REGISTERS>();
     Consumer(p, shared, warp - 4).run();

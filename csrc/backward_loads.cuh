@@ -1,6 +1,6 @@
-// The backward pass's shared memory, and the warps that fill and empty it.
+// The backward pass's shared memory, and the two warps that fill it.
 #pragma once
-#include "backward_scratch.cuh"
+#include "backward_dq.cuh"
 #include "masking.cuh"
 
 using KeyBlock = Matrix<BLOCK_KV, DIM>;
@@ -8,16 +8,6 @@ using ValueBlock = Matrix<BLOCK_KV, DIM_V>;
 using QueryBlock = Matrix<BLOCK_Q, DIM>;
 using GradOutBlock = Matrix<BLOCK_Q, DIM_V>;
 using GradScoreBlock = Matrix<BLOCK_KV, BLOCK_Q>;
-
-// A step's dQ is cut into pieces of 64 x DQ_COLUMNS, which the two warpgroups take in turn.
-constexpr int PIECES_ACROSS = DIM / DQ_COLUMNS;
-constexpr int PIECES = BLOCK_Q / 64 * PIECES_ACROSS;
-DEVICE int first_piece(int group, u32 step) { return (group + step * PIECES) % 2; }
-
-// A warp's 16 rows of a piece, laid out as in dq_sum_of.
-struct alignas(1024) DqRows {
-  float4 at[DQ_COLUMNS / 8][32];
-};
 
 struct Shared {
   KeyBlock keys[TILE_STAGES];
@@ -27,8 +17,8 @@ struct Shared {
   ValueBlock values[TILE_STAGES];
   GradScoreBlock grad_scores[2];
 #endif
-#if STAGES_DQ
-  DqRows dq_rows[CONSUMER_WARPS];
+#if CAN_RELAY
+  Staging staging[CONSUMER_WARPS];
 #endif
 #if MASK_STAGES
   MaskBlock masks[MASK_STAGES];
@@ -41,49 +31,21 @@ struct Shared {
   Ring<STAGES> query_ring;     // with the statistics
   Ring<STAGES> grad_out_ring;
   Ring<2> grad_score_ring;
-  Ring<1> dq_rings[CONSUMERS];
+  Relay relay;
   TileChannel tiles;
   Anchor anchor;
 
   DEVICE void init() {
     key_ring.init(CONSUMER_WARPS), query_ring.init(CONSUMER_WARPS), grad_out_ring.init(CONSUMER_WARPS);
-    grad_score_ring.init(PIECES == 1 ? 4 : CONSUMER_WARPS, CONSUMER_WARPS);
-    dq_rings[0].init(1, 4), dq_rings[1].init(1, 4);
+    grad_score_ring.init(DQ_WARPS, CONSUMER_WARPS);
+    relay.init();
 #if MASK_STAGES
     mask_ring.init(CONSUMER_WARPS);
 #endif
-    tiles.init(STAGES_DQ ? 3 : 1);
+    tiles.init(COMPUTES_DK ? 2 : 1);
   }
 };
 static_assert(sizeof(Shared) <= SHARED_LIMIT);
-
-// A tile's steps: its blocks of queries from last to first, for each of its heads. Under a causal mask, tiles that
-// start together then read the same queries at the same time.
-struct Walk {
-  int steps, query, head_in_pack = 0, blocks, block = 0;
-
-  DEVICE Walk(const Params& p, const Tile& tile, int blocks)
-      : steps(blocks * p.pack), query(uniform(tile.begin) + (blocks - 1) * BLOCK_Q), blocks(blocks) {}
-  DEVICE void advance(const Params& p) {
-    --steps;
-    if (p.pack_outermost) {
-      query -= BLOCK_Q;
-      if (++block == blocks) block = 0, query += blocks * BLOCK_Q, ++head_in_pack;
-    } else if (++head_in_pack == p.pack) {
-      head_in_pack = 0, query -= BLOCK_Q;
-    }
-  }
-  DEVICE int head(const Tile& tile) const { return tile.head + head_in_pack; }
-  DEVICE int slot(const Params& p, const Tile& tile) const {
-    return first_slot(p, tile.q, tile.sequence) + u32(query) / BLOCK_Q;
-  }
-  // Where warp number `warp` of a warpgroup adds its rows of a piece; null if they are all past the end.
-  DEVICE float* dq_sum(const Params& p, const Tile& tile, int piece, int warp) const {
-    const int row = piece / PIECES_ACROSS * 64 + warp * 16;
-    float* sum = dq_sum_of(p, slot(p, tile), head(tile), row) + piece % PIECES_ACROSS * DQ_COLUMNS * 16;
-    return query + row < tile.q.len ? sum : nullptr;
-  }
-};
 
 DEVICE void schedule_and_load_keys(const Params& p, Shared& shared) {
   Scheduler scheduler(p, shared.tiles);
@@ -134,28 +96,3 @@ DEVICE void load_queries(const Params& p, Shared& shared) {
     shared.tiles.release(n);
   }
 }
-
-#if STAGES_DQ
-// Has the copy engine add one warpgroup's pieces of dQ to their sums.
-DEVICE void send_dq(const Params& p, Shared& shared, int group) {
-  wait_for_previous_kernel();
-  u32 step = 0, sent = 0;
-  for (u32 n = 0;; ++n) {
-    const int blocks = shared.tiles.receive(n);
-    if (blocks < 0) return;
-    const Tile& tile = shared.tiles[n];
-    for (Walk walk(p, tile, blocks); walk.steps > 0; walk.advance(p), ++step) {
-      for (int piece = first_piece(group, step); piece < PIECES; piece += 2, ++sent) {
-        float* sum = lane_id() < 4 ? walk.dq_sum(p, tile, piece, lane_id()) : nullptr;
-        shared.dq_rings[group].wait(sent);
-        fence_async_proxy();
-        if (sum) add_floats(sum, shared.dq_rows + 4 * group + lane_id(), sizeof(DqRows));
-        wait_for_sources();
-        __syncwarp();
-        shared.dq_rings[group].release(sent);
-      }
-    }
-    shared.tiles.release(n);
-  }
-}
-#endif

@@ -29,15 +29,31 @@ DEVICE float* dq_sum_of(const Params& p, int slot, int head, int row) {
   return p.dq_sums + ((i64(slot) * p.heads + head) * BLOCK_Q + row) * DIM;
 }
 
+DEVICE Rows dq_rows(const Params& p, const Sequence& q, int head, int query) {
+  return {(q.first(p.q) + query) * p.heads + head, q.len - query, q.span - query};
+}
+
+// The tiles whose walks include the block of queries that begins at `query`.
+struct KeyTiles {
+  u32 first, count;
+};
+DEVICE KeyTiles key_tiles_of(const Params& p, int q_len, int kv_len, int query) {
+  const int shift = p.bottom_right ? kv_len - q_len : 0;
+  const int low = max(query + shift - p.left, 0), high = min(min(query + BLOCK_Q, q_len) - 1 + shift + p.right, kv_len - 1);
+  if (query >= q_len || low > high) return {0, 0};
+  return {u32(low) / BLOCK_KV, u32(high) / BLOCK_KV - u32(low) / BLOCK_KV + 1};
+}
+
 struct SlotRows {
   int slot, head, row;  // `row` is this warp's first in the slot,
   int token;            // and this is that query's place in its sequence
+  int sequence;
   Sequence q;
 
   DEVICE SlotRows(const Params& p) : slot(blockIdx.x / p.heads), head(blockIdx.x % p.heads), row(threadIdx.x / 32 * 16) {
-    const int index = p.q.offsets ? search(p) : slot / ceil_div(p.q.tokens, BLOCK_Q);
-    q = find_sequence(p, p.q, index);
-    token = (slot - first_slot(p, q, index)) * BLOCK_Q + row;
+    sequence = p.q.offsets ? search(p) : slot / ceil_div(p.q.tokens, BLOCK_Q);
+    q = find_sequence(p, p.q, sequence);
+    token = (slot - first_slot(p, q, sequence)) * BLOCK_Q + row;
   }
 
  private:
@@ -53,12 +69,9 @@ struct SlotRows {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(2 * BLOCK_Q) unattn_prepare_backward(const __grid_constant__ Params p) {
-  allow_next_kernel();
-  const SlotRows own(p);
+// Returns this warp's part of the sink's gradient.
+DEVICE float write_statistics(const Params& p, const SlotRows& own) {
   const Sequence& q = own.q;
-  if (own.token - own.row >= q.len) return;
-
   // Eight lanes take a row, four rows at a time. Lane 8 i + j ends up with row i + 4 j.
   const int chunk = lane_id() % 8, first_token = own.token + lane_id() / 8;
   const Element* grads = p.grad_out_data + q.row * p.grad_out_strides[0] + own.head * p.grad_out_strides[2];
@@ -95,14 +108,29 @@ extern "C" __global__ void __launch_bounds__(2 * BLOCK_Q) unattn_prepare_backwar
     statistics.lse[place] = has_weights ? lse * (HAS_BIAS ? 1.f : LOG2E) : INF;
     statistics.delta[place] = has_weights ? delta : 0.f;
   }
-  if (own.token >= q.len) return;
+  return p.sinks ? sum_lanes<32>(has_weights ? -fast_exp(p.sinks[own.head] - lse) * delta : 0.f) : 0.f;
+}
 
-  if (p.grad_sinks) {
-    const float gradient = sum_lanes<32>(has_weights ? -fast_exp(p.sinks[own.head] - lse) * delta : 0.f);
-    if (lane_id() == 0) atomicAdd(p.grad_sinks + own.head, gradient);
+extern "C" __global__ void __launch_bounds__(2 * BLOCK_Q) unattn_prepare_backward(const __grid_constant__ Params p) {
+  allow_next_kernel();
+  const SlotRows own(p);
+  const Sequence& q = own.q;
+  const int query = own.token - own.row;
+  const float grad_sink = query < q.len ? write_statistics(p, own) : 0.f;
+  if (p.sinks && lane_id() == 0)
+    p.grad_sinks[(i64(own.head) * (gridDim.x / p.heads) + own.slot) * (BLOCK_Q / 16) + own.row / 16] = grad_sink;
+
+  if (p.dq_order == FREELY) {
+    float4* sum = reinterpret_cast<float4*>(dq_sum_of(p, own.slot, own.head, own.row));
+    UNROLL for (int i = 0; i < DIM / 8; ++i)
+      if (own.token < q.len) sum[32 * i + lane_id()] = {0, 0, 0, 0};
+    return;
   }
-  float4* sum = reinterpret_cast<float4*>(dq_sum_of(p, own.slot, own.head, own.row));
-  UNROLL for (int i = 0; i < DIM / 8; ++i) sum[32 * i + lane_id()] = {0, 0, 0, 0};
+  if (threadIdx.x == 0) p.dq_lines[blockIdx.x] = {};
+  if (key_tiles_of(p, q.len, find_sequence(p, p.kv, own.sequence).len, query).count > 0) return;
+  const Rows rows = dq_rows(p, q, own.head, own.token);
+  for (int row = 0; row < min(rows.written, 16); ++row)
+    if (8 * lane_id() < p.dim) reinterpret_cast<uint4*>(Shape{p.heads, p.dim}.find(p.dq, rows, row))[lane_id()] = {};
 }
 
 extern "C" __global__ void __launch_bounds__(2 * BLOCK_Q) unattn_finish_backward(const __grid_constant__ Params p) {
@@ -117,6 +145,6 @@ extern "C" __global__ void __launch_bounds__(2 * BLOCK_Q) unattn_finish_backward
     const float4 x = own.token < q.len && 8 * i < p.dim ? __ldcs(sum + 32 * i + lane_id()) : float4{0, 0, 0, 0};
     dq[4 * i] = x.x, dq[4 * i + 1] = x.y, dq[4 * i + 2] = x.z, dq[4 * i + 3] = x.w;
   }
-  const Rows rows = {(q.first(p.q) + own.token) * p.heads + own.head, q.len - own.token, q.span - own.token};
-  store_rows(static_cast<Element*>(p.dq), {p.heads, p.dim}, rows, 0, dq, {p.scale, p.scale}, staging[threadIdx.x / 32]);
+  store_rows(p.dq, {p.heads, p.dim}, dq_rows(p, q, own.head, own.token), 0, dq, {p.scale, p.scale},
+             staging[threadIdx.x / 32]);
 }

@@ -18,7 +18,6 @@ class Consumer {
   Fragment<BLOCK_KV> scores;
   Packed<BLOCK_KV> weights;
   Fragment<DIM_V> out;
-  Packed<DIM> queries;  // if HOLDS_OPERANDS
   Softmax softmax, ended;  // of the tile being walked, and of the one being written
   int query_slot;
   int key, clear_begin, clear_end;  // the block being scored, and its tile's range that needs no masking
@@ -92,9 +91,8 @@ class Consumer {
   DEVICE void run_products(u32 n, bool accumulate) {
     shared.value_ring.wait(step - 1);
     start_scores(n);
-    if (EARLY_TURN) pass_turn();
     start_output(accumulate);
-    if (!EARLY_TURN) pass_turn();
+    pass_turn();
     finish_scores<1>(n);
     wait_products<0>(out, weights);
     shared.value_ring.release(step - 2);
@@ -113,12 +111,8 @@ class Consumer {
     }
   }
 
-  DEVICE void wait_for_turn() {
-    if (TAKES_TURNS) named_barrier_wait(1 + group, 256);
-  }
-  DEVICE void pass_turn() {
-    if (TAKES_TURNS) named_barrier_arrive(group == CONSUMERS - 1 ? 1 : 2 + group, 256);
-  }
+  DEVICE void wait_for_turn() { named_barrier_wait(1 + group, 256); }
+  DEVICE void pass_turn() { named_barrier_arrive(group == CONSUMERS - 1 ? 1 : 2 + group, 256); }
 
   DEVICE void enter_tile(u32 n, int block) {
     const Tile& tile = shared.tiles[n];
@@ -126,7 +120,6 @@ class Consumer {
     clear_begin = uniform(tile.shares[group].clear_begin), clear_end = uniform(tile.shares[group].clear_end);
     query_slot = uniform(shared.query_ring.slot(n));
     shared.query_ring.wait(n);
-    if (HOLDS_OPERANDS) shared.queries[query_slot].read(queries, 16 * warp);
   }
 
   DEVICE void start_scores(u32 n) {
@@ -138,8 +131,7 @@ class Consumer {
     const KeyBlock& keys = shared.keys[shared.key_ring.slot(step)];
     shared.key_ring.wait(step);
     wait_for_turn();
-    if (HOLDS_OPERANDS) start_dots(scores, queries, keys);
-    else start_dots(scores, shared.queries[query_slot], 64 * group, keys);
+    start_dots(scores, shared.queries[query_slot], 64 * group, keys);
   }
 
   DEVICE void start_output(bool accumulate) {

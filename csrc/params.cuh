@@ -4,6 +4,7 @@
 #include "ptx/tma.cuh"
 
 enum MaskKind { NO_MASK, KEY_MASK, FULL_MASK };
+enum DqOrder { FREELY, RELAY, STRICT_RELAY };  // see backward_dq.cuh
 using MaskElement = MASK_ELEMENT;
 
 // With a bias, scores are scaled before the softmax. Without, the scale is folded into the exponent.
@@ -11,6 +12,7 @@ constexpr bool HAS_BIAS = HAS_ALIBI || MASK != NO_MASK;
 constexpr int CONSUMER_WARPS = 4 * CONSUMERS;
 constexpr int THREADS = 128 * (1 + CONSUMERS);
 constexpr int PRODUCER_REGISTERS = 65536 / THREADS / 8 * 8 * (1 + CONSUMERS) - CONSUMERS * CONSUMER_REGISTERS;
+constexpr int LOOKAHEAD = 2;  // blocks still to load when the next tile is claimed
 constexpr int SHARED_LIMIT = 227 * 1024;
 
 struct Side {
@@ -24,6 +26,11 @@ struct Side {
 struct TokenMap {
   TensorMap map;
   int row_step, token_step;  // along its sliding axis
+};
+
+// Of the tiles in a relay, how many have taken a place and how many have delivered.
+struct alignas(8) Line {
+  u32 placed, done;
 };
 
 struct Params {
@@ -49,8 +56,10 @@ struct Params {
   const float* grad_lse;
   float* statistics;   // a Statistics for each slot and head
   float* dq_sums;      // BLOCK_Q x DIM for each slot and head
-  void *dq, *dk, *dv;  // dk and dv are float sums if several tiles share keys
-  float* grad_sinks;
+  Line* dq_lines;      // one for each slot and head
+  Element* dq;
+  void *dk, *dv;       // float sums if several tiles share keys
+  float* grad_sinks;   // [heads, parts], to be summed
 
   int sequences, batch, heads, heads_kv, dim, dim_v;
   int left, right;  // of the band; an unbounded side is longer than any sequence
@@ -60,8 +69,10 @@ struct Params {
   int tile_tokens;      // queries of a forward tile, keys of a backward one
   int splits;           // tiles that share the other side's tokens
   int final_tiles;      // about this many, at the end of the queue, are sorted longest first
+  int interleaved;      // heads whose tiles alternate in the rest of the queue
   int heads_outermost;  // in the queue, so that sequences share a bias while it is in L2
   int pack_outermost;   // in the walk of a backward tile
+  DqOrder dq_order;
   int pages;
   int table_width;      // pages for each sequence
   int box_tokens;       // keys in one copy from a page

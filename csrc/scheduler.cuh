@@ -27,7 +27,8 @@ struct Tile {
   int blocks;      // to walk over; negative after the last tile
   int begin;       // the first of their tokens
   int end;         // nothing from this token on is visible
-  int first;       // its own first token
+  int first, last;    // of its own tokens
+  int nominal_first;  // if the tiles before it were all full
   int sequence, head, head_kv, split;
   int shift;  // query i is level with key i + shift
   Sequence q, kv;
@@ -37,10 +38,10 @@ struct Tile {
 struct TileChannel {
   static constexpr int DEPTH = 4;
   Ring<DEPTH> ring;
-  Barrier wanted;  // the loader is near the end of its tile; claiming the next any sooner would unbalance the blocks
+  Barrier wanted;  // the walk nears its end; claiming the next tile any sooner would unbalance the blocks
   Tile tiles[DEPTH];
 
-  DEVICE void init(int other_warps) { ring.init(CONSUMER_WARPS + other_warps), wanted.init(1); }
+  DEVICE void init(int walking_warps) { ring.init(CONSUMER_WARPS + walking_warps), wanted.init(walking_warps); }
   DEVICE const Tile& operator[](u32 n) const { return tiles[ring.slot(n)]; }
   // Returns its number of blocks.
   DEVICE int receive(u32 n) {
@@ -67,14 +68,18 @@ class Scheduler {
   // Publishes this block's tile number n. False if the queue has run out.
   DEVICE bool publish(u32 n) {
     int index = blockIdx.x;
-    if (n > 0) {
-      channel.wanted.wait(n - 1);
-      if (lane_id() == 0) index = p.queue ? gridDim.x + atomicAdd(p.queue, 1) : 0x7fffffff;
+    if (n > 0) channel.wanted.wait(n - 1);
+    // Backward tiles wait for one another, so none may belong to a block that has not started.
+    if (n > 0 || IS_BACKWARD) {
+      if (lane_id() == 0) index = p.queue ? (IS_BACKWARD ? 0 : gridDim.x) + atomicAdd(p.queue, 1) : 0x7fffffff;
       index = uniform(index);
     }
+    Place place;
+    const bool found = own_side().offsets ? find_packed(index, place) : find_in_rows(index, place);
     Barrier& published = channel.ring.acquire(n);
     Tile& tile = channel.tiles[channel.ring.slot(n)];
-    const bool found = own_side().offsets ? find_packed(index, tile) : find_in_rows(index, tile);
+    // These pass their results on through the tile, because this warp has few registers.
+    if (found) locate(tile, place), __syncwarp(), cut(tile), __syncwarp(), plan_walk(tile);
     __syncwarp();
     if (lane_id() == 0) {
       if (!found) tile.blocks = -1;
@@ -86,22 +91,26 @@ class Scheduler {
   }
 
  private:
+  struct Place {
+    int sequence;
+    u32 pack, rank, ranks;  // which pack of heads, and which of its tiles, longest first
+  };
+
   DEVICE const Side& own_side() const { return IS_BACKWARD ? p.kv : p.q; }
   DEVICE const Side& walked_side() const { return IS_BACKWARD ? p.q : p.kv; }
   DEVICE u32 packs() const { return u32(p.heads) / p.pack; }
   DEVICE u32 tiles_per_pack(int span) const { return u32(span + p.tile_tokens - 1) / p.tile_tokens * p.splits; }
 
-  DEVICE bool find_in_rows(int index, Tile& tile) const {
+  DEVICE bool find_in_rows(int index, Place& place) const {
     const u32 each = tiles_per_pack(own_side().tokens), units = packs() * p.sequences;
     if (index >= units * each) return false;
-    u32 rank;
-    const u32 unit = order(index, units, each, rank);
-    if (p.heads_outermost) describe(tile, unit % p.sequences, unit / p.sequences, rank, each);
-    else describe(tile, unit / packs(), unit % packs(), rank, each);
+    const u32 unit = order(index, units, place.ranks = each, place.rank);
+    if (p.heads_outermost) place.sequence = unit % p.sequences, place.pack = unit / p.sequences;
+    else place.sequence = unit / packs(), place.pack = unit % packs();
     return true;
   }
 
-  DEVICE bool find_packed(int index, Tile& tile) {
+  DEVICE bool find_packed(int index, Place& place) {
     while (index >= batch_end) {
       batch_first += 32;
       if (batch_first > p.sequences) return false;
@@ -113,10 +122,9 @@ class Scheduler {
       if (index < batch_end) sort_batch(find_sequence(p, walked_side(), sequence).len);
     }
     const int owner = __ffs(__ballot_sync(ALL_LANES, u32(index - lane_begin) < u32(lane_tiles))) - 1;
-    const u32 each = __shfl_sync(ALL_LANES, lane_tiles, owner) / packs();
-    u32 rank;
-    const u32 unit = order(index - __shfl_sync(ALL_LANES, lane_begin, owner), packs(), each, rank);
-    describe(tile, batch_first + owner, unit, rank, each);
+    place.sequence = batch_first + owner;
+    place.ranks = __shfl_sync(ALL_LANES, lane_tiles, owner) / packs();
+    place.pack = order(index - __shfl_sync(ALL_LANES, lane_begin, owner), packs(), place.ranks, place.rank);
     return true;
   }
 
@@ -130,45 +138,45 @@ class Scheduler {
 
   // Of `units` with `each` tiles: the unit that has place `index` in the queue, and the rank of the tile in it.
   DEVICE u32 order(u32 index, u32 units, u32 each, u32& rank) const {
-    const u32 together = min(units, p.final_tiles / each + 1), alone = units - together;
-    if (index < alone * each) {
-      rank = index % each;
-      return index / each;
-    }
-    index -= alone * each;
+    const u32 final_units = min(units, max(p.final_tiles / each + 1, p.interleaved));
+    const u32 sections = (units - final_units) / p.interleaved, section = min(index / (each * p.interleaved), sections);
+    const u32 before = section * p.interleaved, together = section == sections ? units - before : p.interleaved;
+    index -= before * each;
     rank = index / together;
-    return alone + index % together;
+    return before + index % together;
   }
 
-  // Every lane works out the same tile, but for the share of the warpgroup with its number.
-  DEVICE void describe(Tile& tile, int sequence, u32 pack_index, u32 rank, u32 each) const {
+  DEVICE void locate(Tile& tile, const Place& place) const {
     // Under a causal mask, the last queries and the first keys have the longest walks.
-    if (!IS_BACKWARD) rank = each - 1 - rank;
-    const int place = rank / p.splits, split = tile.split = rank % p.splits;
-    const int head = tile.head = pack_index * p.pack, head_kv = tile.head_kv = head / (u32(p.heads) / p.heads_kv);
-    tile.sequence = clamp(sequence, 0, p.sequences - 1);
-    const Sequence q = tile.q = find_sequence(p, p.q, sequence);
-    const Sequence kv = tile.kv = find_sequence(p, p.kv, sequence);
-    const Sequence own = IS_BACKWARD ? kv : q;
-    const int shift = tile.shift = p.bottom_right ? kv.len - q.len : 0;
-
-    // Warpgroups that a sequence leaves idle are put in its first tile, where a causal walk is shortest.
-    const int spare = u32(own.span + p.tile_tokens - 1) / p.tile_tokens * p.tile_tokens - own.span;
-    const int idle = IS_BACKWARD || p.pack > 1 ? 0 : spare / 64 * 64;
-    const int first = tile.first = max(place * p.tile_tokens - idle, 0), limit = (place + 1) * p.tile_tokens - idle;
-    const int live = max(min(limit, own.len) - first, 0), written = min(limit, own.span) - first;
-    if (IS_BACKWARD) {
-      tile.rows = {(kv.first(p.kv) + first) * p.heads_kv + head_kv, live, written};
-    } else {
-      const i64 row = i64(split) * p.batch + q.row;  // each split has a batch of its own in the partial results
-      tile.rows = {(row * p.q.tokens + q.start + first) * p.heads + head, live * p.pack, written * p.pack};
-      tile.lse_origin = (row * p.heads + head) * p.q.tokens + q.start + first;
-    }
-    plan_walk(tile, first, first + live - 1, shift, IS_BACKWARD ? q.len : kv.len, split);
+    const u32 position = IS_BACKWARD ? place.rank : place.ranks - 1 - place.rank;
+    tile.nominal_first = position / p.splits * p.tile_tokens, tile.split = position % p.splits;
+    tile.head = place.pack * p.pack, tile.head_kv = place.pack * p.pack / (u32(p.heads) / p.heads_kv);
+    tile.sequence = clamp(place.sequence, 0, p.sequences - 1);
+    tile.q = find_sequence(p, p.q, place.sequence), tile.kv = find_sequence(p, p.kv, place.sequence);
   }
 
-  // For a tile whose own tokens are `first` to `last`.
-  DEVICE void plan_walk(Tile& tile, int first, int last, int shift, int walked_len, int split) const {
+  DEVICE void cut(Tile& tile) const {
+    const Sequence own = IS_BACKWARD ? tile.kv : tile.q;
+    // Warpgroups that a sequence leaves idle are put in its first tile, where a causal walk is shortest.
+    const int spare = (BLOCK_Q - u32(own.span) % BLOCK_Q) % BLOCK_Q;
+    const int nominal = tile.nominal_first - (IS_BACKWARD || p.pack > 1 ? 0 : spare / 64 * 64);
+    const int first = tile.first = max(nominal, 0), limit = nominal + p.tile_tokens;
+    const int live = max(min(limit, own.len) - first, 0), written = min(limit, own.span) - first;
+    tile.last = first + live - 1;
+    tile.shift = p.bottom_right ? tile.kv.len - tile.q.len : 0;
+    if (IS_BACKWARD) {
+      tile.rows = {(own.first(p.kv) + first) * p.heads_kv + tile.head_kv, live, written};
+    } else {
+      const i64 row = i64(tile.split) * p.batch + own.row;  // each split has a batch of its own in the partial results
+      tile.rows = {(row * p.q.tokens + own.start + first) * p.heads + tile.head, live * p.pack, written * p.pack};
+      tile.lse_origin = (row * p.heads + tile.head) * p.q.tokens + own.start + first;
+    }
+  }
+
+  // Each of the first lanes also works out the share of the warpgroup with its number.
+  DEVICE void plan_walk(Tile& tile) const {
+    const int first = tile.first, last = tile.last, shift = tile.shift, split = tile.split;
+    const int walked_len = IS_BACKWARD ? tile.q.len : tile.kv.len;
     // Own token t sees the walked tokens from t + behind to t + ahead.
     const int behind = IS_BACKWARD ? -shift - p.right : shift - p.left;
     const int ahead = IS_BACKWARD ? p.left - shift : shift + p.right;

@@ -27,10 +27,10 @@ using Staging = Matrix<16, 64>;
 
 template <int N>
 DEVICE void store_rows(Element* tensor, Shape shape, Rows rows, int first_row, const Fragment<N>& x,
-                       const float (&factor)[2], Staging& staging) {
-  const int chunk = lane_id() % 8, lane_row = lane_id() / 8;
+                       const float (&factor)[2], Staging& staging, int from_column = 0) {
+  const int chunk = lane_id() % 8, lane_row = lane_id() / 8, own_column = from_column + chunk * 8;
   Element* targets[4];
-  UNROLL for (int i = 0; i < 4; ++i) targets[i] = shape.find(tensor + chunk * 8, rows, first_row + lane_row + 4 * i);
+  UNROLL for (int i = 0; i < 4; ++i) targets[i] = shape.find(tensor + own_column, rows, first_row + lane_row + 4 * i);
   const int live = rows.live - first_row - lane_row, written = rows.written - first_row - lane_row;
 
   UNROLL for (int column = 0; column < N; column += 64) {
@@ -47,7 +47,8 @@ DEVICE void store_rows(Element* tensor, Shape shape, Rows rows, int first_row, c
       if (4 * i < live) values[i] = *reinterpret_cast<const uint4*>(staging.bytes + swizzled(lane_row + 4 * i, chunk * 16));
     }
     UNROLL for (int i = 0; i < 4; ++i)
-      if (4 * i < written && column + chunk * 8 < shape.dim) *reinterpret_cast<uint4*>(targets[i] + column) = values[i];
+      if (4 * i < written && column + own_column < shape.dim)
+        *reinterpret_cast<uint4*>(targets[i] + column) = values[i];
     __syncwarp();
   }
 }
@@ -63,7 +64,7 @@ DEVICE void store_float_rows(float* tensor, Shape shape, Rows rows, int first_ro
     UNROLL for (int column = 0; column < N; column += 8) {
       if (column >= shape.dim) continue;
       const float a = x[column / 2 + 2 * half] * factor[half], b = x[column / 2 + 2 * half + 1] * factor[half];
-      if (Add) atomic_add(target + column, a, b);
+      if (Add) atomic_add(reinterpret_cast<float2*>(target + column), {a, b});
       else *reinterpret_cast<float2*>(target + column) = {a, b};
     }
   }

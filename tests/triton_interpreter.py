@@ -17,6 +17,7 @@ def pytest_configure(config):
     config.addinivalue_line("filterwarnings", "ignore::RuntimeWarning:triton")
     config.addinivalue_line("filterwarnings", "ignore::RuntimeWarning:numpy")
     _skip_repeated_work()
+    _accept_integer_masks()
 
 
 def pytest_collection_modifyitems(config, items):
@@ -24,6 +25,18 @@ def pytest_collection_modifyitems(config, items):
         return zlib.crc32(name.encode()) % config.getoption("one_in") == 0 or any(word in name for word in ALWAYS_KEPT)
 
     items[:] = [item for item in items if item.originalname != "test_case" or is_sampled(item.name)]
+
+
+def _accept_integer_masks():
+    """Triton 3.9's interpreter makes some masks as integers, and then refuses to load with them."""
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    load = InterpreterBuilder.create_masked_load
+
+    def load_with_bools(builder, pointers, mask, *args, **kwargs):
+        return load(builder, pointers, TensorHandle(mask.data.astype(bool), mask.dtype), *args, **kwargs)
+
+    InterpreterBuilder.create_masked_load = load_with_bools
 
 
 def _skip_repeated_work():

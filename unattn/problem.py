@@ -52,6 +52,10 @@ class Side(NamedTuple):
     tokens: int  # its second axis: the page size, if paged
     longest: int  # an upper bound on the lengths
 
+    @property
+    def is_packed(self) -> bool:
+        return self.form in ("packed", "gapped")
+
 
 class Mask(NamedTuple):
     dtype: torch.dtype

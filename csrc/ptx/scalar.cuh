@@ -98,11 +98,27 @@ DEVICE void atomic_max(float* target, float x) {
   if (__float_as_int(x) >= 0) atomicMax(reinterpret_cast<int*>(target), __float_as_int(x));
   else atomicMin(reinterpret_cast<u32*>(target), __float_as_uint(x));
 }
-DEVICE void atomic_add(float* target, float a, float b) {
-  asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(target), "f"(a), "f"(b) : "memory");
+DEVICE void atomic_add(float2* target, float2 x) {
+  asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(target), "f"(x.x), "f"(x.y) : "memory");
 }
-DEVICE void atomic_add(float* target, float a, float b, float c, float d) {
-  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(target), "f"(a), "f"(b), "f"(c), "f"(d) : "memory");
+DEVICE void atomic_add(float4* target, float4 x) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(target), "f"(x.x), "f"(x.y), "f"(x.z), "f"(x.w)
+               : "memory");
+}
+
+// A counter through which one block's writes become visible to another.
+DEVICE void increment_releasing(u32* counter) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+}
+DEVICE u64 increment_acquiring(u64* counter) {
+  u64 before;
+  asm volatile("atom.acquire.gpu.global.add.u64 %0, [%1], 1;" : "=l"(before) : "l"(counter) : "memory");
+  return before;
+}
+DEVICE u32 load_acquiring(const u32* counter) {
+  u32 count;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
+  return count;
 }
 
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }

@@ -32,14 +32,3 @@ DEVICE void load_bytes(void* target, const void* source, int bytes, Barrier& arr
                "l"(source), "r"(bytes), "r"(shared_address(&arrived))
                : "memory");
 }
-
-DEVICE void add_floats(float* target, const void* source, int bytes) {
-  asm volatile(
-      "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2; cp.async.bulk.commit_group;" ::"l"(
-          target),
-      "r"(shared_address(source)), "r"(bytes)
-      : "memory");
-}
-
-// Until this thread's add_floats have read their sources.
-DEVICE void wait_for_sources() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }

@@ -23,7 +23,7 @@ class Hopper(Backend):
     device_types = ("cuda",)
     features = (
         *("causal", "window", "top_left", "bottom_right", "padded", "packed", "gapped", "paged", "gqa", "dim_v"),
-        *("softcap", "alibi", "mask", "sinks", "max_logit", "lse_grad"),
+        *("softcap", "alibi", "mask", "sinks", "max_logit", "lse_grad", "deterministic"),
     )
     head_dim_multiple = 8
     max_head_dim = 256
@@ -56,8 +56,14 @@ class Hopper(Backend):
             reasons.append(f"does not support an attn_mask of {mask.dtype}")
         if mask is not None and mask.shape[2] > 1 and mask.shape[3] == 1 and kv.longest > 1:
             reasons.append("does not support an attn_mask that varies with the query but not with the key")
-        if not reasons and not (backward_tilings if backward else forward_tiling)(work_of(problem, backward)):
-            reasons.append(f"has no room in shared memory for a full attn_mask beside head dims of {problem.dim}")
+        if backward and not reasons:
+            tilings = backward_tilings(work_of(problem, backward), problem.q.is_packed)
+            if not tilings:
+                reasons.append(f"has no backward pass for a full attn_mask at head dims {problem.dim}/{problem.dim_v}")
+            elif problem.deterministic and not tilings[0].can_relay:
+                reasons.append(
+                    f"has no deterministic gradients for this call at head dims {problem.dim}/{problem.dim_v}"
+                )
         return reasons
 
     def prepare(self, problem: Problem, backward: bool) -> None:
@@ -76,15 +82,13 @@ class Hopper(Backend):
 def _forward(problem: Problem) -> Callable[..., Sequence[Any]]:
     from unattn.kernels.hopper.forward import Forward
 
-    tiling = forward_tiling(work_of(problem, backward=False))
-    assert tiling
-    return Forward(problem, tiling)
+    return Forward(problem, forward_tiling(work_of(problem, backward=False)))
 
 
 @functools.lru_cache(maxsize=2048)
 def _backward(problem: Problem) -> Callable[..., Sequence[Any]]:
     from unattn.kernels.hopper.backward import Backward
 
-    tilings = backward_tilings(work_of(problem, backward=True))
+    tilings = backward_tilings(work_of(problem, backward=True), problem.q.is_packed)
     assert tilings
     return Backward(problem, tilings)

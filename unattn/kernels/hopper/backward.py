@@ -6,7 +6,7 @@ from torch import Tensor
 from unattn.kernels.hopper.operands import TokenMaps
 from unattn.kernels.hopper.params import GRADIENTS, RESULTS, address, pack_scalars
 from unattn.kernels.hopper.program import SequenceParams, load_program
-from unattn.kernels.hopper.schedule import Schedule, backward_schedule
+from unattn.kernels.hopper.schedule import FREELY, Schedule, backward_schedule
 from unattn.kernels.hopper.variants import BackwardTiling, work_of
 from unattn.problem import Gradients, Inputs, Outputs, Problem
 
@@ -21,6 +21,9 @@ class Backward:
         self._programs = [load_program(work, tiling, device) for tiling in tilings]
         processors = self._programs[0].processors
         schedule = schedule or backward_schedule(problem, block_q, block_kv, processors)
+        if not tilings[0].can_relay:
+            schedule = schedule._replace(dq_order=FREELY)
+        self._relays = schedule.dq_order != FREELY
         self._blocks = min(schedule.most_tiles(problem, kv), processors)
         self._shares_keys = schedule.splits > 1 or schedule.pack * problem.heads_kv < problem.heads
         self._query_map = TokenMaps(device, (q.batch, q.tokens, problem.heads, problem.dim), block_q)
@@ -29,11 +32,11 @@ class Backward:
         self._value_map = TokenMaps(device, (kv.batch, kv.tokens, problem.heads_kv, problem.dim_v), block_kv)
         self._sequence_params = SequenceParams(problem, block_q)
         self._scalars = pack_scalars(problem, schedule)
-        is_packed = q.form in ("packed", "gapped")
-        slots = q.tokens // block_q + problem.sequences + 2 if is_packed else q.batch * -(-q.tokens // block_q)
+        slots = q.tokens // block_q + problem.sequences + 2 if q.is_packed else q.batch * -(-q.tokens // block_q)
         self._head_slots = slots * problem.heads
         self._sum_floats = self._head_slots * block_q * work.dim
         self._statistics_floats = self._head_slots * block_q * 2
+        self._sink_parts = (problem.heads, slots * block_q // 16)
 
     def __call__(self, inputs: Inputs, outputs: Outputs, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
         first = self._programs[0]
@@ -48,8 +51,10 @@ class Backward:
         sinks = None if inputs.sinks is None else inputs.sinks.contiguous()
         out = outputs.out if outputs.out.data_ptr() % 16 == 0 else outputs.out.clone()
 
-        scratch = query.new_empty(self._sum_floats + self._statistics_floats, dtype=torch.float32)
-        grad_sinks = None if sinks is None else torch.zeros_like(sinks)
+        scratch = query.new_empty(
+            self._sum_floats + self._statistics_floats + 2 * self._head_slots, dtype=torch.float32
+        )
+        grad_sinks = None if sinks is None else sinks.new_empty(self._sink_parts)
         if self._shares_keys:
             dk, dv = key.new_zeros(key.shape, dtype=torch.float32), value.new_zeros(value.shape, dtype=torch.float32)
         else:
@@ -58,17 +63,22 @@ class Backward:
         results = RESULTS.pack(out.data_ptr(), outputs.lse.data_ptr(), queue, address(sinks), 0, 0, 0)
         opening = b"".join((query_map, key_map, value_map, grad_out_map, sequences, results))
         sources = (grad_out.data_ptr(), *grad_out.stride()[:3], address(grad_lse))
-        scratches = (scratch.data_ptr() + 4 * self._sum_floats, scratch.data_ptr())
+        statistics = scratch.data_ptr() + 4 * self._sum_floats
+        scratches = (statistics, scratch.data_ptr(), statistics + 4 * self._statistics_floats)
 
         def params(*gradients: Tensor | None) -> bytes:
             return opening + GRADIENTS.pack(*sources, *scratches, *map(address, gradients)) + self._scalars
 
-        main_params = params(None, dk, dv, grad_sinks)
+        dq = query.new_empty(query.shape) if self._relays else None
+        main_params = params(dq, dk, dv, grad_sinks)
         first.before.launch(self._head_slots, main_params, stream)
         for program in self._programs:
             program.main.launch(self._blocks, main_params, stream, early=program is first)
-        # Rounding these before dq exists lowers the peak of memory.
-        dk, dv = dk.to(key.dtype), dv.to(value.dtype)
-        dq = query.new_empty(query.shape)
-        first.after.launch(self._head_slots, params(dq, None, None, None), stream, early=True)
-        return Gradients(dq, dk, dv, None, grad_sinks)
+        if dq is None:
+            dk, dv = dk.to(key.dtype), dv.to(value.dtype)  # before dq exists, to lower the peak of memory
+            dq = query.new_empty(query.shape)
+            first.after.launch(self._head_slots, params(dq, None, None, None), stream, early=True)
+        del scratch
+        return Gradients(
+            dq, dk.to(key.dtype), dv.to(value.dtype), None, None if grad_sinks is None else grad_sinks.sum(1)
+        )

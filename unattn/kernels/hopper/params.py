@@ -14,8 +14,8 @@ NO_MAP = bytes(128)
 TOKEN_MAP = struct.Struct("128s 2i 56x")
 SEQUENCES = struct.Struct("2Q2i 2Q2i 3Q 3q")  # from q to mask_strides
 RESULTS = struct.Struct("7Q")  # from out to partial_lse
-GRADIENTS = struct.Struct("Q 3q 7Q")  # from grad_out_data to grad_sinks
-_SCALARS = struct.Struct("19i 4f")
+GRADIENTS = struct.Struct("Q 3q 8Q")  # from grad_out_data to grad_sinks
+_SCALARS = struct.Struct("21i 4f")
 _USED_BYTES = 4 * TOKEN_MAP.size + len(NO_MAP) + SEQUENCES.size + RESULTS.size + GRADIENTS.size + _SCALARS.size
 PARAMS_BYTES = -(-_USED_BYTES // 64) * 64
 
@@ -55,7 +55,8 @@ def pack_scalars(problem: Problem, schedule: Schedule, table_width: int = 0, box
         problem.sequences, problem.q.batch, problem.heads, problem.heads_kv, problem.dim, problem.dim_v,
         left, right, problem.bottom_right,
         schedule.pack, -(-(2**16) // schedule.pack), schedule.tile_tokens, schedule.splits, schedule.final_tiles,
-        bias_is_shared, schedule.pack_outermost, problem.kv.batch, table_width, box_tokens,
+        schedule.interleaved, bias_is_shared, schedule.pack_outermost, schedule.dq_order,
+        problem.kv.batch, table_width, box_tokens,
         problem.scale, unit, problem.scale / unit, exponent_scale,
     )  # fmt: skip
     return scalars + bytes(PARAMS_BYTES - _USED_BYTES)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from unattn.problem import UNBOUNDED, Problem, Side
 
 MOST_SPLITS = 128  # that the combine kernel takes
+FREELY, RELAY, STRICT_RELAY = range(3)  # see csrc/backward_dq.cuh
 _LARGEST_PACK = 64
 # Times are counted in steps, each one block of a tile's walk, or about a microsecond.
 _TILE_OVERHEAD = 2
@@ -18,10 +19,12 @@ class Schedule(NamedTuple):
     tile_tokens: int
     splits: int  # tiles that share one walk
     final_tiles: int  # how many, at the end of the queue, are sorted longest first
-    pack_outermost: bool = False
+    interleaved: int = 1  # heads whose tiles alternate in the rest of the queue
+    pack_outermost: bool = False  # a backward tile finishes one head before it starts the next
+    dq_order: int = FREELY
 
     def most_tiles(self, problem: Problem, own: Side) -> int:
-        per_row = _ceil_div(own.tokens, self.tile_tokens) + (problem.sequences + 1 if _is_packed(own) else 0)
+        per_row = _ceil_div(own.tokens, self.tile_tokens) + (problem.sequences + 1 if own.is_packed else 0)
         return own.batch * per_row * (problem.heads // self.pack) * self.splits
 
 
@@ -43,7 +46,7 @@ def forward_schedule(problem: Problem, block_q: int, block_kv: int, processors: 
         return _duration(problem, count * splits, _ceil_div(walk, splits), processors) + merging
 
     splits = min(range(1, min(walk, MOST_SPLITS, 8 * processors // count + 1) + 1), key=cost)
-    return Schedule(pack, tile_tokens, splits, _final_tiles(problem, processors))
+    return Schedule(pack, tile_tokens, splits, 3 * processors if _is_triangular(problem) else 0)
 
 
 def backward_schedule(problem: Problem, block_q: int, block_kv: int, processors: int) -> Schedule:
@@ -63,8 +66,17 @@ def backward_schedule(problem: Problem, block_q: int, block_kv: int, processors:
 
     most_splits = min(walk, 8 * processors // (per_head * problem.heads) + 1)
     choices = [(pack, 1) for pack in _divisors(group)] + [(1, splits) for splits in range(2, most_splits + 1)]
-    pack, splits = min(choices, key=cost)
-    return Schedule(pack, block_kv, splits, _final_tiles(problem, processors) // 3, not _is_triangular(problem))
+    pack, splits = (group, 1) if problem.deterministic else min(choices, key=cost)
+
+    # Tiles that share queries should start a step or two apart, or they wait for each other's dq. Putting other
+    # heads between them does that, but every head in flight takes room in L2.
+    is_triangular = _is_triangular(problem)
+    starts_per_step = processors * (1 + is_triangular) / (pack * walk)
+    interleaved = max(1, int(starts_per_step * (1 + problem.deterministic))) if splits == 1 else 1
+    final_tiles = processors // (1 + problem.kv.is_packed) if is_triangular else 0
+    if problem.deterministic:  # short tiles must not run ahead of long ones, only to wait for them
+        return Schedule(pack, block_kv, splits, final_tiles, interleaved, not is_triangular, STRICT_RELAY)
+    return Schedule(pack, block_kv, splits, final_tiles, interleaved, True, RELAY)
 
 
 def _duration(problem: Problem, tiles: int, longest_walk: int, processors: int) -> float:
@@ -76,10 +88,6 @@ def _duration(problem: Problem, tiles: int, longest_walk: int, processors: int) 
     return max(1, tiles / processors + 0.5 * (tiles > processors)) * (longest_walk + _TILE_OVERHEAD)
 
 
-def _final_tiles(problem: Problem, processors: int) -> int:
-    return 3 * processors if _is_triangular(problem) else 0
-
-
 def _is_triangular(problem: Problem) -> bool:
     """Whether the walks of one sequence's tiles differ widely in length."""
     is_one_sided = (problem.left == UNBOUNDED) != (problem.right == UNBOUNDED)
@@ -88,7 +96,7 @@ def _is_triangular(problem: Problem) -> bool:
 
 def _likely_tiles(problem: Problem, side: Side, tile_tokens: int) -> int:
     """For one head."""
-    if not _is_packed(side):
+    if not side.is_packed:
         return side.batch * _ceil_div(side.tokens, tile_tokens)
     return max(problem.sequences, side.tokens // tile_tokens + _ceil_div(problem.sequences, 2))
 
@@ -96,15 +104,11 @@ def _likely_tiles(problem: Problem, side: Side, tile_tokens: int) -> int:
 def _likely_walk(problem: Problem, side: Side, tile_tokens: int, block: int) -> int:
     """The longest, in blocks."""
     tokens = side.longest
-    if _is_packed(side):  # `longest` may be a loose bound
+    if side.is_packed:  # `longest` may be a loose bound
         tokens = min(tokens, 4 * _ceil_div(side.tokens, problem.sequences))
     if UNBOUNDED not in (problem.left, problem.right):
         tokens = min(tokens, problem.left + problem.right + tile_tokens)
     return _ceil_div(tokens, block)
-
-
-def _is_packed(side: Side) -> bool:
-    return side.form in ("packed", "gapped")
 
 
 def _divisors(number: int) -> list[int]:

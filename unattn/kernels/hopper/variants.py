@@ -11,7 +11,7 @@ SHARED_BYTES = 227 * 1024
 MASK_ELEMENTS = {torch.bool: "bool", torch.float16: "Float16", torch.bfloat16: "BFloat16", torch.float32: "float"}
 # A call takes the first pair that holds its head dims.
 TILE_DIMS = ((64, 64), (80, 80), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256))
-_BARRIER_BYTES = 1024
+_BARRIER_BYTES = 1536
 
 
 class Work(NamedTuple):
@@ -26,6 +26,10 @@ class Work(NamedTuple):
     mask: str = "NO_MASK"  # or KEY_MASK, which is the same for every query, or FULL_MASK
     mask_dtype: torch.dtype = torch.bool
 
+    @property
+    def modifies_scores(self) -> bool:
+        return self.has_softcap or self.has_alibi or self.mask != "NO_MASK"
+
 
 class ForwardTiling(NamedTuple):
     consumers: int  # warpgroups, with 64 queries each
@@ -33,15 +37,13 @@ class ForwardTiling(NamedTuple):
     tile_stages: int  # buffers of queries
     stages: int  # buffers of keys, and of values
     mask_stages: int = 0
-    holds_operands: bool = False  # queries stay in registers
-    early_turn: bool = False
-    takes_turns: bool = True
-    tight: bool = False  # the consumers need the registers that keep the loading warps from spilling
-    lookahead: int = 2  # blocks still to load when the next tile is claimed
 
     @property
     def block_q(self) -> int:
         return 64 * self.consumers
+
+    def consumer_registers(self, work: Work) -> int:
+        return {2: 232, 3: 160, 4: 112}[self.consumers]
 
     def shared_bytes(self, work: Work) -> int:
         queries = self.tile_stages * _matrix_bytes(self.block_q, work.dim)
@@ -55,22 +57,23 @@ class BackwardTiling(NamedTuple):
     tile_stages: int  # buffers of keys and values
     stages: int  # buffers of queries and output gradients
     mask_stages: int = 0
-    stages_dq: bool = False  # dq goes through shared memory and the copy engine, not straight from registers
+    can_relay: bool = True  # there is room to write dq from the main kernel
     holds_operands: bool = False  # keys and values stay in registers
-    anchors: bool = True
     computes_dk: bool = True  # and dq
     computes_dv: bool = True
-    clamps: bool = False
-    tight: bool = True
-    lookahead: int = 2
     consumers: int = 2
     block_kv: int = 128
+
+    def consumer_registers(self, work: Work) -> int:
+        """The most there is leaves the loading warps short, so it is taken only when the accumulators need it."""
+        accumulators = (self.computes_dk * work.dim + self.computes_dv * work.dim_v) // 2 + self.block_q
+        return 240 if accumulators >= 192 else 232
 
     def shared_bytes(self, work: Work) -> int:
         held = _matrix_bytes(self.block_kv, work.dim) + self.computes_dk * _matrix_bytes(self.block_kv, work.dim_v)
         walked = _matrix_bytes(self.block_q, work.dim) + _matrix_bytes(self.block_q, work.dim_v) + 8 * self.block_q
         grad_scores = self.computes_dk * 2 * _matrix_bytes(self.block_kv, self.block_q)
-        dq = self.stages_dq * _matrix_bytes(128, self.dq_columns, 4)
+        dq = self.can_relay * _matrix_bytes(128, 64)
         return (
             self.tile_stages * held + self.stages * walked + grad_scores + dq + _mask_bytes(self, work) + _BARRIER_BYTES
         )
@@ -78,25 +81,28 @@ class BackwardTiling(NamedTuple):
 
 Tiling = ForwardTiling | BackwardTiling
 
-# By tile dims, fastest first. Later entries leave room for a full mask.
+# More warpgroups hide the softmax better and share each key among more queries, so there are as many as the
+# registers allow. Later entries leave room for a full mask.
 _FORWARD = {
-    (64, 64): [ForwardTiling(2, 128, 3, 4, holds_operands=True)],
-    (80, 80): [ForwardTiling(2, 128, 3, 2, holds_operands=True)],
-    (96, 96): [ForwardTiling(2, 128, 3, 2, holds_operands=True)],
-    (128, 128): [ForwardTiling(2, 128, 3, 2)],
-    (192, 128): [ForwardTiling(2, 128, 1, 2)],
-    (192, 192): [ForwardTiling(2, 112, 1, 2)],
-    (256, 256): [ForwardTiling(2, 80, 1, 2)],
+    (64, 64): [ForwardTiling(4, 64, 3, 8), ForwardTiling(3, 64, 2, 4), ForwardTiling(3, 64, 2, 2)],
+    (80, 80): [ForwardTiling(3, 96, 2, 2), ForwardTiling(3, 64, 2, 2), ForwardTiling(2, 64, 2, 2)],
+    (96, 96): [ForwardTiling(3, 96, 2, 2), ForwardTiling(3, 64, 2, 2), ForwardTiling(2, 64, 2, 2)],
+    (128, 128): [ForwardTiling(3, 80, 2, 2), ForwardTiling(3, 64, 2, 2), ForwardTiling(2, 64, 2, 2)],
+    (192, 128): [ForwardTiling(2, 128, 1, 2), ForwardTiling(2, 64, 1, 2)],
+    (192, 192): [ForwardTiling(2, 112, 1, 2), ForwardTiling(2, 64, 1, 2)],
+    (256, 256): [ForwardTiling(2, 80, 1, 2), ForwardTiling(2, 64, 1, 2), ForwardTiling(2, 32, 1, 2)],
 }
 _BACKWARD = {
-    (64, 64): BackwardTiling(128, 64, 2, 2, stages_dq=True, anchors=False),
-    (80, 80): BackwardTiling(64, 80, 1, 2, stages_dq=True),
-    (96, 96): BackwardTiling(64, 96, 1, 2, stages_dq=True),
-    (128, 128): BackwardTiling(64, 64, 1, 2, stages_dq=True),
-    (192, 128): BackwardTiling(64, 64, 1, 2, stages_dq=True, computes_dv=False),
-    (192, 192): BackwardTiling(64, 64, 1, 2, computes_dv=False),
-    (256, 256): BackwardTiling(64, 64, 1, 1, computes_dv=False),
+    (64, 64): BackwardTiling(64, 64, 2, 4, holds_operands=True),
+    (80, 80): BackwardTiling(64, 80, 1, 3),
+    (96, 96): BackwardTiling(64, 96, 1, 3),
+    (128, 128): BackwardTiling(64, 64, 1, 3),
+    (192, 128): BackwardTiling(64, 64, 1, 2, computes_dv=False),
+    (192, 192): BackwardTiling(64, 64, 1, 2, can_relay=False, computes_dv=False),
+    (256, 256): BackwardTiling(64, 64, 1, 1, can_relay=False, computes_dv=False),
 }
+# Faster on long sequences, but it wastes more on short ones and has no registers to spare.
+_WIDE_BACKWARD = BackwardTiling(128, 64, 2, 2)
 
 
 def work_of(problem: Problem, backward: bool) -> Work:
@@ -107,28 +113,22 @@ def work_of(problem: Problem, backward: bool) -> Work:
     return work._replace(mask="KEY_MASK" if problem.mask.shape[2] == 1 else "FULL_MASK", mask_dtype=problem.mask.dtype)
 
 
-def forward_tiling(work: Work) -> ForwardTiling | None:
-    """None if no tiling fits in shared memory."""
-    (best,) = _FORWARD[work.dim, work.dim_v]
-    if work.mask != "FULL_MASK":
-        return best
-    smaller = (
-        ForwardTiling(2, block_kv, tile_stages, 2, mask_stages)
-        for mask_stages in (2, 1)
-        for block_kv in (128, 64)
-        for tile_stages in (2, 1)
-    )
-    return next((tiling for tiling in smaller if tiling.shared_bytes(work) <= SHARED_BYTES), None)
+def forward_tiling(work: Work) -> ForwardTiling:
+    tilings = _FORWARD[work.dim, work.dim_v]
+    if work.mask == "FULL_MASK":
+        tilings = [tiling._replace(mask_stages=2) for tiling in tilings[1:]]
+    elif work.modifies_scores and tilings[0].consumers > 2:  # they need the registers
+        tilings = tilings[1:]
+    return next(tiling for tiling in tilings if tiling.shared_bytes(work) <= SHARED_BYTES)
 
 
-def backward_tilings(work: Work) -> tuple[BackwardTiling, ...] | None:
+def backward_tilings(work: Work, packed: bool) -> tuple[BackwardTiling, ...] | None:
     """One for each launch. None if no tiling fits in shared memory."""
-    best = _BACKWARD[work.dim, work.dim_v]
-    if work.mask != "NO_MASK" or work.has_softcap or work.has_alibi:
-        best = best._replace(block_q=64)  # these need the registers
+    is_wide = work.dim == 64 and not packed and not work.modifies_scores
+    best = _WIDE_BACKWARD if is_wide else _BACKWARD[work.dim, work.dim_v]
     launches = [best]
     if not best.computes_dv:
-        launches.append(best._replace(computes_dk=False, computes_dv=True, stages_dq=False, stages=2))
+        launches.append(best._replace(computes_dk=False, computes_dv=True, can_relay=False, stages=2))
     fitted = tuple(tiling for wanted in launches if (tiling := _fit_backward(wanted, work)))
     return fitted if len(fitted) == len(launches) else None
 
@@ -137,10 +137,10 @@ def _fit_backward(best: BackwardTiling, work: Work) -> BackwardTiling | None:
     if work.mask != "FULL_MASK":
         return best
     smaller = (
-        best._replace(tile_stages=1, stages=stages, mask_stages=mask_stages, stages_dq=stages_dq)
+        best._replace(tile_stages=1, stages=stages, mask_stages=mask_stages, can_relay=can_relay)
         for stages in (2, 1)
         for mask_stages in (2, 1)
-        for stages_dq in (best.stages_dq, False)
+        for can_relay in (best.can_relay, False)
     )
     return next((tiling for tiling in smaller if tiling.shared_bytes(work) <= SHARED_BYTES), None)
 
@@ -151,7 +151,7 @@ def source_and_switches(work: Work, tiling: Tiling) -> tuple[str, dict[str, int 
     values["is_bfloat16"] = values.pop("dtype") == torch.bfloat16
     values["mask_element"] = MASK_ELEMENTS[work.mask_dtype]
     del values["mask_dtype"]
-    values["consumer_registers"] = 112 if tiling.consumers == 4 else 160 if tiling.consumers == 3 else 240 if values["tight"] else 232
+    values["consumer_registers"] = tiling.consumer_registers(work)
     values |= {"params_bytes": PARAMS_BYTES, "queues": QUEUES}
     switches = {name.upper(): value if isinstance(value, str) else int(value) for name, value in values.items()}
     return "backward.cu" if is_backward else "forward.cu", switches

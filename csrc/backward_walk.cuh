@@ -1,0 +1,25 @@
+// The order of the backward pass's steps, which several warps follow.
+#pragma once
+#include "scheduler.cuh"
+
+// A tile's steps: its blocks of queries from last to first, for each of its heads. Under a causal mask, tiles that
+// start together then read the same queries at the same time.
+struct Walk {
+  int steps, query, head_in_pack = 0, blocks, block = 0;
+
+  DEVICE Walk(const Params& p, const Tile& tile, int blocks)
+      : steps(blocks * p.pack), query(uniform(tile.begin) + (blocks - 1) * BLOCK_Q), blocks(blocks) {}
+  DEVICE void advance(const Params& p) {
+    --steps;
+    if (p.pack_outermost) {
+      query -= BLOCK_Q;
+      if (++block == blocks) block = 0, query += blocks * BLOCK_Q, ++head_in_pack;
+    } else if (++head_in_pack == p.pack) {
+      head_in_pack = 0, query -= BLOCK_Q;
+    }
+  }
+  DEVICE int head(const Tile& tile) const { return tile.head + head_in_pack; }
+  DEVICE int slot(const Params& p, const Tile& tile) const {
+    return first_slot(p, tile.q, tile.sequence) + u32(query) / BLOCK_Q;
+  }
+};

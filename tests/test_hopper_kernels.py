@@ -1,0 +1,112 @@
+"""Paths of the Hopper kernels that the conformance suite's small cases do not reach."""
+
+import pytest
+import torch
+
+import unattn
+from tests.harness.case import Case
+from tests.harness.checker import assert_close, check
+from tests.harness.targets import DEVICE, forget_plans
+from tests.oracle import attend_batch
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not unattn.is_hopper(), reason="needs a Hopper GPU")]
+BASE = Case(dtype=torch.bfloat16, heads=6, sinks=True, lse_grad=True)
+RAGGED = tuple((37 * index * index) % 450 for index in range(45))
+# Far more tiles than blocks, so that each block goes from tile to tile and dq is relayed between them.
+CROWDED = {
+    "dense": BASE.but(q_lens=(700,) * 12),
+    "causal-grouped": BASE.but(q_lens=(900,) * 6, heads=21, heads_kv=3, causal=True),
+    "window": BASE.but(q_lens=(1500,) * 4, heads=16, heads_kv=8, window=(200, 30)),
+    "packed": BASE.but(q_lens=RAGGED, q_form="packed", kv_form="packed", causal=True),
+    "gapped-cross": BASE.but(q_lens=RAGGED, kv_lens=RAGGED[::-1], q_form="gapped", kv_form="padded", causal=True),
+    "short-keys": BASE.but(q_lens=(5000,), kv_lens=(300,), heads=2),
+    "split-keys": BASE.but(q_lens=(3, 0, 40), kv_lens=(9000, 50, 4000), q_form="packed", kv_form="padded", causal=True),
+    "paged": BASE.but(q_lens=(1,) * 45, kv_lens=RAGGED, kv_form="paged", heads=16, heads_kv=8, page_size=8),
+}
+
+
+@pytest.mark.parametrize("dim, dim_v", [(64, 64), (72, 72), (128, 128), (192, 128), (256, 256)])
+@pytest.mark.parametrize("name", CROWDED)
+def test_crowded(name, dim, dim_v):
+    check(CROWDED[name].but(dim=dim, dim_v=dim_v), "hopper", DEVICE)
+
+
+def normal(*shape, dtype=torch.bfloat16):
+    return torch.randn(shape, device=DEVICE, dtype=dtype, requires_grad=True)
+
+
+def attend(*qkv, **options):
+    out = unattn.attention(*qkv, backend="hopper", **options)
+    return out, *torch.autograd.grad(out, qkv, qkv[0].detach())
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("options", [{}, {"is_causal": True}, {"window_size": (300, 40)}], ids=str)
+def test_a_strict_relay_repeats_bit_for_bit(dim, options):
+    qkv = normal(3, 1900, 16, dim), normal(3, 1900, 8, dim), normal(3, 1900, 8, dim)
+    first = attend(*qkv, deterministic=True, **options)
+    for _ in range(10):
+        assert all(map(torch.equal, first, attend(*qkv, deterministic=True, **options)))
+    for strict, free in zip(first, attend(*qkv, **options), strict=True):
+        assert_close(strict.detach(), free.detach().double(), "the strict relay's result")
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("rise", [6, 30, 400, 3000])
+def test_scores_that_outgrow_the_first_block(dtype, rise):
+    """The softmax's reference goes stale a little, past its limit, past float32's range, and into huge values."""
+    query, key, value = (normal(1, 600, 2, 64, dtype=dtype).detach() for _ in range(3))
+    query[..., 0] = 8
+    key[:, :, :, 0] = (torch.arange(600, device=DEVICE) // 150 * rise / 3)[:, None]
+    out, lse = unattn.attention(query, key, value, return_lse=True, backend="hopper")
+    right_out, right_lse = attend_batch(query.double(), key.double(), value.double())
+    assert_close(out, right_out, "out")
+    assert (lse - right_lse.view_as(lse)).abs().max() < 5e-3
+
+
+def test_a_wholly_clipped_box_touches_nothing():
+    """Each tensor has an allocation to itself, with unmapped addresses on both sides."""
+    torch.cuda.empty_cache()
+    qkv = [normal(1, 900, 30, 256) for _ in range(3)]
+    for result in attend(*qkv, seqlens_Q=[100, 0, 431, 300]):
+        assert result[:, :831].isfinite().all() and result[:, :831].any() and not result[:, 831:].any()
+
+
+def test_streams_do_not_share_a_queue():
+    qkvs = [[normal(4, 1000, 16, 64) for _ in range(3)] for _ in range(4)]
+    expected = [attend(*qkv, deterministic=True) for qkv in qkvs]
+    torch.cuda.synchronize()
+    streams, results = [torch.cuda.Stream() for _ in qkvs], []
+    for stream, qkv in list(zip(streams, qkvs, strict=True)) * 5:
+        with torch.cuda.stream(stream):
+            results.append(attend(*(x.detach().requires_grad_() for x in qkv), deterministic=True))
+    torch.cuda.synchronize()
+    assert all(all(map(torch.equal, got, right)) for got, right in zip(results, expected * 5, strict=True))
+
+
+def test_a_new_length_compiles_nothing():
+    from unattn.kernels.hopper.program import load_program
+
+    def run(queries, keys):
+        qkv = normal(2, queries, 8, 128), normal(2, keys, 2, 128), normal(2, keys, 2, 128)
+        attend(*qkv, is_causal=True, causal_type="bottom_right")
+
+    run(100, 100)
+    loaded = load_program.cache_info().misses
+    for lengths in [(1, 1), (1, 30000), (197, 197), (9000, 77), (4096, 4096)]:
+        run(*lengths)
+    assert load_program.cache_info().misses == loaded
+
+
+def test_auto_moves_on_if_a_kernel_does_not_load(monkeypatch):
+    from unattn.kernels.hopper import program
+
+    monkeypatch.setattr(program, "cached_cubin", lambda *_: b"not a cubin")
+    program.load_program.cache_clear()
+    forget_plans()
+    qkv = [normal(1, 333, 3, 88).detach() for _ in range(3)]
+    explanation = unattn.explain(*qkv)
+    assert explanation.backend not in ("hopper", None)
+    assert "could not prepare its kernel" in explanation.refusals["hopper"][0]
+    assert_close(unattn.attention(*qkv), attend_batch(*(x.double() for x in qkv))[0], "out")
+    forget_plans()
