@@ -24,7 +24,7 @@ LEVELS = [
     {"cli", "integrations", "distributed"},
     {"__init__", "__main__"},
 ]
-VENDORS = ("triton", "flash_attn", "flash_attn_3", "natten", "cudnn", "aiter", "transformers")
+VENDORS = ("triton", "flash_attn", "flash_attn_3", "natten", "cudnn", "aiter", "transformers", "diffusers")
 
 START_UP = """
 import json, sys, warnings, torch

@@ -1,5 +1,6 @@
-"""One attention call for PyTorch. The names in `__all__` are the public interface; every submodule is private."""
+"""One attention call for PyTorch. The names in `__all__` are the public interface; all else is private."""
 
+from unattn import integrations
 from unattn.backends import Backend
 from unattn.device import is_blackwell_dc, is_hopper, is_mi355x
 from unattn.dispatch.registry import register_backend, supported_backends, use_backend
@@ -7,6 +8,7 @@ from unattn.errors import UnsupportedError
 from unattn.frontend.attention import attention, explain
 from unattn.frontend.merge import merge_attentions
 from unattn.frontend.scores import CausalType
+from unattn.integrations.sdpa import scaled_dot_product_attention
 
 __all__ = [
     "Backend",
@@ -14,11 +16,13 @@ __all__ = [
     "UnsupportedError",
     "attention",
     "explain",
+    "integrations",
     "is_blackwell_dc",
     "is_hopper",
     "is_mi355x",
     "merge_attentions",
     "register_backend",
+    "scaled_dot_product_attention",
     "supported_backends",
     "use_backend",
 ]

@@ -1,0 +1,49 @@
+"""diffusers models with random weights, each with inputs for it."""
+
+import diffusers
+import torch
+
+
+def flux(device="cpu", heads=2, dim=16, side=4, text=8):
+    """One block of each kind. FLUX.1 has 24 heads of 128."""
+    torch.manual_seed(1)
+    with torch.device(device):
+        model = diffusers.FluxTransformer2DModel(
+            in_channels=16, num_layers=1, num_single_layers=1, num_attention_heads=heads, attention_head_dim=dim,
+            joint_attention_dim=32, pooled_projection_dim=32, axes_dims_rope=(dim // 4, dim // 4, dim // 2),
+        )  # fmt: skip
+        inputs = dict(
+            hidden_states=torch.randn(2, side * side, 16),
+            encoder_hidden_states=torch.randn(2, text, 32),
+            pooled_projections=torch.randn(2, 32),
+            timestep=torch.rand(2),
+            img_ids=torch.cartesian_prod(torch.arange(1), torch.arange(side), torch.arange(side)).float(),
+            txt_ids=torch.zeros(text, 3),
+        )
+    return model, inputs
+
+
+def wan(device="cpu"):
+    torch.manual_seed(1)
+    with torch.device(device):
+        model = diffusers.WanTransformer3DModel(
+            in_channels=4, out_channels=4, num_layers=1, num_attention_heads=2, attention_head_dim=12, text_dim=16,
+            freq_dim=32, ffn_dim=32, rope_max_seq_len=32,
+        )  # fmt: skip
+        inputs = dict(
+            hidden_states=torch.randn(2, 4, 2, 8, 8),
+            timestep=torch.rand(2),
+            encoder_hidden_states=torch.randn(2, 6, 16),
+        )
+    return model, inputs
+
+
+def output_and_gradients(model, inputs):
+    (out,) = model(**inputs, return_dict=False)
+    model.zero_grad()
+    out.sin().sum().backward()
+    return out.detach(), {name: x.grad for name, x in model.named_parameters() if x.grad is not None}
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, atol=2e-4, rtol=1e-4)

@@ -1,0 +1,111 @@
+"""diffusers models and its dispatcher, against its native backend."""
+
+import importlib
+import sys
+
+import pytest
+import torch
+
+import unattn
+from tests.harness.targets import DEVICE, ON_GPU
+
+diffusers = pytest.importorskip("diffusers")
+unattn.integrations.diffusers.register()
+
+from diffusers.models.attention_dispatch import dispatch_attention_fn  # noqa: E402
+
+from tests.integrations.diffusion_models import assert_close, flux, output_and_gradients, wan  # noqa: E402
+
+
+@pytest.mark.parametrize("build", [flux, wan])
+def test_both_ways_to_choose_it(build, record):
+    calls, (model, inputs) = record("diffusers.backend"), build(DEVICE)
+    expected = output_and_gradients(model, inputs)
+    assert not calls
+    with diffusers.attention_backend("unattn"):
+        assert_close(output_and_gradients(model, inputs), expected)
+    unattn.integrations.diffusers.register()  # again
+    model.set_attention_backend("unattn")
+    assert_close(output_and_gradients(model, inputs), expected)
+    assert len(calls) == 4
+
+
+@pytest.mark.parametrize("build", [flux, wan])
+def test_fullgraph_without_recompiling(build):
+    torch.compiler.reset()
+    (model, inputs), (native, _), graphs = build(DEVICE), build(DEVICE), []
+
+    def keep_graph(graph, example_inputs):
+        graphs.append(graph.code)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, example_inputs)
+
+    model.set_attention_backend("unattn")
+    model.compile(fullgraph=True, backend=keep_graph)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for _ in range(2):
+            inputs["hidden_states"] = torch.randn_like(inputs["hidden_states"])
+            assert_close(output_and_gradients(model, inputs), output_and_gradients(native, inputs))
+    assert graphs[0].count("torch.ops.unattn.attention") == 2
+
+
+@pytest.mark.parametrize("name", unattn.supported_backends(DEVICE))
+@torch.no_grad()
+def test_flux_in_bfloat16(name):
+    """At FLUX.1's width and under Inductor on a GPU."""
+    torch.compiler.reset()
+    model, inputs = flux(DEVICE, heads=24, dim=128, side=32, text=128) if ON_GPU else flux(DEVICE)
+    model.bfloat16()
+    inputs = {key: x.bfloat16() for key, x in inputs.items()}
+    for key, weight in model.named_parameters():
+        if key.endswith(("norm_q.weight", "norm_added_q.weight")):
+            weight *= 3  # or attention is so flat that the output hardly depends on it
+    expected = model(**inputs).sample.double().flatten()
+
+    def distance(run):
+        return 1 - torch.cosine_similarity(run(**inputs).sample.double().flatten(), expected, dim=0).item()
+
+    model.set_attention_backend("unattn")
+    with unattn.use_backend(name):
+        eager = distance(model)
+        compiled = distance(torch.compile(model, fullgraph=True, backend="inductor" if ON_GPU else "aot_eager"))
+    model.single_transformer_blocks[0].attn.norm_q.weight.neg_()
+    wrong = distance(model)
+    print(f"cosine distance on {name}: {eager:.1e} eager, {compiled:.1e} compiled, {wrong:.1e} with wrong queries")
+    assert max(eager, compiled) < (5e-4 if name == "cudnn" else 1e-4) and wrong > 1e-4
+
+
+@pytest.mark.parametrize("is_bool", [False, True])
+@pytest.mark.parametrize("shape", [(2, 7), (5, 7), (4, 5, 7), (2, 1, 1, 7), (2, 4, 5, 7)], ids=str)
+def test_masks(shape, is_bool):
+    query, (key, value) = torch.randn(2, 5, 4, 8, device=DEVICE), torch.randn(2, 2, 7, 4, 8, device=DEVICE)
+    mask = torch.randn(shape, device=DEVICE)
+    call = dict(query=query, key=key, value=value, attn_mask=mask > -1 if is_bool else mask)
+    assert_close(dispatch_attention_fn(**call, backend="unattn"), dispatch_attention_fn(**call, backend="native"))
+
+
+def test_causal_grouped_and_broadcast():
+    query, (key, value) = torch.randn(2, 5, 4, 8, device=DEVICE), torch.randn(2, 1, 7, 2, 8, device=DEVICE)
+    call = dict(query=query, key=key, value=value, is_causal=True, enable_gqa=True, scale=0.2)
+    assert_close(dispatch_attention_fn(**call, backend="unattn"), dispatch_attention_fn(**call, backend="native"))
+
+
+def test_the_lse_and_the_keywords_of_other_backends():
+    x, keywords = torch.randn(2, 9, 4, 8, device=DEVICE), dict(return_lse=True, window_size=(2, 1), softcap=2.0)
+    out, lse = unattn.attention(x, x, x, **keywords)
+    assert_close(dispatch_attention_fn(x, x, x, attention_kwargs=keywords, backend="unattn"), (out, lse[..., 0]))
+
+
+def test_an_old_or_missing_library_is_refused(monkeypatch):
+    monkeypatch.setattr(diffusers, "__version__", "0.35.0")
+    with pytest.raises(ImportError, match=r"or newer, found 0\.35\.0"):
+        unattn.integrations.diffusers.register()
+    monkeypatch.setitem(sys.modules, "diffusers", None)
+    with pytest.raises(ImportError, match=r"pip install 'unattn\[diffusers\]'"):
+        unattn.integrations.diffusers.register()
+
+
+def test_a_changed_private_api_is_refused(monkeypatch):
+    monkeypatch.delattr(diffusers.models.attention_dispatch, "_templated_context_parallel_attention")
+    monkeypatch.delitem(sys.modules, "unattn.integrations.diffusers.private")
+    with pytest.raises(ImportError, match="has changed the private API"):
+        importlib.import_module("unattn.integrations.diffusers.private")

@@ -1,0 +1,44 @@
+"""The function that diffusers' dispatcher calls."""
+
+from typing import Any
+
+from torch import Tensor
+
+from unattn.frontend.attention import attention
+from unattn.integrations.diffusers.parallel import attend_in_parallel
+
+
+def attention_forward(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    return_lse: bool = False,
+    window_size: tuple[int, int] | None = None,
+    softcap: float | None = None,
+    deterministic: bool | None = None,
+    _parallel_config: Any = None,
+) -> Any:
+    """Takes and returns [B, S, H, D], and the LSE as [B, S, H]. The dispatcher drops keywords not named here."""
+    batch = query.shape[0]
+    if key.shape[0] == 1 and batch != 1:  # the native backend broadcasts
+        key, value = key.expand(batch, -1, -1, -1), value.expand(batch, -1, -1, -1)
+    is_parallel = _parallel_config is not None and _parallel_config.context_parallel_config is not None
+    if isinstance(attn_mask, Tensor) and attn_mask.ndim == 2:
+        rows, columns = attn_mask.shape
+        if rows == batch and (columns == key.shape[1] or is_parallel):  # and reads [B, Skv] as padding
+            attn_mask = attn_mask[:, None, None, :]
+
+    if is_parallel:
+        options = {"scale": scale, "softcap": softcap, "deterministic": deterministic}
+        unparallel = {"dropout_p": dropout_p, "is_causal": is_causal, "window_size": window_size}
+        return attend_in_parallel(query, key, value, attn_mask, return_lse, options, unparallel, _parallel_config)
+    result = attention(
+        query, key, value, is_causal, "top_left", return_lse=return_lse, attn_mask=attn_mask, dropout_p=dropout_p,
+        window_size=window_size, scale=scale, softcap=softcap, deterministic=deterministic,
+    )  # fmt: skip
+    return (result[0], result[1].squeeze(3)) if return_lse else result
