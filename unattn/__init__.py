@@ -4,6 +4,7 @@ from unattn import integrations
 from unattn.backends import Backend
 from unattn.device import is_blackwell_dc, is_hopper, is_mi355x
 from unattn.dispatch.registry import register_backend, supported_backends, use_backend
+from unattn.distributed.context import ContextParallel
 from unattn.errors import UnsupportedError
 from unattn.frontend.attention import attention, explain
 from unattn.frontend.merge import merge_attentions
@@ -13,6 +14,7 @@ from unattn.integrations.sdpa import scaled_dot_product_attention
 __all__ = [
     "Backend",
     "CausalType",
+    "ContextParallel",
     "UnsupportedError",
     "attention",
     "explain",

@@ -1,0 +1,1 @@
+"""Context parallelism, on processes that talk over gloo on the loopback interface."""

@@ -1,0 +1,1 @@
+"""Context parallelism: attention over sequences whose tokens are spread across ranks."""

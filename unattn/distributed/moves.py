@@ -1,0 +1,84 @@
+"""Differentiable moves of tokens between the whole, the shards, and a team of ranks that has traded heads."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from unattn.distributed.link import Link
+from unattn.distributed.sharding import Sharding, rows_in_shards, rows_in_whole
+
+Move = Callable[[Tensor], Tensor]
+
+
+class _Moved(torch.autograd.Function):
+    """A move, whose gradient goes the way `back`."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, there: Move, back: Move) -> Tensor:
+        ctx.moves = (back, there)
+        return there(tensor).detach()  # autograd forbids in-place edits of a view that was made in here
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _Moved.apply(grad, *ctx.moves), None, None
+
+
+class Shards:
+    """Moves along axis `dim` between the whole and this rank's shard."""
+
+    def __init__(self, link: Link, sharding: Sharding, dim: int) -> None:
+        self._link, self._sharding, self._dim = link, sharding, dim
+        self._in_whole = rows_in_whole(sharding, link.rank)
+        self._in_shard = rows_in_shards(sharding, range(link.rank, link.rank + 1))
+
+    def shard(self, whole: Tensor) -> Tensor:
+        return _Moved.apply(whole, self._cut, self._place)
+
+    def unshard(self, shard: Tensor) -> Tensor:
+        return _Moved.apply(shard, self._gather, self._cut)
+
+    def _cut(self, whole: Tensor) -> Tensor:
+        return self._in_shard.spread(self._in_whole.take(whole, self._dim), self._dim, self._sharding.shard_tokens)
+
+    def _place(self, shard: Tensor) -> Tensor:
+        return self._in_whole.spread(self._in_shard.take(shard, self._dim), self._dim, sum(self._sharding.lengths))
+
+    def _gather(self, shard: Tensor) -> Tensor:
+        shards = self._link.gather(shard).movedim(0, self._dim).flatten(self._dim, self._dim + 1)
+        return rows_in_shards(self._sharding, range(self._link.size)).take(shards, self._dim).contiguous()
+
+
+class Team:
+    """Moves [batch, tokens, heads, x] between a shard, and a share of the heads for all the team's real tokens.
+
+    A team of one only drops its padding and restores it.
+    """
+
+    def __init__(self, link: Link, sharding: Sharding, members: range) -> None:
+        self._link, self._size, self._tokens = link, len(members), sharding.shard_tokens
+        self._real = rows_in_shards(sharding, members)
+        self._counts = [self._tokens * (rank in members) for rank in range(link.size)]
+        self._is_idle = self._size == 1 and self._real.covers(self._tokens)
+
+    def join(self, shard: Tensor) -> Tensor:
+        return shard if self._is_idle else _Moved.apply(shard, self._join, self._leave)
+
+    def leave(self, joined: Tensor, padding: float = 0) -> Tensor:
+        return joined if self._is_idle else _Moved.apply(joined, lambda x: self._leave(x, padding), self._join)
+
+    def _join(self, shard: Tensor) -> Tensor:
+        if self._size == 1:
+            return self._real.take(shard, 1)
+        by_member = shard.unflatten(2, (self._size, shard.shape[2] // self._size)).permute(2, 1, 0, 3, 4).flatten(0, 1)
+        return self._real.take(self._trade(by_member), 0).transpose(0, 1)
+
+    def _leave(self, joined: Tensor, padding: float = 0) -> Tensor:
+        if self._size == 1:
+            return self._real.spread(joined, 1, self._tokens, padding)
+        by_member = self._real.spread(joined.transpose(0, 1), 0, self._size * self._tokens, padding)
+        return self._trade(by_member).unflatten(0, (self._size, self._tokens)).permute(2, 1, 0, 3, 4).flatten(2, 3)
+
+    def _trade(self, by_member: Tensor) -> Tensor:
+        return self._link.exchange(by_member, self._counts, self._counts).wait()

@@ -1,0 +1,122 @@
+"""The two passes of one rank, as a step that the usual autograd rule can run."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from unattn.backends.memory import fresh_copy
+from unattn.dispatch.plan import Plan
+from unattn.distributed.call import Call
+from unattn.distributed.link import Link, Transfer
+from unattn.distributed.schedule import Round, Schedule
+from unattn.distributed.totals import GradientTotal, SoftmaxTotal
+from unattn.problem import Gradients, Inputs, Outputs, Problem
+
+
+class Passes:
+    """Queries stay put while keys and values come to them. Backward fetches those again rather than keep them."""
+
+    def __init__(self, problem: Problem, link: Link, schedule: Schedule, plans: dict[Call, Plan]) -> None:
+        self.problem = problem
+        self._link, self._schedule, self._plans = link, schedule, plans
+
+    def forward(self, inputs: Inputs) -> Outputs:
+        problem = self.problem
+        total = SoftmaxTotal(problem, len(self._plans))
+        max_logit = None
+        if problem.max_logit:
+            max_logit = inputs.query.new_full((problem.heads,), -math.inf, dtype=torch.float32)
+
+        def run(call: Call, key: Tensor, value: Tensor) -> None:
+            tile, lse_shift = call.inputs(problem, inputs, key, value)
+            part = self._plans[call].forward(tile)
+            total.add(call.queries, part.out, part.lse if lse_shift is None else part.lse.add_(lse_shift))
+            if max_logit is not None and part.max_logit is not None:
+                torch.maximum(max_logit, part.max_logit, out=max_logit)
+
+        for _, calls, key, value in self._arrivals(inputs):
+            for call in calls:
+                run(call, key, value)
+            del key, value  # before the next buffers are allocated
+        return Outputs(*total.result(), max_logit)
+
+    def backward(self, inputs: Inputs, outputs: Outputs, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
+        problem, mask = self.problem, inputs.mask
+        grad_query, *own = (GradientTotal(x) for x in (inputs.query, inputs.key, inputs.value))
+        grad_sinks = None if inputs.sinks is None else torch.zeros_like(inputs.sinks)
+        grad_mask = None
+        if mask is not None and problem.mask_grad:
+            is_summed = 1 in mask.shape[2:]  # otherwise each entry lies in one tile
+            grad_mask = torch.zeros_like(
+                mask, dtype=torch.promote_types(mask.dtype, torch.float32) if is_summed else None
+            )
+
+        def run(call: Call, key: Tensor, value: Tensor, totals: list[GradientTotal]) -> None:
+            tile, lse_shift = call.inputs(problem, inputs, key, value)
+            rows = call.queries
+            lse = rows.take(outputs.lse, 2) if lse_shift is None else rows.take(outputs.lse, 2) - lse_shift
+            final = Outputs(_as_if_fresh(rows.take(outputs.out, 1)), _as_if_fresh(lse))
+            tile_grad_lse = None if grad_lse is None else rows.take(grad_lse, 2)
+            grads = self._plans[call].backward(tile, final, rows.take(grad_out, 1), tile_grad_lse)
+            grad_query.add(rows, grads.query)
+            totals[0].add(call.keys, grads.key)
+            totals[1].add(call.keys, grads.value)
+            if grad_mask is not None and grads.mask is not None:
+                call.add_mask_gradient(grad_mask, grads.mask)
+            if grad_sinks is not None and grads.sinks is not None:
+                grad_sinks.add_(grads.sinks)
+
+        # A round's gradients go home while the next round computes.
+        returning: list[tuple[Round, Transfer, GradientTotal]] = []
+        for current, calls, key, value in self._arrivals(inputs):
+            totals = own if current is None else [GradientTotal(key), GradientTotal(value)]
+            for call in calls:
+                run(call, key, value, totals)
+            _collect(returning)
+            if current is not None:
+                returning = [
+                    (
+                        current,
+                        self._link.exchange(total.result().transpose(0, 1), current.receives, current.sends),
+                        home,
+                    )
+                    for total, home in zip(totals, own, strict=True)
+                ]
+            del key, value, totals
+        _collect(returning)
+        if mask is not None and grad_mask is not None:
+            grad_mask = grad_mask.to(mask.dtype)
+        return Gradients(grad_query.result(), own[0].result(), own[1].result(), grad_mask, grad_sinks)
+
+    def _arrivals(self, inputs: Inputs) -> Iterator[tuple[Round | None, list[Call], Tensor, Tensor]]:
+        """The rank's own keys and values, then each round's. The next round's are in flight while one is in use."""
+        current: Round | None = None
+        calls, key, value = self._schedule.own_calls, inputs.key, inputs.value
+        for upcoming in self._schedule.rounds:
+            transfers = [
+                self._link.exchange(upcoming.outgoing.take(x.transpose(0, 1), 0), upcoming.sends, upcoming.receives)
+                for x in (inputs.key, inputs.value)
+            ]
+            yield current, calls, key, value
+            key, value = (transfer.wait().transpose(0, 1) for transfer in transfers)
+            current, calls = upcoming, upcoming.calls
+            del transfers
+        yield current, calls, key, value
+
+
+def _as_if_fresh(tensor: Tensor) -> Tensor:
+    """A kernel expects its own results back, contiguous and aligned."""
+    return tensor if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0 else fresh_copy(tensor)
+
+
+def _collect(returning: list[tuple[Round, Transfer, GradientTotal]]) -> None:
+    """Adds the gradients that peers send back, and empties the list."""
+    while returning:
+        finished, transfer, total = returning.pop(0)
+        by_peer = finished.outgoing_by_peer
+        # Peers share rows, so one at a time keeps the order of the sum fixed.
+        for rows, part in zip(by_peer, transfer.wait().split([rows.count for rows in by_peer]), strict=True):
+            if rows.count:
+                total.add(rows, part.transpose(0, 1))

@@ -1,0 +1,105 @@
+"""What one rank sends, receives and computes in each round."""
+
+import collections
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from unattn.distributed.call import Call
+from unattn.distributed.rows import Rows
+from unattn.distributed.sharding import Segment, Sharding
+from unattn.distributed.tiles import Pattern, Tile, own_tiles, remote_tiles, spans_seen
+
+
+class Geometry(NamedTuple):
+    """All that the schedules depend on. It is the same on every rank."""
+
+    sharding: Sharding
+    team: int  # consecutive ranks that have traded heads, and so hold the same tokens
+    pattern: Pattern
+    peers_per_round: int
+
+    def team_of(self, rank: int) -> range:
+        first = rank - rank % self.team
+        return range(first, first + self.team)
+
+
+class Round(NamedTuple):
+    """One exchange of keys and values, and the calls on those that arrive."""
+
+    outgoing: Rows  # for all the peers, by rank
+    outgoing_by_peer: list[Rows]
+    sends: list[int]  # how many rows, for each rank of the group
+    receives: list[int]
+    calls: list[Call]
+
+
+class Schedule(NamedTuple):
+    own_calls: list[Call]
+    rounds: list[Round]
+
+    @property
+    def calls(self) -> list[Call]:
+        return [*self.own_calls, *(call for each in self.rounds for call in each.calls)]
+
+
+def make_schedule(geometry: Geometry, rank: int) -> Schedule:
+    own = geometry.sharding.segments(geometry.team_of(rank))
+    shifts = range(geometry.team, geometry.sharding.ranks, geometry.team)
+    used = [shift for shift in shifts if _is_used(geometry, shift)]
+    step = geometry.peers_per_round
+    return Schedule(
+        _batch(geometry.pattern, [own_tiles(geometry.pattern, segments) for segments in own]),
+        [_make_round(geometry, rank, own, used[first : first + step]) for first in range(0, len(used), step)],
+    )
+
+
+def _needed(geometry: Geometry, length: int, reader: int, owner: int) -> list[range]:
+    queries, keys = (geometry.sharding.spans(length, geometry.team_of(rank)) for rank in (reader, owner))
+    return spans_seen(geometry.pattern, queries, keys)
+
+
+def _is_used(geometry: Geometry, shift: int) -> bool:
+    """Whether any rank needs a key from the one `shift` before it. All must agree, as all join each exchange."""
+    lengths, ranks = geometry.sharding
+    pairs = itertools.product(set(lengths), range(0, ranks, geometry.team))
+    return any(_needed(geometry, length, reader, (reader - shift) % ranks) for length, reader in pairs)
+
+
+def _make_round(geometry: Geometry, rank: int, own: list[list[Segment]], shifts: Sequence[int]) -> Round:
+    lengths, ranks = geometry.sharding
+    sends, receives = [0] * ranks, [0] * ranks
+    by_peer = []
+    for reader in sorted((rank + shift) % ranks for shift in shifts):
+        rows = Rows(
+            segment.clip(span.start, span.stop).rows
+            for length, segments in zip(lengths, own, strict=True)
+            for span in _needed(geometry, length, reader, rank)
+            for segment in segments
+        )
+        sends[reader] = rows.count
+        by_peer.append(rows)
+
+    arrivals: list[list[Segment]] = [[] for _ in lengths]
+    row = 0
+    for owner in sorted((rank - shift) % ranks for shift in shifts):
+        for length, segments in zip(lengths, arrivals, strict=True):
+            for span in _needed(geometry, length, rank, owner):
+                segments.append(Segment(span.start, span.stop, row))
+                row += len(span)
+                receives[owner] += len(span)
+    tiles = [remote_tiles(geometry.pattern, *pair) for pair in zip(own, arrivals, strict=True)]
+    outgoing = Rows(run for rows in by_peer for run in rows.runs)
+    return Round(outgoing, by_peer, sends, receives, _batch(geometry.pattern, tiles))
+
+
+def _batch(pattern: Pattern, tiles_by_sequence: list[list[Tile]]) -> list[Call]:
+    """A call takes at most one tile from a sequence, so that no row is in it twice."""
+    batches: dict[Any, dict[int, Tile]] = {}
+    for sequence, tiles in enumerate(tiles_by_sequence):
+        taken: collections.Counter[Any] = collections.Counter()
+        for tile in tiles:
+            kind = (tile.window, tile.is_diagonal, None if pattern.batched else sequence)
+            batches.setdefault((kind, taken[kind]), {})[sequence] = tile
+            taken[kind] += 1
+    return [Call(batch, len(tiles_by_sequence) > 1) for batch in batches.values()]
