@@ -38,7 +38,8 @@ def test_the_manuals_example(pool):
     assert pool.run(4, run_the_manuals_example) == [(2, 1001, 8, 64)] * 4
 
 
-def test_the_benchmark_shows_p2ps_memory_falling_with_the_ranks(capsys):
+def test_the_benchmark_shows_p2ps_memory_falling_with_the_ranks(capsys, monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)  # at this size, a kernel's workspace would dominate
     benchmark.main(["--tokens=512", "--ranks=4", "--a2a-size=2", "--heads=4", "--heads-kv=4", "--rounds=1"])
     report = capsys.readouterr().out
     assert len(re.findall(r"(?m)^(fwd|train) +\S+ .*%", report)) == 8
