@@ -252,7 +252,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) unattn_backward(const _
     if (warp == 0) schedule_and_load_keys(p, shared);
     if (warp == 1) load_queries(p, shared);
     if (COMPUTES_DK && warp == 2) shared.relay.admit(p, shared.tiles);
-    if (COMPUTES_DK && warp == 3) shared.relay.announce();
+    if (COMPUTES_DK && warp == 3) shared.relay.announce(p);
   } else {
     grow_registers<CONSUMER_REGISTERS>();
     Consumer(p, shared, warp - 4).run();

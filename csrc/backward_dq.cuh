@@ -6,6 +6,9 @@
 //   next ones wait for that and add to it, and the last waits for them all, reads the sum and writes dQ.
 // Places go to whoever comes first, so a tile only waits for others that are about to deliver. In a strict relay they
 // go by key and each waits for all before it, so dQ repeats bit for bit; those tiles are ahead of it in the queue.
+//
+// Only a few heads are in flight at once, so in a dense batch the relay's sums go round a ring. The first in line
+// makes sure that the head that last had the place, far ahead in the queue, is done with it.
 #pragma once
 #include "backward_scratch.cuh"
 #include "backward_walk.cuh"
@@ -21,7 +24,8 @@ struct alignas(16) Leg {
   float* sum;  // null after the last step
   int is_first, is_last;
   Rows rows;
-  Line* line;  // to report to afterwards, if any
+  u32 slot;
+  bool must_report;
 };
 
 // One warp admits the consumers to each leg, and another tells the other blocks when they are done.
@@ -56,13 +60,13 @@ struct Relay {
     if (lane_id() == 0) legs[ring.slot(step)].sum = nullptr, admitted.arrive();
   }
 
-  DEVICE void announce() {
+  DEVICE void announce(const Params& p) {
     for (u32 step = 0;; ++step) {
       ring.wait(step);
       const Leg& leg = legs[ring.slot(step)];
       if (uniform(!leg.sum)) return;
       done[ring.slot(step)].wait(step / DEPTH);
-      if (lane_id() == 0 && leg.line) increment_releasing(&leg.line->done);
+      if (lane_id() == 0 && leg.must_report) increment_releasing(&p.dq_lines[leg.slot].done);
       __syncwarp();
       ring.release(step);
     }
@@ -98,21 +102,22 @@ struct Relay {
 
  private:
   static DEVICE void plan(const Params& p, const Tile& tile, const Walk& walk, Leg& leg) {
-    const int head = walk.head(tile), slot = walk.slot(p, tile);
-    leg.sum = dq_sum_of(p, slot, head, 0);
-    leg.rows = dq_rows(p, tile.q, head, walk.query);
-    leg.is_first = leg.is_last = false, leg.line = nullptr;
+    leg.sum = dq_sum_of(p, tile.sum_slot + walk.slot(p), 0);
+    leg.rows = dq_rows(p, tile.q, walk.head(tile), walk.query);
+    leg.is_first = leg.is_last = leg.must_report = false;
     if (p.dq_order == FREELY) return;
     const KeyTiles sharing = key_tiles_of(p, tile.q.len, tile.kv.len, walk.query);
-    Line* line = p.dq_lines + i64(slot) * p.heads + head;
-    const bool is_strict = p.dq_order == STRICT_RELAY;
+    const u32 slot = leg.slot = tile.slot + walk.slot(p);
     u32 place = u32(tile.first) / BLOCK_KV - sharing.first, done = 0;
-    if (!is_strict && sharing.count > 1) {
-      const u64 before = increment_acquiring(reinterpret_cast<u64*>(line));
+    if (p.dq_order == RELAY && sharing.count > 1) {
+      const u64 before = increment_acquiring(reinterpret_cast<u64*>(p.dq_lines + slot));
       place = u32(before), done = before >> 32;
     }
     const bool is_last = place + 1 == sharing.count;
-    leg.is_first = place == 0, leg.is_last = is_last, leg.line = is_last ? nullptr : line;
-    while (done < (is_last || is_strict ? place : min(place, 1))) done = load_acquiring(&line->done);
+    leg.is_first = place == 0, leg.is_last = is_last, leg.must_report = !is_last || p.sum_heads;
+
+    u32 awaited = slot, wanted = is_last || p.dq_order == STRICT_RELAY ? place : min(place, 1);
+    if (place == 0 && !is_last && tile.sum_slot != tile.slot) awaited -= p.sum_heads * p.slots, wanted = sharing.count;
+    while (done < wanted) done = load_acquiring(&p.dq_lines[awaited].done);
   }
 };

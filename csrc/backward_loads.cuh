@@ -45,7 +45,7 @@ struct Shared {
     tiles.init(COMPUTES_DK ? 2 : 1);
   }
 };
-static_assert(sizeof(Shared) <= SHARED_LIMIT);
+static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 DEVICE void schedule_and_load_keys(const Params& p, Shared& shared) {
   Scheduler scheduler(p, shared.tiles);
@@ -83,7 +83,7 @@ DEVICE void load_queries(const Params& p, Shared& shared) {
       Barrier& query_arrived = shared.query_ring.acquire(step, QueryBlock::BYTES + sizeof(Statistics));
       if (elect_one()) {
         shared.queries[slot].load(p.query.map, corner(p.query), query_arrived);
-        const Statistics& statistics = statistics_of(p, walk.slot(p, tile), walk.head(tile));
+        const Statistics& statistics = statistics_of(p, tile.slot + walk.slot(p));
         load_bytes(shared.statistics + slot, &statistics, sizeof(Statistics), query_arrived);
       }
 #if MASK_STAGES

@@ -1,5 +1,5 @@
 // The kernels before and after the backward pass, and the scratch data that they share with it.
-// A block takes one slot of one head, and each of its warps 16 queries.
+// A block takes one slot, and each of its warps 16 queries.
 #pragma once
 #include "sequences.cuh"
 #include "store.cuh"
@@ -19,15 +19,11 @@ struct alignas(16) Statistics {
   }
 };
 
-DEVICE Statistics& statistics_of(const Params& p, int slot, int head) {
-  return reinterpret_cast<Statistics*>(p.statistics)[i64(slot) * p.heads + head];
-}
+DEVICE Statistics& statistics_of(const Params& p, u32 slot) { return reinterpret_cast<Statistics*>(p.statistics)[slot]; }
 
 // The sum of dq over all keys, for the 16 queries from `row` on. It is kept as the warp's Fragments are: for each
 // 8 columns, four floats from each lane.
-DEVICE float* dq_sum_of(const Params& p, int slot, int head, int row) {
-  return p.dq_sums + ((i64(slot) * p.heads + head) * BLOCK_Q + row) * DIM;
-}
+DEVICE float* dq_sum_of(const Params& p, u32 slot, int row) { return p.dq_sums + (i64(slot) * BLOCK_Q + row) * DIM; }
 
 DEVICE Rows dq_rows(const Params& p, const Sequence& q, int head, int query) {
   return {(q.first(p.q) + query) * p.heads + head, q.len - query, q.span - query};
@@ -45,20 +41,23 @@ DEVICE KeyTiles key_tiles_of(const Params& p, int q_len, int kv_len, int query) 
 }
 
 struct SlotRows {
-  int slot, head, row;  // `row` is this warp's first in the slot,
-  int token;            // and this is that query's place in its sequence
-  int sequence;
+  u32 slot;
+  int head, sequence;
+  int row, token;  // this warp's first query, counted in the slot and in its sequence
   Sequence q;
 
-  DEVICE SlotRows(const Params& p) : slot(blockIdx.x / p.heads), head(blockIdx.x % p.heads), row(threadIdx.x / 32 * 16) {
-    sequence = p.q.offsets ? search(p) : slot / ceil_div(p.q.tokens, BLOCK_Q);
+  // Neighbouring blocks take neighbouring heads, as those are in memory.
+  DEVICE SlotRows(const Params& p) : head(blockIdx.x % p.heads), row(threadIdx.x / 32 * 16) {
+    const u32 batch_row = blockIdx.x / p.heads / p.slots, in_row = blockIdx.x / p.heads % p.slots;
+    slot = (batch_row * p.heads + head) * p.slots + in_row;
+    sequence = p.q.offsets ? search(p, in_row) : batch_row;
     q = find_sequence(p, p.q, sequence);
-    token = (slot - first_slot(p, q, sequence)) * BLOCK_Q + row;
+    token = (int(in_row) - first_slot(p, q, sequence)) * BLOCK_Q + row;
   }
 
  private:
   // The last sequence that begins at or before the slot. The lanes try 32 at once.
-  DEVICE int search(const Params& p) const {
+  static DEVICE int search(const Params& p, int slot) {
     int found = -1;
     for (int stride = 1 << (31 - __clz(p.sequences + 1)) / 5 * 5; stride > 0; stride >>= 5) {
       const i64 index = found + i64(lane_id() + 1) * stride;
@@ -103,7 +102,7 @@ DEVICE float write_statistics(const Params& p, const SlotRows& own) {
   }
   const bool has_weights = lse != -INF;
   if (chunk < 4) {
-    Statistics& statistics = statistics_of(p, own.slot, own.head);
+    Statistics& statistics = statistics_of(p, own.slot);
     const int place = Statistics::place(own.row + token - own.token);
     statistics.lse[place] = has_weights ? lse * (HAS_BIAS ? 1.f : LOG2E) : INF;
     statistics.delta[place] = has_weights ? delta : 0.f;
@@ -118,15 +117,15 @@ extern "C" __global__ void __launch_bounds__(2 * BLOCK_Q) unattn_prepare_backwar
   const int query = own.token - own.row;
   const float grad_sink = query < q.len ? write_statistics(p, own) : 0.f;
   if (p.sinks && lane_id() == 0)
-    p.grad_sinks[(i64(own.head) * (gridDim.x / p.heads) + own.slot) * (BLOCK_Q / 16) + own.row / 16] = grad_sink;
+    p.grad_sinks[(i64(own.head) * (gridDim.x / p.heads) + blockIdx.x / p.heads) * (BLOCK_Q / 16) + own.row / 16] = grad_sink;
 
   if (p.dq_order == FREELY) {
-    float4* sum = reinterpret_cast<float4*>(dq_sum_of(p, own.slot, own.head, own.row));
+    float4* sum = reinterpret_cast<float4*>(dq_sum_of(p, own.slot, own.row));
     UNROLL for (int i = 0; i < DIM / 8; ++i)
       if (own.token < q.len) sum[32 * i + lane_id()] = {0, 0, 0, 0};
     return;
   }
-  if (threadIdx.x == 0) p.dq_lines[blockIdx.x] = {};
+  if (threadIdx.x == 0) p.dq_lines[own.slot] = {};
   if (key_tiles_of(p, q.len, find_sequence(p, p.kv, own.sequence).len, query).count > 0) return;
   const Rows rows = dq_rows(p, q, own.head, own.token);
   for (int row = 0; row < min(rows.written, 16); ++row)
@@ -140,7 +139,7 @@ extern "C" __global__ void __launch_bounds__(2 * BLOCK_Q) unattn_finish_backward
   wait_for_previous_kernel();
   if (own.token >= q.span) return;
   Fragment<DIM> dq;
-  const float4* sum = reinterpret_cast<const float4*>(dq_sum_of(p, own.slot, own.head, own.row));
+  const float4* sum = reinterpret_cast<const float4*>(dq_sum_of(p, own.slot, own.row));
   UNROLL for (int i = 0; i < DIM / 8; ++i) {
     const float4 x = own.token < q.len && 8 * i < p.dim ? __ldcs(sum + 32 * i + lane_id()) : float4{0, 0, 0, 0};
     dq[4 * i] = x.x, dq[4 * i + 1] = x.y, dq[4 * i + 2] = x.z, dq[4 * i + 3] = x.w;

@@ -19,7 +19,6 @@ struct Walk {
     }
   }
   DEVICE int head(const Tile& tile) const { return tile.head + head_in_pack; }
-  DEVICE int slot(const Params& p, const Tile& tile) const {
-    return first_slot(p, tile.q, tile.sequence) + u32(query) / BLOCK_Q;
-  }
+  // Counted from the tile's first.
+  DEVICE u32 slot(const Params& p) const { return head_in_pack * p.slots + u32(query) / BLOCK_Q; }
 };

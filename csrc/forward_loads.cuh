@@ -26,7 +26,7 @@ struct Shared {
     tiles.init(1);
   }
 };
-static_assert(sizeof(Shared) <= SHARED_LIMIT);
+static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 DEVICE void schedule_and_load_queries(const Params& p, Shared& shared) {
   Scheduler scheduler(p, shared.tiles);

@@ -1,5 +1,5 @@
 // What a kernel is told: switches when it is compiled, and Params when it is launched.
-// unattn/kernels/hopper/variants.py sets the former, and params.py beside it packs the latter.
+// unattn/kernels/hopper/params.py provides both.
 #pragma once
 #include "ptx/tma.cuh"
 
@@ -13,7 +13,6 @@ constexpr int CONSUMER_WARPS = 4 * CONSUMERS;
 constexpr int THREADS = 128 * (1 + CONSUMERS);
 constexpr int PRODUCER_REGISTERS = 65536 / THREADS / 8 * 8 * (1 + CONSUMERS) - CONSUMERS * CONSUMER_REGISTERS;
 constexpr int LOOKAHEAD = 2;  // blocks still to load when the next tile is claimed
-constexpr int SHARED_LIMIT = 227 * 1024;
 
 struct Side {
   const int* offsets;  // null unless packed
@@ -54,9 +53,9 @@ struct Params {
   const Element* grad_out_data;
   i64 grad_out_strides[3];
   const float* grad_lse;
-  float* statistics;   // a Statistics for each slot and head
-  float* dq_sums;      // BLOCK_Q x DIM for each slot and head
-  Line* dq_lines;      // one for each slot and head
+  float* statistics;   // a Statistics for each slot
+  float* dq_sums;      // BLOCK_Q x DIM for each slot
+  Line* dq_lines;      // one for each slot
   Element* dq;
   void *dk, *dv;       // float sums if several tiles share keys
   float* grad_sinks;   // [heads, parts], to be summed
@@ -73,6 +72,8 @@ struct Params {
   int heads_outermost;  // in the queue, so that sequences share a bias while it is in L2
   int pack_outermost;   // in the walk of a backward tile
   DqOrder dq_order;
+  int slots;            // see first_slot
+  int sum_heads;        // if not 0, dq_sums has room for this many heads of a sequence, and is reused
   int pages;
   int table_width;      // pages for each sequence
   int box_tokens;       // keys in one copy from a page

@@ -32,6 +32,7 @@ struct Tile {
   int sequence, head, head_kv, split;
   int shift;  // query i is level with key i + shift
   Sequence q, kv;
+  u32 slot, sum_slot;  // of the sequence's first queries, for the first head; the two differ if sums are reused
 };
 
 // Passes tiles from the scheduling warp to the loading warp and the consumers.
@@ -80,6 +81,8 @@ class Scheduler {
     Tile& tile = channel.tiles[channel.ring.slot(n)];
     // These pass their results on through the tile, because this warp has few registers.
     if (found) locate(tile, place), __syncwarp(), cut(tile), __syncwarp(), plan_walk(tile);
+    __syncwarp();
+    if (found && IS_BACKWARD) find_slots(tile);
     __syncwarp();
     if (lane_id() == 0) {
       if (!found) tile.blocks = -1;
@@ -158,7 +161,7 @@ class Scheduler {
   DEVICE void cut(Tile& tile) const {
     const Sequence own = IS_BACKWARD ? tile.kv : tile.q;
     // Warpgroups that a sequence leaves idle are put in its first tile, where a causal walk is shortest.
-    const int spare = (BLOCK_Q - u32(own.span) % BLOCK_Q) % BLOCK_Q;
+    const int spare = p.tile_tokens - 1 - u32(own.span - 1) % p.tile_tokens;
     const int nominal = tile.nominal_first - (IS_BACKWARD || p.pack > 1 ? 0 : spare / 64 * 64);
     const int first = tile.first = max(nominal, 0), limit = nominal + p.tile_tokens;
     const int live = max(min(limit, own.len) - first, 0), written = min(limit, own.span) - first;
@@ -171,6 +174,12 @@ class Scheduler {
       tile.rows = {(row * p.q.tokens + own.start + first) * p.heads + tile.head, live * p.pack, written * p.pack};
       tile.lse_origin = (row * p.heads + tile.head) * p.q.tokens + own.start + first;
     }
+  }
+
+  DEVICE void find_slots(Tile& tile) const {
+    const u32 head = tile.q.row * p.heads + tile.head;
+    tile.slot = head * p.slots + first_slot(p, tile.q, tile.sequence);
+    tile.sum_slot = p.sum_heads ? head % p.sum_heads * p.slots : tile.slot;
   }
 
   // Each of the first lanes also works out the share of the warpgroup with its number.

@@ -42,7 +42,8 @@ DEVICE Corner clipped_corner(const TokenMap& map, const Sequence& s, int head, i
   return clipped_corner(map, s.row, s.start, head, token, s.len);
 }
 
-// The backward pass keeps its scratch data in slots of BLOCK_Q queries. Each sequence begins a new slot.
+// The backward pass keeps its scratch data in slots of BLOCK_Q queries: p.slots of them for each batch row and head.
+// Each packed sequence begins a new slot.
 DEVICE int first_slot(const Params& p, const Sequence& q, int index) {
-  return p.q.offsets ? q.start / BLOCK_Q + index + 1 : index * ceil_div(p.q.tokens, BLOCK_Q);
+  return p.q.offsets ? u32(q.start) / BLOCK_Q + index + 1 : 0;
 }

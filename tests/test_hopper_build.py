@@ -6,14 +6,14 @@ import re
 import pytest
 import torch
 
+from unattn.kernels.hopper.params import source_and_switches
 from unattn.kernels.hopper.variants import (
     MASK_ELEMENTS,
     SHARED_BYTES,
     TILE_DIMS,
     Work,
     backward_tilings,
-    forward_tiling,
-    source_and_switches,
+    forward_tilings,
 )
 
 compiler = pytest.importorskip("unattn.kernels.cuda.compiler", reason="needs cuda-bindings")
@@ -37,8 +37,7 @@ def _nvrtc():
 
 
 def tilings(work):
-    backward = [tiling for packed in (False, True) for tiling in backward_tilings(work, packed) or ()]
-    return list(dict.fromkeys([forward_tiling(work), *backward]))
+    return [*forward_tilings(work), *itertools.chain(*backward_tilings(work))]
 
 
 @pytest.mark.parametrize("work", MAIN + WITH_OPTIONS, ids=lambda work: "-".join(map(str, work)))
@@ -57,11 +56,11 @@ def test_every_tiling_fits_in_shared_memory():
     for dims, (mask, dtype) in itertools.product(TILE_DIMS, masks):
         work = Work(BF16, *dims, mask=mask, mask_dtype=dtype)
         assert all(tiling.shared_bytes(work) <= SHARED_BYTES for tiling in tilings(work))
-        assert backward_tilings(work, packed=False) or (mask == "FULL_MASK" and dims[0] == 256)
+        assert backward_tilings(work) or (mask == "FULL_MASK" and dims[0] == 256)
 
 
 def test_a_compile_error_is_reported():
-    source, switches = source_and_switches(MAIN[0], forward_tiling(MAIN[0]))
+    source, switches = source_and_switches(MAIN[0], forward_tilings(MAIN[0])[0])
     with pytest.raises(RuntimeError, match="packs another layout"):
         compiler.compile_source(source, switches | {"PARAMS_BYTES": 64})
 

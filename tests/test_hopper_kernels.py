@@ -19,6 +19,10 @@ CROWDED = {
     "window": BASE.but(q_lens=(1500,) * 4, heads=16, heads_kv=8, window=(200, 30)),
     "packed": BASE.but(q_lens=RAGGED, q_form="packed", kv_form="packed", causal=True),
     "gapped-cross": BASE.but(q_lens=RAGGED, kv_lens=RAGGED[::-1], q_form="gapped", kv_form="padded", causal=True),
+    "reused-sums": BASE.but(q_lens=(1300,) * 9, kv_lens=(1000,) * 9, heads=11, window=(400, 0)),
+    "padded": BASE.but(q_lens=(1300, 90, 0, 1100) * 4, q_form="padded", kv_form="padded", heads=12),
+    "reused-sums-causal": BASE.but(q_lens=(1700,) * 8, heads=20, heads_kv=10, causal=True, deterministic=True),
+    "one-key-tile": BASE.but(q_lens=(2000,) * 3, kv_lens=(77,) * 3),
     "short-keys": BASE.but(q_lens=(5000,), kv_lens=(300,), heads=2),
     "split-keys": BASE.but(q_lens=(3, 0, 40), kv_lens=(9000, 50, 4000), q_form="packed", kv_form="padded", causal=True),
     "paged": BASE.but(q_lens=(1,) * 45, kv_lens=RAGGED, kv_form="paged", heads=16, heads_kv=8, page_size=8),
@@ -85,24 +89,24 @@ def test_streams_do_not_share_a_queue():
 
 
 def test_a_new_length_compiles_nothing():
-    from unattn.kernels.hopper.program import load_program
+    from unattn.kernels.hopper.program import load_programs
 
     def run(queries, keys):
         qkv = normal(2, queries, 8, 128), normal(2, keys, 2, 128), normal(2, keys, 2, 128)
         attend(*qkv, is_causal=True, causal_type="bottom_right")
 
     run(100, 100)
-    loaded = load_program.cache_info().misses
+    loaded = load_programs.cache_info().misses
     for lengths in [(1, 1), (1, 30000), (197, 197), (9000, 77), (4096, 4096)]:
         run(*lengths)
-    assert load_program.cache_info().misses == loaded
+    assert load_programs.cache_info().misses == loaded
 
 
 def test_auto_moves_on_if_a_kernel_does_not_load(monkeypatch):
     from unattn.kernels.hopper import program
 
     monkeypatch.setattr(program, "cached_cubin", lambda *_: b"not a cubin")
-    program.load_program.cache_clear()
+    program.load_programs.cache_clear()
     forget_plans()
     qkv = [normal(1, 333, 3, 88).detach() for _ in range(3)]
     explanation = unattn.explain(*qkv)

@@ -10,7 +10,7 @@ from torch import Tensor
 from unattn.backends.base import Backend
 from unattn.device import Device
 from unattn.kernels.hopper.params import LONGEST
-from unattn.kernels.hopper.variants import MASK_ELEMENTS, backward_tilings, forward_tiling, work_of
+from unattn.kernels.hopper.variants import MASK_ELEMENTS, backward_tilings, work_of
 from unattn.problem import Inputs, Outputs, Problem
 
 _OLDEST_NVRTC = (12, 4)
@@ -57,10 +57,10 @@ class Hopper(Backend):
         if mask is not None and mask.shape[2] > 1 and mask.shape[3] == 1 and kv.longest > 1:
             reasons.append("does not support an attn_mask that varies with the query but not with the key")
         if backward and not reasons:
-            tilings = backward_tilings(work_of(problem, backward), problem.q.is_packed)
+            tilings = backward_tilings(work_of(problem, backward))
             if not tilings:
                 reasons.append(f"has no backward pass for a full attn_mask at head dims {problem.dim}/{problem.dim_v}")
-            elif problem.deterministic and not tilings[0].can_relay:
+            elif problem.deterministic and not tilings[0][0].can_relay:
                 reasons.append(
                     f"has no deterministic gradients for this call at head dims {problem.dim}/{problem.dim_v}"
                 )
@@ -82,13 +82,11 @@ class Hopper(Backend):
 def _forward(problem: Problem) -> Callable[..., Sequence[Any]]:
     from unattn.kernels.hopper.forward import Forward
 
-    return Forward(problem, forward_tiling(work_of(problem, backward=False)))
+    return Forward(problem)
 
 
 @functools.lru_cache(maxsize=2048)
 def _backward(problem: Problem) -> Callable[..., Sequence[Any]]:
     from unattn.kernels.hopper.backward import Backward
 
-    tilings = backward_tilings(work_of(problem, backward=True), problem.q.is_packed)
-    assert tilings
-    return Backward(problem, tilings)
+    return Backward(problem)

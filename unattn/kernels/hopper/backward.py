@@ -1,28 +1,29 @@
-"""Launches the backward pass: a kernel that prepares, the main one, and one that rounds dq."""
+"""Launches the backward pass: a kernel that prepares, the main one, and, if dq is not relayed, one that rounds it."""
 
 import torch
 from torch import Tensor
 
+from unattn.device import describe_device
 from unattn.kernels.hopper.operands import TokenMaps
 from unattn.kernels.hopper.params import GRADIENTS, RESULTS, address, pack_scalars
-from unattn.kernels.hopper.program import SequenceParams, load_program
-from unattn.kernels.hopper.schedule import FREELY, Schedule, backward_schedule
-from unattn.kernels.hopper.variants import BackwardTiling, work_of
+from unattn.kernels.hopper.program import SequenceParams, load_programs
+from unattn.kernels.hopper.schedule import FREELY, Schedule, plan_backward
+from unattn.kernels.hopper.variants import Launches, backward_tilings, work_of
 from unattn.problem import Gradients, Inputs, Outputs, Problem
 
 
 class Backward:
     """Everything about one problem's launches that its tensors do not change."""
 
-    def __init__(self, problem: Problem, tilings: tuple[BackwardTiling, ...], schedule: Schedule | None = None) -> None:
+    def __init__(self, problem: Problem, plan: tuple[Launches, Schedule] | None = None) -> None:
+        """`plan` overrides the choice of tiles, to time others."""
         q, kv, device = problem.q, problem.kv, problem.device.index
-        work, block_q, block_kv = work_of(problem, backward=True), tilings[0].block_q, tilings[0].block_kv
-        self._problem = problem
-        self._programs = [load_program(work, tiling, device) for tiling in tilings]
-        processors = self._programs[0].processors
-        schedule = schedule or backward_schedule(problem, block_q, block_kv, processors)
-        if not tilings[0].can_relay:
-            schedule = schedule._replace(dq_order=FREELY)
+        work, processors = work_of(problem, backward=True), describe_device(device).multiprocessors
+        tilings = (plan[0],) if plan else backward_tilings(work)
+        launches, schedule = plan or plan_backward(problem, tilings, processors)
+        programs = load_programs(work, sum(tilings, ()), device)
+        block_q, block_kv = launches[0].block_q, launches[0].block_kv
+        self._problem, self._programs = problem, [programs[tiling] for tiling in launches]
         self._relays = schedule.dq_order != FREELY
         self._blocks = min(schedule.most_tiles(problem, kv), processors)
         self._shares_keys = schedule.splits > 1 or schedule.pack * problem.heads_kv < problem.heads
@@ -31,12 +32,14 @@ class Backward:
         self._key_map = TokenMaps(device, (kv.batch, kv.tokens, problem.heads_kv, problem.dim), block_kv)
         self._value_map = TokenMaps(device, (kv.batch, kv.tokens, problem.heads_kv, problem.dim_v), block_kv)
         self._sequence_params = SequenceParams(problem, block_q)
-        self._scalars = pack_scalars(problem, schedule)
-        slots = q.tokens // block_q + problem.sequences + 2 if q.is_packed else q.batch * -(-q.tokens // block_q)
-        self._head_slots = slots * problem.heads
-        self._sum_floats = self._head_slots * block_q * work.dim
-        self._statistics_floats = self._head_slots * block_q * 2
-        self._sink_parts = (problem.heads, slots * block_q // 16)
+        slots = q.tokens // block_q + problem.sequences + 2 if q.is_packed else -(-q.tokens // block_q)
+        self._scalars = pack_scalars(problem, schedule, slots=slots)
+        self._all_slots = q.batch * slots * problem.heads
+        sums = schedule.sum_heads * slots or self._all_slots
+        is_one_tile = self._relays and kv.tokens <= block_kv  # which then writes dq by itself
+        self._sum_floats = 0 if is_one_tile else sums * block_q * work.dim
+        self._statistics_floats = self._all_slots * block_q * 2
+        self._sink_parts = (problem.heads, q.batch * slots * block_q // 16)
 
     def __call__(self, inputs: Inputs, outputs: Outputs, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
         first = self._programs[0]
@@ -51,9 +54,7 @@ class Backward:
         sinks = None if inputs.sinks is None else inputs.sinks.contiguous()
         out = outputs.out if outputs.out.data_ptr() % 16 == 0 else outputs.out.clone()
 
-        scratch = query.new_empty(
-            self._sum_floats + self._statistics_floats + 2 * self._head_slots, dtype=torch.float32
-        )
+        scratch = query.new_empty(self._sum_floats + self._statistics_floats + 2 * self._all_slots, dtype=torch.float32)
         grad_sinks = None if sinks is None else sinks.new_empty(self._sink_parts)
         if self._shares_keys:
             dk, dv = key.new_zeros(key.shape, dtype=torch.float32), value.new_zeros(value.shape, dtype=torch.float32)
@@ -71,14 +72,13 @@ class Backward:
 
         dq = query.new_empty(query.shape) if self._relays else None
         main_params = params(dq, dk, dv, grad_sinks)
-        first.before.launch(self._head_slots, main_params, stream)
+        first.before.launch(self._all_slots, main_params, stream)
         for program in self._programs:
             program.main.launch(self._blocks, main_params, stream, early=program is first)
         if dq is None:
             dk, dv = dk.to(key.dtype), dv.to(value.dtype)  # before dq exists, to lower the peak of memory
             dq = query.new_empty(query.shape)
-            first.after.launch(self._head_slots, params(dq, None, None, None), stream, early=True)
-        del scratch
-        return Gradients(
-            dq, dk.to(key.dtype), dv.to(value.dtype), None, None if grad_sinks is None else grad_sinks.sum(1)
-        )
+            first.after.launch(self._all_slots, params(dq, None, None, None), stream, early=True)
+        del scratch  # before dk and dv are rounded, for the same reason
+        grad_sinks = None if grad_sinks is None else grad_sinks.sum(1)
+        return Gradients(dq, dk.to(key.dtype), dv.to(value.dtype), None, grad_sinks)

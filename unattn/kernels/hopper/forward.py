@@ -5,11 +5,12 @@ import math
 import torch
 from torch import Tensor
 
+from unattn.device import describe_device
 from unattn.kernels.hopper.operands import TokenMaps
 from unattn.kernels.hopper.params import GRADIENTS, RESULTS, TOKEN_MAP, address, pack_scalars
-from unattn.kernels.hopper.program import SequenceParams, load_program
-from unattn.kernels.hopper.schedule import Schedule, forward_schedule
-from unattn.kernels.hopper.variants import ForwardTiling, work_of
+from unattn.kernels.hopper.program import SequenceParams, load_programs
+from unattn.kernels.hopper.schedule import Schedule, plan_forward
+from unattn.kernels.hopper.variants import ForwardTiling, forward_tilings, work_of
 from unattn.problem import Inputs, Problem
 
 _ROWS_PER_COMBINING_BLOCK = 4
@@ -19,14 +20,16 @@ _NO_GRAD_OUT = bytes(TOKEN_MAP.size)
 class Forward:
     """Everything about one problem's launch that its tensors do not change."""
 
-    def __init__(self, problem: Problem, tiling: ForwardTiling, schedule: Schedule | None = None) -> None:
+    def __init__(self, problem: Problem, plan: tuple[ForwardTiling, Schedule] | None = None) -> None:
+        """`plan` overrides the choice of tiles, to time others."""
         q, kv, device = problem.q, problem.kv, problem.device.index
-        self._problem = problem
-        self._program = program = load_program(work_of(problem, backward=False), tiling, device)
-        schedule = schedule or forward_schedule(problem, tiling.block_q, tiling.block_kv, program.processors)
-        self._schedule = schedule
+        work, processors = work_of(problem, backward=False), describe_device(device).multiprocessors
+        tilings = (plan[0],) if plan else forward_tilings(work)
+        tiling, schedule = plan or plan_forward(problem, tilings, processors)
+        self._problem, self._schedule = problem, schedule
+        self._program = load_programs(work, tilings, device)[tiling]
         tiles = schedule.most_tiles(problem, q)
-        self._blocks, self._needs_queue = min(tiles, program.processors), tiles > program.processors
+        self._blocks, self._needs_queue = min(tiles, processors), tiles > processors
         self._box = box = math.gcd(kv.tokens, tiling.block_kv) if kv.form == "paged" else tiling.block_kv
         query_shape = (q.batch, q.tokens, problem.heads, problem.dim)
         self._query_map = TokenMaps(device, query_shape, schedule.tile_tokens, schedule.pack)

@@ -1,11 +1,13 @@
-"""Packs the Params of csrc/params.cuh, section by section."""
+"""What csrc/params.cuh is told: a variant's switches, and the Params of a launch, packed section by section."""
 
 import math
 import struct
 
+import torch
 from torch import Tensor
 
-from unattn.kernels.hopper.schedule import Schedule
+from unattn.kernels.hopper.schedule import Schedule, shares_bias
+from unattn.kernels.hopper.variants import MASK_ELEMENTS, BackwardTiling, Tiling, Work
 from unattn.problem import UNBOUNDED, Inputs, Problem
 
 LONGEST = 2**29  # no sequence may be this long, so that sums of three positions fit in an int
@@ -15,9 +17,21 @@ TOKEN_MAP = struct.Struct("128s 2i 56x")
 SEQUENCES = struct.Struct("2Q2i 2Q2i 3Q 3q")  # from q to mask_strides
 RESULTS = struct.Struct("7Q")  # from out to partial_lse
 GRADIENTS = struct.Struct("Q 3q 8Q")  # from grad_out_data to grad_sinks
-_SCALARS = struct.Struct("21i 4f")
+_SCALARS = struct.Struct("23i 4f")
 _USED_BYTES = 4 * TOKEN_MAP.size + len(NO_MAP) + SEQUENCES.size + RESULTS.size + GRADIENTS.size + _SCALARS.size
 PARAMS_BYTES = -(-_USED_BYTES // 64) * 64
+
+
+def source_and_switches(work: Work, tiling: Tiling) -> tuple[str, dict[str, int | str]]:
+    is_backward = isinstance(tiling, BackwardTiling)
+    values = work._asdict() | tiling._asdict() | {"block_q": tiling.block_q, "is_backward": is_backward}
+    values["is_bfloat16"] = values.pop("dtype") == torch.bfloat16
+    values["mask_element"] = MASK_ELEMENTS[work.mask_dtype]
+    del values["mask_dtype"]
+    values["consumer_registers"] = tiling.consumer_registers(work)
+    values |= {"params_bytes": PARAMS_BYTES, "queues": QUEUES, "shared_bytes": tiling.shared_bytes(work)}
+    switches = {name.upper(): value if isinstance(value, str) else int(value) for name, value in values.items()}
+    return "backward.cu" if is_backward else "forward.cu", switches
 
 
 def address(tensor: Tensor | None) -> int:
@@ -45,17 +59,18 @@ def pack_sequences(problem: Problem, inputs: Inputs | None = None) -> bytes:
     )  # fmt: skip
 
 
-def pack_scalars(problem: Problem, schedule: Schedule, table_width: int = 0, box_tokens: int = 0) -> bytes:
+def pack_scalars(
+    problem: Problem, schedule: Schedule, table_width: int = 0, box_tokens: int = 0, slots: int = 0
+) -> bytes:
     unit = problem.softcap or problem.scale
     has_bias = problem.alibi or problem.mask is not None
     exponent_scale = math.log2(math.e) * (1 if has_bias else unit)
     left, right = (LONGEST if reach == UNBOUNDED else reach for reach in (problem.left, problem.right))
-    bias_is_shared = problem.mask is not None and problem.mask.shape[0] == 1 and min(problem.mask.shape[1:3]) > 1
     scalars = _SCALARS.pack(
         problem.sequences, problem.q.batch, problem.heads, problem.heads_kv, problem.dim, problem.dim_v,
         left, right, problem.bottom_right,
         schedule.pack, -(-(2**16) // schedule.pack), schedule.tile_tokens, schedule.splits, schedule.final_tiles,
-        schedule.interleaved, bias_is_shared, schedule.pack_outermost, schedule.dq_order,
+        schedule.interleaved, shares_bias(problem), schedule.pack_outermost, schedule.dq_order, slots, schedule.sum_heads,
         problem.kv.batch, table_width, box_tokens,
         problem.scale, unit, problem.scale / unit, exponent_scale,
     )  # fmt: skip

@@ -2,33 +2,32 @@
 
 import functools
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor
 
-from unattn.device import describe_device
 from unattn.kernels.cuda.compiler import cached_cubin
 from unattn.kernels.cuda.driver import Kernel, Module
 from unattn.kernels.hopper.operands import mask_map
-from unattn.kernels.hopper.params import NO_MAP, QUEUES, pack_sequences
-from unattn.kernels.hopper.variants import SHARED_BYTES, BackwardTiling, Tiling, Work, source_and_switches
+from unattn.kernels.hopper.params import NO_MAP, QUEUES, pack_sequences, source_and_switches
+from unattn.kernels.hopper.variants import BackwardTiling, Tiling, Work
 from unattn.problem import Inputs, Problem
 
 _QUEUE_BYTES = 8
 
 
 class Program:
-    def __init__(self, work: Work, tiling: Tiling, device: int) -> None:
-        module = Module(cached_cubin(*source_and_switches(work, tiling)), device)
+    def __init__(self, cubin: bytes, work: Work, tiling: Tiling, device: int) -> None:
+        module = Module(cubin, device)
         threads = 128 * (1 + tiling.consumers)
         if isinstance(tiling, BackwardTiling):
             self.before = Kernel(module, "unattn_prepare_backward", 2 * tiling.block_q)
-            self.main = Kernel(module, "unattn_backward", threads, SHARED_BYTES)
+            self.main = Kernel(module, "unattn_backward", threads, tiling.shared_bytes(work))
             self.after = Kernel(module, "unattn_finish_backward", 2 * tiling.block_q)
         else:
-            self.main = Kernel(module, "unattn_forward", threads, SHARED_BYTES)
+            self.main = Kernel(module, "unattn_forward", threads, tiling.shared_bytes(work))
             self.after = Kernel(module, "unattn_combine", 128)
-        self.processors = describe_device(device).multiprocessors
         self._device = device
         self._first_queue = module.address_of("unattn_queues")
         self._queue_numbers = itertools.count()
@@ -47,7 +46,12 @@ class Program:
         return queue.data_ptr(), queue
 
 
-load_program = functools.cache(Program)
+@functools.cache
+def load_programs(work: Work, tilings: tuple[Tiling, ...], device: int) -> dict[Tiling, Program]:
+    """Every tiling that some length may choose is loaded at once, so that no later call has to wait for one."""
+    with ThreadPoolExecutor() as threads:
+        cubins = list(threads.map(lambda tiling: cached_cubin(*source_and_switches(work, tiling)), tilings))
+    return {tiling: Program(cubin, work, tiling, device) for tiling, cubin in zip(tilings, cubins, strict=True)}
 
 
 class SequenceParams:

@@ -1,17 +1,26 @@
-"""How a call is cut into tiles. These choices depend on lengths, so they are arguments of a kernel, not switches."""
+"""How a call is cut into tiles. These choices depend on lengths, so none of them compiles anything."""
 
 import math
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from unattn.kernels.hopper.variants import BackwardTiling, ForwardTiling, Launches
 from unattn.problem import UNBOUNDED, Problem, Side
 
-MOST_SPLITS = 128  # that the combine kernel takes
 FREELY, RELAY, STRICT_RELAY = range(3)  # see csrc/backward_dq.cuh
-_LARGEST_PACK = 64
-# Times are counted in steps, each one block of a tile's walk, or about a microsecond.
+_MOST_SPLITS = 128  # that the combine kernel takes
+_WARPGROUP_ROWS = 64
+
+# A model of time, fitted on an H100. Its unit is a step, one block of a tile's walk: one or two microseconds.
 _TILE_OVERHEAD = 2
 _LAUNCH_OVERHEAD = 3
-_BYTES_PER_STEP = 2.5e6
+_BYTES_PER_STEP = 4e6
+_STEP_OVERHEAD_ROWS = 170  # a step with fewer rows is shorter, as if every step had this many more
+_WARPGROUP_GAIN = 0.075  # in speed, from each further warpgroup that a forward tiling has
+_LONG_WALK_TOKENS = 768  # from here on, a backward pass gains from wider blocks
+# Under a causal mask, backward tiles drift apart by a few steps for each head that they walk over. L2 covers that for
+# short tiles, and for a few heads.
+_CACHED_STEPS, _DRIFTING_HEADS = 192, 4
 
 
 class Schedule(NamedTuple):
@@ -22,37 +31,82 @@ class Schedule(NamedTuple):
     interleaved: int = 1  # heads whose tiles alternate in the rest of the queue
     pack_outermost: bool = False  # a backward tile finishes one head before it starts the next
     dq_order: int = FREELY
+    sum_heads: int = 0  # if not 0, how many heads' sums of dq there is room for
 
     def most_tiles(self, problem: Problem, own: Side) -> int:
         per_row = _ceil_div(own.tokens, self.tile_tokens) + (problem.sequences + 1 if own.is_packed else 0)
         return own.batch * per_row * (problem.heads // self.pack) * self.splits
 
 
-def forward_schedule(problem: Problem, block_q: int, block_kv: int, processors: int) -> Schedule:
+def plan_forward(problem: Problem, tilings: Sequence[ForwardTiling], processors: int) -> tuple[ForwardTiling, Schedule]:
+    options = [
+        (cost, tiling, schedule)
+        for tiling in tilings
+        for cost, schedule in _forward_options(problem, tiling, tilings[0], processors)
+    ]
+    return min(options, key=lambda option: option[0])[1:]
+
+
+def plan_backward(problem: Problem, tilings: Sequence[Launches], processors: int) -> tuple[Launches, Schedule]:
+    walked_tokens = _likely_walk(problem, problem.q, tilings[0][0].block_kv, 1) / (1 + _is_triangular(problem))
+    launches = tilings[-1] if walked_tokens >= _LONG_WALK_TOKENS else tilings[0]
+    return launches, _backward_schedule(problem, launches[0], processors)
+
+
+def shares_bias(problem: Problem) -> bool:
+    """Whether each head has a full mask for all sequences, so that the queue should take them one head at a time."""
+    return problem.mask is not None and problem.mask.shape[0] == 1 and min(problem.mask.shape[1:3]) > 1
+
+
+def _forward_options(
+    problem: Problem, tiling: ForwardTiling, unit: ForwardTiling, processors: int
+) -> Iterator[tuple[float, Schedule]]:
+    """With few tiles, it may pay to give each fewer rows than there is room for, or to split their walks."""
+    block_q, block_kv = tiling.block_q, tiling.block_kv
+    full_step = block_q * block_kv / (unit.block_q * unit.block_kv)
+    full_step *= 1 + _WARPGROUP_GAIN * (unit.consumers - tiling.consumers)
     mask = problem.mask
     # A tile reads one head's mask.
     packs = [1] if mask is not None and max(mask.shape[1:3]) > 1 else _divisors(problem.heads // problem.heads_kv)
-
-    def tiles(pack: int) -> int:
-        return _likely_tiles(problem, problem.q, block_q // pack) * (problem.heads // pack)
-
-    pack = min((pack for pack in packs if pack <= _LARGEST_PACK), key=tiles)
-    count, tile_tokens = tiles(pack), block_q // pack
-    walk = _likely_walk(problem, problem.kv, tile_tokens, block_kv)
     partial_bytes = 8 * problem.q.batch * problem.q.tokens * problem.heads * problem.dim_v
+    final_tiles = 3 * processors if _is_triangular(problem) else 0
+    for rows in range(block_q, 0, -_WARPGROUP_ROWS):
+        counts = {
+            pack: _likely_tiles(problem, problem.q, rows // pack) * (problem.heads // pack)
+            for pack in packs
+            if pack <= _WARPGROUP_ROWS
+        }
+        pack = min(counts, key=counts.__getitem__)
+        walk = _likely_walk(problem, problem.kv, rows // pack, block_kv)
+        step = full_step * (rows + _STEP_OVERHEAD_ROWS) / (block_q + _STEP_OVERHEAD_ROWS)
+        for splits in _splits_that_fill(counts[pack], min(walk, _MOST_SPLITS), processors):
+            merging = _LAUNCH_OVERHEAD + splits * partial_bytes / _BYTES_PER_STEP if splits > 1 else 0
+            steps = _duration(problem, counts[pack] * splits, _ceil_div(walk, splits), processors)
+            yield steps * step + merging, Schedule(pack, rows // pack, splits, final_tiles)
 
-    def cost(splits: int) -> float:
-        merging = _LAUNCH_OVERHEAD + splits * partial_bytes / _BYTES_PER_STEP if splits > 1 else 0
-        return _duration(problem, count * splits, _ceil_div(walk, splits), processors) + merging
 
-    splits = min(range(1, min(walk, MOST_SPLITS, 8 * processors // count + 1) + 1), key=cost)
-    return Schedule(pack, tile_tokens, splits, 3 * processors if _is_triangular(problem) else 0)
-
-
-def backward_schedule(problem: Problem, block_q: int, block_kv: int, processors: int) -> Schedule:
+def _backward_schedule(problem: Problem, tiling: BackwardTiling, processors: int) -> Schedule:
+    is_triangular, is_strict = _is_triangular(problem), problem.deterministic
+    walk = _likely_walk(problem, problem.q, tiling.block_kv, tiling.block_q)
     group = problem.heads // problem.heads_kv
-    per_head = _likely_tiles(problem, problem.kv, block_kv)
-    walk = _likely_walk(problem, problem.q, block_kv, block_q)
+    pack, splits = (group, 1) if is_strict else _share_keys(problem, tiling, walk, processors)
+    # Tiles that share queries should start a step or two apart, or they wait for each other's dq. Putting other
+    # heads between them does that, but every head in flight takes room in L2.
+    starts_per_step = processors * (1 + is_triangular) / (pack * walk)
+    interleaved = max(1, int(starts_per_step * (1 + is_strict))) if splits == 1 else 1
+    final_tiles = processors // (1 + problem.kv.is_packed) if is_triangular else 0
+    # In a strict relay, short tiles would run ahead of long ones only to wait for them.
+    schedule = Schedule(pack, tiling.block_kv, splits, final_tiles, interleaved, not (is_strict and is_triangular))
+    if not tiling.can_relay:
+        return schedule
+    sum_heads = _heads_in_flight(problem, schedule, processors)
+    return schedule._replace(dq_order=STRICT_RELAY if is_strict else RELAY, sum_heads=sum_heads)
+
+
+def _share_keys(problem: Problem, tiling: BackwardTiling, walk: int, processors: int) -> tuple[int, int]:
+    """The `pack` and `splits` of a backward pass."""
+    group = problem.heads // problem.heads_kv
+    per_head = _likely_tiles(problem, problem.kv, tiling.block_kv)
     # Tiles that share keys add into float sums, which must be zeroed before and rounded after.
     summed_bytes = 14 * problem.kv.batch * problem.kv.tokens * problem.heads_kv * (problem.dim + problem.dim_v)
 
@@ -64,19 +118,29 @@ def backward_schedule(problem: Problem, block_q: int, block_kv: int, processors:
         summing = 2 * _LAUNCH_OVERHEAD + summed_bytes / _BYTES_PER_STEP
         return _duration(problem, count, steps + _TILE_OVERHEAD, processors) + summing
 
-    most_splits = min(walk, 8 * processors // (per_head * problem.heads) + 1)
-    choices = [(pack, 1) for pack in _divisors(group)] + [(1, splits) for splits in range(2, most_splits + 1)]
-    pack, splits = (group, 1) if problem.deterministic else min(choices, key=cost)
+    def is_cached(pack: int) -> bool:
+        drifts = _is_triangular(problem) and pack > _DRIFTING_HEADS * tiling.block_q // _WARPGROUP_ROWS
+        return not drifts or pack * walk <= _CACHED_STEPS
 
-    # Tiles that share queries should start a step or two apart, or they wait for each other's dq. Putting other
-    # heads between them does that, but every head in flight takes room in L2.
-    is_triangular = _is_triangular(problem)
-    starts_per_step = processors * (1 + is_triangular) / (pack * walk)
-    interleaved = max(1, int(starts_per_step * (1 + problem.deterministic))) if splits == 1 else 1
-    final_tiles = processors // (1 + problem.kv.is_packed) if is_triangular else 0
-    if problem.deterministic:  # short tiles must not run ahead of long ones, only to wait for them
-        return Schedule(pack, block_kv, splits, final_tiles, interleaved, not is_triangular, STRICT_RELAY)
-    return Schedule(pack, block_kv, splits, final_tiles, interleaved, True, RELAY)
+    choices = [(pack, 1) for pack in _divisors(group) if is_cached(pack)]
+    choices += [(1, splits) for splits in _splits_that_fill(per_head * problem.heads, walk, processors)]
+    return min(choices, key=cost)
+
+
+def _heads_in_flight(problem: Problem, schedule: Schedule, processors: int) -> int:
+    """A generous count, or 0 if sums cannot be reused. A head's sum must go to one in a later section of the queue."""
+    if not problem.q.form == problem.kv.form == "dense" or shares_bias(problem):
+        return 0
+    tiles = _ceil_div(problem.kv.tokens, schedule.tile_tokens) * schedule.splits
+    longest_section = max(schedule.final_tiles // tiles + 1, schedule.interleaved) + schedule.interleaved - 1
+    waves = 3 if _is_triangular(problem) else 2
+    heads = (longest_section + _ceil_div(waves * processors, tiles)) * schedule.pack
+    return heads if heads < problem.sequences * problem.heads else 0
+
+
+def _splits_that_fill(tiles: int, most: int, processors: int) -> list[int]:
+    """1, and the numbers of splits that come closest to filling a few whole waves of processors."""
+    return sorted({1, *(max(1, min(waves * processors // tiles, most)) for waves in (1, 2, 3, 4, 6, 8))})
 
 
 def _duration(problem: Problem, tiles: int, longest_walk: int, processors: int) -> float:

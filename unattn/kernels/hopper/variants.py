@@ -4,14 +4,13 @@ from typing import NamedTuple
 
 import torch
 
-from unattn.kernels.hopper.params import PARAMS_BYTES, QUEUES
 from unattn.problem import Problem
 
 SHARED_BYTES = 227 * 1024
 MASK_ELEMENTS = {torch.bool: "bool", torch.float16: "Float16", torch.bfloat16: "BFloat16", torch.float32: "float"}
 # A call takes the first pair that holds its head dims.
 TILE_DIMS = ((64, 64), (80, 80), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256))
-_BARRIER_BYTES = 1536
+_BARRIER_BYTES = 2048
 
 
 class Work(NamedTuple):
@@ -80,6 +79,7 @@ class BackwardTiling(NamedTuple):
 
 
 Tiling = ForwardTiling | BackwardTiling
+Launches = tuple[BackwardTiling, ...]  # one backward pass
 
 # More warpgroups hide the softmax better and share each key among more queries, so there are as many as the
 # registers allow. Later entries leave room for a full mask.
@@ -101,8 +101,9 @@ _BACKWARD = {
     (192, 192): BackwardTiling(64, 64, 1, 2, can_relay=False, computes_dv=False),
     (256, 256): BackwardTiling(64, 64, 1, 1, can_relay=False, computes_dv=False),
 }
-# Faster on long sequences, but it wastes more on short ones and has no registers to spare.
-_WIDE_BACKWARD = BackwardTiling(128, 64, 2, 2)
+# For plain scores, a second tiling is compiled beside the first, and each call takes the one that suits its lengths.
+_SECOND_FORWARD = {(128, 128): ForwardTiling(2, 128, 3, 2)}
+_SECOND_BACKWARD = {(64, 64): BackwardTiling(128, 64, 2, 2)}
 
 
 def work_of(problem: Problem, backward: bool) -> Work:
@@ -113,24 +114,30 @@ def work_of(problem: Problem, backward: bool) -> Work:
     return work._replace(mask="KEY_MASK" if problem.mask.shape[2] == 1 else "FULL_MASK", mask_dtype=problem.mask.dtype)
 
 
-def forward_tiling(work: Work) -> ForwardTiling:
-    tilings = _FORWARD[work.dim, work.dim_v]
+def forward_tilings(work: Work) -> tuple[ForwardTiling, ...]:
+    """Those that a call chooses from."""
+    dims = work.dim, work.dim_v
+    tilings = _FORWARD[dims]
+    if not work.modifies_scores:
+        return (tilings[0], _SECOND_FORWARD[dims]) if dims in _SECOND_FORWARD else (tilings[0],)
     if work.mask == "FULL_MASK":
         tilings = [tiling._replace(mask_stages=2) for tiling in tilings[1:]]
-    elif work.modifies_scores and tilings[0].consumers > 2:  # they need the registers
+    elif tilings[0].consumers > 2:  # biases need the registers
         tilings = tilings[1:]
-    return next(tiling for tiling in tilings if tiling.shared_bytes(work) <= SHARED_BYTES)
+    return (next(tiling for tiling in tilings if tiling.shared_bytes(work) <= SHARED_BYTES),)
 
 
-def backward_tilings(work: Work, packed: bool) -> tuple[BackwardTiling, ...] | None:
-    """One for each launch. None if no tiling fits in shared memory."""
-    is_wide = work.dim == 64 and not packed and not work.modifies_scores
-    best = _WIDE_BACKWARD if is_wide else _BACKWARD[work.dim, work.dim_v]
+def backward_tilings(work: Work) -> tuple[Launches, ...]:
+    """Those that a call chooses from; none if nothing fits in shared memory."""
+    dims = work.dim, work.dim_v
+    best = _BACKWARD[dims]
+    if dims in _SECOND_BACKWARD and not work.modifies_scores:
+        return (best,), (_SECOND_BACKWARD[dims],)
     launches = [best]
     if not best.computes_dv:
         launches.append(best._replace(computes_dk=False, computes_dv=True, can_relay=False, stages=2))
     fitted = tuple(tiling for wanted in launches if (tiling := _fit_backward(wanted, work)))
-    return fitted if len(fitted) == len(launches) else None
+    return (fitted,) if len(fitted) == len(launches) else ()
 
 
 def _fit_backward(best: BackwardTiling, work: Work) -> BackwardTiling | None:
@@ -143,18 +150,6 @@ def _fit_backward(best: BackwardTiling, work: Work) -> BackwardTiling | None:
         for can_relay in (best.can_relay, False)
     )
     return next((tiling for tiling in smaller if tiling.shared_bytes(work) <= SHARED_BYTES), None)
-
-
-def source_and_switches(work: Work, tiling: Tiling) -> tuple[str, dict[str, int | str]]:
-    is_backward = isinstance(tiling, BackwardTiling)
-    values = work._asdict() | tiling._asdict() | {"block_q": tiling.block_q, "is_backward": is_backward}
-    values["is_bfloat16"] = values.pop("dtype") == torch.bfloat16
-    values["mask_element"] = MASK_ELEMENTS[work.mask_dtype]
-    del values["mask_dtype"]
-    values["consumer_registers"] = tiling.consumer_registers(work)
-    values |= {"params_bytes": PARAMS_BYTES, "queues": QUEUES}
-    switches = {name.upper(): value if isinstance(value, str) else int(value) for name, value in values.items()}
-    return "backward.cu" if is_backward else "forward.cu", switches
 
 
 def _matrix_bytes(rows: int, columns: int, itemsize: int = 2) -> int:
