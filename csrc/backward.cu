@@ -125,7 +125,8 @@ class Consumer {
   DEVICE void start_dq(Fragment<DQ_COLUMNS>& dq, int piece, u32 held) {
     shared.grad_score_ring.wait(step - 1);
     const int key_panel = piece % PIECES_ACROSS * (DQ_COLUMNS / 64);
-    start_transposed_product(dq, shared.grad_scores[(step - 1) % 2], piece / PIECES_ACROSS, shared.keys[held], key_panel);
+    const GradScoreBlock& grad_scores = shared.grad_scores[(step - 1) % 2];
+    start_transposed_product(dq, grad_scores, piece / PIECES_ACROSS, shared.keys[held], key_panel);
   }
 
   DEVICE void add_dq(Fragment<DQ_COLUMNS>& dq, int piece, u32 held) {
@@ -229,7 +230,8 @@ class Consumer {
   }
 
   template <int N>
-  DEVICE void write_gradient(const Tile& tile, void* tensor, int dim, const Fragment<N>& x, float factor, Staging& own) {
+  DEVICE void write_gradient(const Tile& tile, void* tensor, int dim, const Fragment<N>& x, float factor,
+                             Staging& own) {
     const Shape shape = {p.heads_kv, dim};
     if (p.splits > 1 || p.pack * p.heads_kv < p.heads)
       store_float_rows<true>(static_cast<float*>(tensor), shape, tile.rows, 16 * warp, x, {factor, factor});

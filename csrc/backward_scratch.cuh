@@ -19,7 +19,9 @@ struct alignas(16) Statistics {
   }
 };
 
-DEVICE Statistics& statistics_of(const Params& p, u32 slot) { return reinterpret_cast<Statistics*>(p.statistics)[slot]; }
+DEVICE Statistics& statistics_of(const Params& p, u32 slot) {
+  return reinterpret_cast<Statistics*>(p.statistics)[slot];
+}
 
 // The sum of dq over all keys, for the 16 queries from `row` on. It is kept as the warp's Fragments are: for each
 // 8 columns, four floats from each lane.
@@ -35,7 +37,8 @@ struct KeyTiles {
 };
 DEVICE KeyTiles key_tiles_of(const Params& p, int q_len, int kv_len, int query) {
   const int shift = p.bottom_right ? kv_len - q_len : 0;
-  const int low = max(query + shift - p.left, 0), high = min(min(query + BLOCK_Q, q_len) - 1 + shift + p.right, kv_len - 1);
+  const int low = max(query + shift - p.left, 0);
+  const int high = min(min(query + BLOCK_Q, q_len) - 1 + shift + p.right, kv_len - 1);
   if (query >= q_len || low > high) return {0, 0};
   return {u32(low) / BLOCK_KV, u32(high) / BLOCK_KV - u32(low) / BLOCK_KV + 1};
 }
@@ -80,7 +83,8 @@ DEVICE float write_statistics(const Params& p, const SlotRows& own) {
     UNROLL for (int j = 0; j < 4; ++j) {
       const int token = first_token + 4 * j, column = base + 8 * chunk;
       if (token >= q.len || column >= p.dim_v) continue;
-      outs[j] = __ldcs(reinterpret_cast<const uint4*>(p.out + ((q.first(p.q) + token) * p.heads + own.head) * p.dim_v + column));
+      const Element* out = p.out + ((q.first(p.q) + token) * p.heads + own.head) * p.dim_v;
+      outs[j] = __ldcs(reinterpret_cast<const uint4*>(out + column));
       grad_outs[j] = *reinterpret_cast<const uint4*>(grads + (q.start + token) * p.grad_out_strides[1] + column);
     }
     UNROLL for (int j = 0; j < 4; ++j) {
@@ -116,8 +120,8 @@ extern "C" __global__ void __launch_bounds__(2 * BLOCK_Q) unattn_prepare_backwar
   const Sequence& q = own.q;
   const int query = own.token - own.row;
   const float grad_sink = query < q.len ? write_statistics(p, own) : 0.f;
-  if (p.sinks && lane_id() == 0)
-    p.grad_sinks[(i64(own.head) * (gridDim.x / p.heads) + blockIdx.x / p.heads) * (BLOCK_Q / 16) + own.row / 16] = grad_sink;
+  const i64 part = i64(own.head) * (gridDim.x / p.heads) + blockIdx.x / p.heads;
+  if (p.sinks && lane_id() == 0) p.grad_sinks[part * (BLOCK_Q / 16) + own.row / 16] = grad_sink;
 
   if (p.dq_order == FREELY) {
     float4* sum = reinterpret_cast<float4*>(dq_sum_of(p, own.slot, own.row));

@@ -5,10 +5,11 @@
 extern "C" __global__ void __launch_bounds__(128) unattn_combine(const __grid_constant__ Params p) {
   const u32 rows = p.batch * p.q.tokens * p.heads, row = blockIdx.x * 4 + threadIdx.x / 32;
   if (row >= rows) return;
-  const u32 token = row / p.heads, lse_index = (token / p.q.tokens * p.heads + row % p.heads) * p.q.tokens + token % p.q.tokens;
+  const u32 token = row / p.heads;
+  const u32 lse_index = (token / p.q.tokens * p.heads + row % p.heads) * p.q.tokens + token % p.q.tokens;
   wait_for_previous_kernel();
 
-  // There are at most 32 splits for each of these.
+  // Each lane has the weights of this many splits.
   constexpr int WORDS = 4;
   float weights[WORDS], top = -INF, total = 0;
   UNROLL for (int word = 0; word < WORDS; ++word) {
@@ -28,7 +29,8 @@ extern "C" __global__ void __launch_bounds__(128) unattn_combine(const __grid_co
     UNROLL for (int word = 0; word < WORDS; ++word) {
       _Pragma("unroll 8") for (int split = 32 * word; split < min(32 * word + 32, p.splits); ++split) {
         const float weight = __shfl_sync(ALL_LANES, weights[word], split % 32);
-        const float4 part = *reinterpret_cast<const float4*>(p.partial_out + (i64(split) * rows + row) * p.dim_v + column);
+        const float* source = p.partial_out + (i64(split) * rows + row) * p.dim_v + column;
+        const float4 part = *reinterpret_cast<const float4*>(source);
         sum = {sum.x + weight * part.x, sum.y + weight * part.y, sum.z + weight * part.z, sum.w + weight * part.w};
       }
     }

@@ -193,7 +193,8 @@ class Consumer {
       Alibi alibi[2];
       UNROLL for (int half = 0; half < 2; ++half)
         alibi[half].set(p, tile.sequence, head_of(tile, half), diagonal_of(tile, half));
-      UNROLL for (int i = 0; i < scores.SIZE; ++i) scores[i] = alibi[scores.half(i)].add_to(scores[i], scores.column(i));
+      UNROLL for (int i = 0; i < scores.SIZE; ++i)
+        scores[i] = alibi[scores.half(i)].add_to(scores[i], scores.column(i));
     }
   }
 

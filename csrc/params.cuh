@@ -74,12 +74,12 @@ struct Params {
   DqOrder dq_order;
   int slots;            // see first_slot
   int sum_heads;        // if not 0, dq_sums has room for this many heads of a sequence, and is reused
-  int pages;
+  int pages;            // in the cache
   int table_width;      // pages for each sequence
   int box_tokens;       // keys in one copy from a page
   float scale;
-  float unit;             // a score is this times the dot product, or times its tanh: the scale, or the softcap
+  float unit;  // a score is this times the dot product, or times its tanh: the scale, or the softcap
   float scale_over_cap;
-  float exponent_scale;   // log2(e), times `unit` unless there is a bias
+  float exponent_scale;  // log2(e), times `unit` unless there is a bias
 };
 static_assert(sizeof(Params) == PARAMS_BYTES, "params.py packs another layout");

@@ -27,13 +27,15 @@ struct Softmax {
 
   // If it raises a reference, it rescales `out`, the output so far.
   template <int N, int D>
-  DEVICE void next_block(const Params& p, Fragment<N>& s, Packed<N>& weights, Fragment<D>& out, const bool (&counts)[2]) {
+  DEVICE void next_block(const Params& p, Fragment<N>& s, Packed<N>& weights, Fragment<D>& out,
+                         const bool (&counts)[2]) {
     if (HAS_MAX_LOGIT) peak[0] = fmaxf(peak[0], row_max(s, 0)), peak[1] = fmaxf(peak[1], row_max(s, 1));
     float added[2];
     bool redo = is_wary;
     if (!redo) {
       weigh(p, s, reference, weights, added);
-      redo = __any_sync(ALL_LANES, (counts[0] && !(added[0] < LARGEST_SUM)) || (counts[1] && !(added[1] < LARGEST_SUM)));
+      const auto overflows = [&](int half) { return counts[half] && !(added[half] < LARGEST_SUM); };
+      redo = __any_sync(ALL_LANES, overflows(0) || overflows(1));
     }
     if (__builtin_expect(redo, false)) {
       float factor[2];

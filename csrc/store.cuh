@@ -37,14 +37,16 @@ DEVICE void store_rows(Element* tensor, Shape shape, Rows rows, int first_row, c
     UNROLL for (int k = 0; k < 4 && column + 16 * k < N; ++k) {
       const float* source = x.at + column / 2 + 8 * k;
       u32 pairs[4];
-      UNROLL for (int i = 0; i < 4; ++i) pairs[i] = pack(source[2 * i] * factor[i % 2], source[2 * i + 1] * factor[i % 2]);
+      UNROLL for (int i = 0; i < 4; ++i)
+        pairs[i] = pack(source[2 * i] * factor[i % 2], source[2 * i + 1] * factor[i % 2]);
       staging.write16(pairs, 0, k);
     }
     __syncwarp();
     uint4 values[4];
     UNROLL for (int i = 0; i < 4; ++i) {
       values[i] = {0, 0, 0, 0};
-      if (4 * i < live) values[i] = *reinterpret_cast<const uint4*>(staging.bytes + swizzled(lane_row + 4 * i, chunk * 16));
+      if (4 * i < live)
+        values[i] = *reinterpret_cast<const uint4*>(staging.bytes + swizzled(lane_row + 4 * i, chunk * 16));
     }
     UNROLL for (int i = 0; i < 4; ++i)
       if (4 * i < written && column + own_column < shape.dim)

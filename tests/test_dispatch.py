@@ -251,3 +251,11 @@ def test_a_large_gpu_call_on_math_warns_once_and_says_why(add, monkeypatch):
         plan.plan_for(gpu_problem(softcap=1.0))
         plan.plan_for(gpu_problem(softcap=2.0))
     assert len(caught) == 1 and "double: does not support softcap" in str(caught[0].message)
+
+
+def test_an_expanded_key_mask_is_not_taken_for_a_full_one():
+    query, keys = torch.randn(2, 6, 2, 8), torch.rand(2, 1, 1, 6) > 0.3
+    expanded = keys.expand(2, 1, 6, 6)
+    assert problem_of(query, query, query, attn_mask=expanded).mask.shape == (2, 1, 1, 6)
+    full = unattn.attention(query, query, query, attn_mask=expanded.contiguous())
+    torch.testing.assert_close(unattn.attention(query, query, query, attn_mask=expanded), full)

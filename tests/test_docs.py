@@ -12,8 +12,8 @@ from unattn.backends import BUILT_IN
 
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-# The kernels' own pages show how to retune them, which would carry over into other tests.
-RUNNABLE = [page for page in PAGES if page.stem not in ("hopper", "triton")]
+# Triton's page shows how to retune it, which would carry over into other tests.
+RUNNABLE = [page for page in PAGES if page.stem not in ("triton",)]
 
 
 def examples_of(page):

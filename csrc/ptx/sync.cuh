@@ -12,8 +12,9 @@ struct Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
   DEVICE void arrive_as_warp() {
-    asm volatile("{ .reg .pred one; elect.sync _|one, 0xffffffff; @one mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
-                     shared_address(this))
+    asm volatile("{ .reg .pred one; elect.sync _|one, 0xffffffff; @one mbarrier.arrive.shared::cta.b64 _, [%0]; }"
+                 :
+                 : "r"(shared_address(this))
                  : "memory");
   }
   // The phase then completes only once that many bytes have been copied in.
@@ -24,9 +25,9 @@ struct Barrier {
   // By a whole warp.
   DEVICE void wait(u32 phase) {
     asm volatile(
-        "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra.uni again; }" ::"r"(
-            shared_address(this)),
-        "r"(phase & 1)
+        "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra.uni again; }"
+        :
+        : "r"(shared_address(this)), "r"(phase & 1)
         : "memory");
   }
 };
@@ -65,7 +66,9 @@ struct Anchor {
   DEVICE void after(u32 result) { word = result; }
 };
 
-DEVICE void named_barrier_wait(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+DEVICE void named_barrier_wait(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
 DEVICE void named_barrier_arrive(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }

@@ -91,6 +91,8 @@ def read_mask(mask: Any, split: Split, query: Tensor, key: Tensor) -> Tensor:
     if mask.ndim > 4 or not _broadcasts(viewed.shape[:fixed_axes], full[:fixed_axes]):
         expected = (*full[:2], "longest Q", "longest KV") if split.by_position else full
         raise ValueError(f"attn_mask must broadcast to [B, H, Sq, Skv] = {expected}, got shape {tuple(mask.shape)}")
+    if viewed.stride(2) == 0 and viewed.shape[2] > 1 and not viewed.requires_grad:
+        return viewed[:, :, :1]  # an expanded key mask, which a kernel would otherwise copy out in full
     return viewed
 
 
