@@ -16,7 +16,7 @@ def flux(device="cpu", heads=2, dim=16, side=4, text=8):
             hidden_states=torch.randn(2, side * side, 16),
             encoder_hidden_states=torch.randn(2, text, 32),
             pooled_projections=torch.randn(2, 32),
-            timestep=torch.rand(2),
+            timestep=torch.tensor([0.25, 0.5]),  # times 1000 is exact in bfloat16, so Inductor agrees with eager
             img_ids=torch.cartesian_prod(torch.arange(1), torch.arange(side), torch.arange(side)).float(),
             txt_ids=torch.zeros(text, 3),
         )

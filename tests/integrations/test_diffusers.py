@@ -56,9 +56,9 @@ def test_flux_in_bfloat16(name):
     model, inputs = flux(DEVICE, heads=24, dim=128, side=32, text=128) if ON_GPU else flux(DEVICE)
     model.bfloat16()
     inputs = {key: x.bfloat16() for key, x in inputs.items()}
-    for key, weight in model.named_parameters():
-        if key.endswith(("norm_q.weight", "norm_added_q.weight")):
-            weight *= 3  # or attention is so flat that the output hardly depends on it
+    query_gains = [weight for key, weight in model.named_parameters() if key.endswith("_q.weight") and weight.ndim == 1]
+    for gain in query_gains:
+        gain *= 4  # or attention is so flat that the output hardly depends on it
     expected = model(**inputs).sample.double().flatten()
 
     def distance(run):
@@ -68,7 +68,8 @@ def test_flux_in_bfloat16(name):
     with unattn.use_backend(name):
         eager = distance(model)
         compiled = distance(torch.compile(model, fullgraph=True, backend="inductor" if ON_GPU else "aot_eager"))
-    model.single_transformer_blocks[0].attn.norm_q.weight.neg_()
+    for gain in query_gains:
+        gain.neg_()
     wrong = distance(model)
     print(f"cosine distance on {name}: {eager:.1e} eager, {compiled:.1e} compiled, {wrong:.1e} with wrong queries")
     assert max(eager, compiled) < (5e-4 if name == "cudnn" else 1e-4) and wrong > 1e-4

@@ -30,7 +30,7 @@ def run_rank(rank, store):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     torch.set_num_threads(1)
     timeout = datetime.timedelta(minutes=2)
-    dist.init_process_group("gloo", f"file://{store}", timeout, RANKS, rank)
+    dist.init_process_group("cpu:gloo", f"file://{store}", timeout, RANKS, rank)
     unattn.integrations.diffusers.register()
     for degree in ("ring_degree", "ulysses_degree"):
         for build in (flux, wan):

@@ -134,10 +134,10 @@ def test_checkpointing(use_reentrant):
 
 
 @pytest.mark.parametrize("case", ["padded", "packed", "checkpointed"])
-def test_fullgraph_training(case, monkeypatch):
+# The `kernels` package, which newer transformers use, sets a global in every attention layer.
+@torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
+def test_fullgraph_training(case):
     torch.compiler.reset()
-    # The `kernels` package, which newer transformers use, sets a global in every attention layer.
-    monkeypatch.setattr(torch._dynamo.config, "skip_fwd_side_effects_in_bwd_under_checkpoint", True)
     model, graphs = tiny("gemma2"), []
     if case == "checkpointed":
         model.gradient_checkpointing_enable()
