@@ -70,7 +70,7 @@ def _forward_options(
     packs = [1] if mask is not None and max(mask.shape[1:3]) > 1 else _divisors(problem.heads // problem.heads_kv)
     partial_bytes = 8 * problem.q.batch * problem.q.tokens * problem.heads * problem.dim_v
     final_tiles = 3 * processors if _is_triangular(problem) else 0
-    for rows in range(block_q, 0, -_WARPGROUP_ROWS):
+    for rows in range(block_q, 0, -_WARPGROUP_ROWS) if tiling is unit else [block_q]:
         counts = {
             pack: _likely_tiles(problem, problem.q, rows // pack) * (problem.heads // pack)
             for pack in packs
@@ -133,7 +133,7 @@ def _heads_in_flight(problem: Problem, schedule: Schedule, processors: int) -> i
         return 0
     tiles = _ceil_div(problem.kv.tokens, schedule.tile_tokens) * schedule.splits
     longest_section = max(schedule.final_tiles // tiles + 1, schedule.interleaved) + schedule.interleaved - 1
-    waves = 3 if _is_triangular(problem) else 2
+    waves = 2 + (schedule.splits == 1) + _is_triangular(problem)
     heads = (longest_section + _ceil_div(waves * processors, tiles)) * schedule.pack
     return heads if heads < problem.sequences * problem.heads else 0
 
