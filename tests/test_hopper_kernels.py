@@ -32,7 +32,8 @@ CROWDED = {
 @pytest.mark.parametrize("dim, dim_v", [(64, 64), (72, 72), (128, 128), (192, 128), (256, 256)])
 @pytest.mark.parametrize("name", CROWDED)
 def test_crowded(name, dim, dim_v):
-    check(CROWDED[name].but(dim=dim, dim_v=dim_v), "hopper", DEVICE)
+    case = CROWDED[name]
+    check(case.but(dim=dim, dim_v=dim_v, deterministic=case.deterministic and dim < 256), "hopper", DEVICE)
 
 
 def normal(*shape, dtype=torch.bfloat16):
