@@ -15,7 +15,7 @@ from tests.harness.targets import built_in, problem_of
 from unattn.backends import BUILT_IN
 from unattn.backends.math import Math
 from unattn.device import Device
-from unattn.dispatch import plan, registry
+from unattn.dispatch import guard, plan, registry
 from unattn.dispatch.selection import Request, select
 
 H100 = Device("cuda", "nvidia", "sm90", "H100", 132)
@@ -220,6 +220,7 @@ def described_gpus(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "version", lambda: 91900)
     for backend in BUILT_IN:
         monkeypatch.setattr(type(backend), "prepare", lambda *_: None)
+    monkeypatch.setattr(guard.Guard, "objection", lambda *_: None)
     registry.why_unusable.cache_clear()
     yield
     registry.why_unusable.cache_clear()

@@ -21,7 +21,7 @@ LEVELS = [
     {"dispatch"},
     {"ops"},
     {"frontend"},
-    {"cli", "integrations", "distributed"},
+    {"cli", "check", "integrations", "distributed"},
     {"__init__", "__main__"},
 ]
 VENDORS = ("triton", "flash_attn", "flash_attn_3", "natten", "cudnn", "aiter", "transformers", "diffusers")

@@ -11,6 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from unattn.backends import Backend
+from unattn.check import check_backends
 from unattn.device import Device, describe_device
 from unattn.dispatch import registry
 
@@ -20,13 +21,33 @@ def main(argv: Sequence[str] | None = None) -> None:
     commands = parser.add_subparsers(dest="command", required=True)
     summary = "show the device, each backend's version, and why any is unusable"
     info = commands.add_parser("info", help=summary, description=summary)
-    info.add_argument("--device", help="such as cpu or cuda:1 (default: the current GPU, else the CPU)")
+    summary = "compare every usable backend with float64, and exit with 1 if any is wrong or crashes"
+    check = commands.add_parser("check", help=summary, description=summary)
+    check.add_argument("--backend", action="append", help="check only this backend (repeatable)")
+    for command in (info, check):
+        command.add_argument("--device", help="such as cpu or cuda:1 (default: the current GPU, else the CPU)")
     arguments = parser.parse_args(argv)
     try:
         device = describe_device(arguments.device)
     except (ValueError, RuntimeError, AssertionError) as error:  # torch asserts that a GPU's index exists
-        info.error(f"--device {arguments.device}: {error}")
-    print_info(device)
+        commands.choices[arguments.command].error(f"--device {arguments.device}: {error}")
+    if arguments.command == "info":
+        print_info(device)
+        return
+
+    usable = [backend for backend in registry.all_backends() if not registry.why_unusable(backend, device)]
+    names = list(dict.fromkeys(backend.name for backend in usable))
+    if unusable := [name for name in arguments.backend or () if name not in names]:
+        check.error(f"--backend must be one of {names} on {device}, got {unusable}; `unattn info` says why")
+    try:
+        trial = torch.zeros(1, device=arguments.device or device.type)
+        trial.cpu()  # a device that torch can name may still hold no data
+    except (RuntimeError, AssertionError, ImportError) as error:
+        check.error(f"--device {arguments.device or device.type}: {str(error).splitlines()[0]}")
+    if not check_backends(
+        [backend for backend in usable if backend.name in (arguments.backend or names)], trial.device
+    ):
+        raise SystemExit(1)
 
 
 def print_info(device: Device) -> None:
@@ -48,7 +69,7 @@ def print_info(device: Device) -> None:
     for backend in registry.all_backends():
         reason = registry.why_unusable(backend, device)
         usable = "usable when named, since it is approximate" if backend.approximate else "usable"
-        name = f"{backend.name} ({backend.kernel})" if backend.kernel else backend.name
+        name = registry.label_of(backend)
         table.add_row(Text(name), Text(_version(backend)), Text(reason or usable, "yellow" if reason else "green"))
     console.print()
     console.print(table)

@@ -48,6 +48,10 @@ def _describe_gpu(index: int) -> Device:
     return Device("cuda", vendor, arch, gpu.name, gpu.multi_processor_count)
 
 
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
 def _arch(device: DeviceLike) -> str:
     return describe_device(device).arch if torch.cuda.is_available() else ""
 

@@ -39,7 +39,9 @@ def explain_problem(problem: Problem, request: Request) -> Explanation:
     rewrites = [rewrite.description for route in routes.values() if route for rewrite, _ in route.rewrites]
 
     def verdict(name: str) -> str:
-        refusals = selection.refusals.get(name, [])
+        # A name is not refused while another of its kernels can stand in for one that failed.
+        failed = [f"its {x.kernel} kernel {why}" for x, why in selection.failed_checks.items() if x.name == name]
+        refusals = selection.refusals.get(name, failed)
         if passes := [which for which in chosen if chosen[which] == name]:
             return "\n".join([f"runs {' and '.join(passes)}", *refusals])
         if refusals:

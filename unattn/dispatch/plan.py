@@ -21,6 +21,7 @@ _has_warned_of_math = False
 class Plan(NamedTuple):
     forward_chain: Step
     backward_chain: Step | None
+    is_provisional: bool = False  # as in Selection
 
     def forward(self, inputs: Inputs) -> Outputs:
         """Whichever backend runs, `out` and `lse` are contiguous."""
@@ -37,8 +38,18 @@ class Plan(NamedTuple):
         return self.backward_chain.backward(inputs, outputs, grad_out, grad_lse)
 
 
+class _Uncached(Exception):
+    """Carries a plan out of lru_cache, which remembers whatever is returned."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+
+
 def plan_for(problem: Problem, backend: str = "auto", switched_off: str = "") -> Plan:
-    return _cached_plan(problem, backend, switched_off, registered_count())
+    try:
+        return _cached_plan(problem, backend, switched_off, registered_count())
+    except _Uncached as uncached:
+        return uncached.plan
 
 
 @functools.lru_cache(maxsize=2048)
@@ -48,7 +59,11 @@ def _cached_plan(problem: Problem, backend: str, switched_off: str, registered: 
         raise UnsupportedError(f"backend={backend!r} cannot run this call ({problem}):\n{_list_refusals(selection)}")
     if backend == "auto":
         _warn_once_of_math(problem, selection)
-    return Plan(selection.forward.chain(), selection.backward.chain() if selection.backward else None)
+    backward_chain = selection.backward.chain() if selection.backward else None
+    plan = Plan(selection.forward.chain(), backward_chain, selection.is_provisional)
+    if plan.is_provisional:
+        raise _Uncached(plan)
+    return plan
 
 
 def _warn_once_of_math(problem: Problem, selection: Selection) -> None:

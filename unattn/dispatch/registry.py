@@ -72,6 +72,10 @@ def why_unusable(backend: Backend, device: Device) -> str | None:
     return f"{reason}; install it with `{backend.install}`" if reason and backend.install else reason
 
 
+def label_of(backend: Backend) -> str:
+    return f"{backend.name} ({backend.kernel})" if backend.kernel else backend.name
+
+
 def supported_backends(device: DeviceLike = None) -> list[str]:
     """The names of the backends usable on `device` (default: the current GPU, else the CPU), best first."""
     described = describe_device(device)

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from unattn.backends import Backend
 from unattn.device import Device
+from unattn.dispatch.guard import Guard
 from unattn.dispatch.registry import all_backends, backends_named, why_unusable
-from unattn.dispatch.rewrites import REWRITES, Rewrite, SinksThroughLse
-from unattn.dispatch.steps import Kernel, NoScores, Step
+from unattn.dispatch.routes import Route, route_for
 from unattn.problem import Problem
 
 _LAST_RESORT = "math"
@@ -19,25 +19,13 @@ class Request(NamedTuple):
     switched_off: str = ""  # those of torch's enable_*_sdp flags that are False, separated by spaces
 
 
-class Route(NamedTuple):
-    """How one backend would run one pass."""
-
-    backend: Backend
-    rewrites: tuple[tuple[type[Rewrite], Problem], ...]  # outermost first, each with the problem that it is given
-    problem: Problem  # what reaches the backend
-
-    def chain(self) -> Step:
-        step: Step = NoScores(self.problem) if self.problem.is_empty else Kernel(self.problem, self.backend)
-        for rewrite, problem in reversed(self.rewrites):
-            step = rewrite(problem, step)
-        return step
-
-
 class Selection(NamedTuple):
     forward: Route | None  # None if no backend can run the call
     backward: Route | None
     refusals: dict[str, list[str]]  # by name, for the backends that cannot run the whole call
     drawbacks: dict[str, str]  # by name, for those that can but that `auto` tries late
+    failed_checks: dict[Backend, str]  # the kernels that `auto` passed over as wrong on this device
+    is_provisional: bool  # graph capture put off a first-use check, so this choice must not be remembered
 
 
 def select(problem: Problem, device: Device, request: Request) -> Selection:
@@ -55,18 +43,26 @@ def select(problem: Problem, device: Device, request: Request) -> Selection:
         for backward in passes
     }
     drawbacks: dict[str, str] = {}
+    guard = Guard(device)
+
+    def get_ready(route: Route, backward: bool) -> list[str]:
+        failures = _prepare(route, backward)
+        if failures or not is_auto or route.backend.name == _LAST_RESORT:
+            return failures
+        objection = guard.objection(route, backward)
+        return [objection] if objection else []
 
     def choose(backward: bool, among: list[Backend]) -> Route | None:
         needed = passes if one_kernel else (backward,)
         routes = [
-            _route(backend, problem, backward) for backend in among if not any(reasons[backend, p] for p in needed)
+            route_for(backend, problem, backward) for backend in among if not any(reasons[backend, p] for p in needed)
         ]
         against = {route.backend: _drawback(route, device, backward) for route in routes}
         drawbacks.update({backend.name: drawback for backend, drawback in against.items() if drawback})
         routes.sort(key=lambda route: (route.backend.name == _LAST_RESORT, against[route.backend] is not None))
         for route in routes:
             for each in needed:
-                reasons[route.backend, each] += _prepare(_route(route.backend, problem, each), each)
+                reasons[route.backend, each] += get_ready(route_for(route.backend, problem, each), each)
             if not any(reasons[route.backend, each] for each in needed):
                 return route
         return None
@@ -75,19 +71,8 @@ def select(problem: Problem, device: Device, request: Request) -> Selection:
     if forward and problem.backward:
         backward = choose(True, [forward.backend] if one_kernel else candidates)
         forward = forward if backward else None
-    return Selection(forward, backward, _by_name(candidates, reasons, device), drawbacks)
-
-
-def _route(backend: Backend, problem: Problem, backward: bool) -> Route:
-    if problem.is_empty:
-        sinks = ((SinksThroughLse, problem),) if problem.sinks else ()
-        return Route(backend, sinks, problem)
-    applied = []
-    for rewrite in REWRITES:
-        if rewrite.is_needed(problem, backend, backward):
-            applied.append((rewrite, problem))
-            problem = rewrite.simplify(problem, backend)
-    return Route(backend, tuple(applied), problem)
+    refusals = _by_name(candidates, reasons, device)
+    return Selection(forward, backward, refusals, drawbacks, guard.objections, guard.has_put_off_a_check)
 
 
 def _reasons(backend: Backend, problem: Problem, device: Device, request: Request, backward: bool) -> list[str]:
@@ -99,7 +84,7 @@ def _reasons(backend: Backend, problem: Problem, device: Device, request: Reques
     if backend.torch_switch in request.switched_off.split():
         reasons.append(f"is switched off by torch.backends.cuda.enable_{backend.torch_switch}_sdp(False)")
     if not problem.is_empty:
-        reasons += backend.refusals(_route(backend, problem, backward).problem, device, backward)
+        reasons += backend.refusals(route_for(backend, problem, backward).problem, device, backward)
     return reasons
 
 

@@ -130,7 +130,7 @@ def attention(
 
 
 def explain(*args: Any, **kwargs: Any) -> Explanation:
-    """Say which backends `attention` would use for these arguments, and why not the others. Runs no attention."""
+    """Say which backends `attention` would use for these arguments, and why not the others. Does not run it."""
     call = inspect.signature(attention).bind(*args, **kwargs)
     call.apply_defaults()
     inputs, options = _read_call(**call.arguments)

@@ -47,6 +47,8 @@ def remember(
     key: tuple[Any, ...], plan: Plan, options: Options, inputs: Inputs, given: tuple[Tensor | None, ...]
 ) -> None:
     """Keeps the plan, unless the call converted one of the `given` tensors or depended on the contents of one."""
+    if plan.is_provisional:
+        return
     cast = any(used.dtype != tensor.dtype for used, tensor in zip(inputs[:3], given[:3], strict=True))  # type: ignore[union-attr]
     extras = (*given[3:], *[None] * (len(inputs) - len(given)))
     if cast or any(used is not tensor for used, tensor in zip(inputs[3:], extras, strict=True)):

@@ -3,7 +3,8 @@
 import ast
 from typing import NamedTuple
 
-from unattn.ops.lengths import Sequences, is_capturing, read_side, to_device
+from unattn.device import is_capturing
+from unattn.ops.lengths import Sequences, read_side, to_device
 from unattn.problem import UNBOUNDED, Inputs, Mask, Problem, Side
 
 

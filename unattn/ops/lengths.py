@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from unattn.device import is_capturing
 from unattn.problem import Form, Side
 
 Lengths = Tensor | Sequence[int]
@@ -19,10 +20,6 @@ class Sequences(NamedTuple):
     offsets: Tensor | None = None
     lens: Tensor | None = None
     host_lens: Sequence[int] | None = None  # if they were read
-
-
-def is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def form_of(batch: int, offsets: Lengths | None, lens: Lengths | None, paged: bool) -> Form:

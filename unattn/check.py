@@ -1,0 +1,94 @@
+"""`unattn check`: every usable backend against float64."""
+
+import collections
+from collections.abc import Sequence
+
+import torch
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+from rich.table import Table
+
+from unattn.backends import Backend
+from unattn.device import describe_device
+from unattn.dispatch.accuracy import QUANTITIES, Measurement, measure, takes
+from unattn.dispatch.registry import label_of
+from unattn.dispatch.samples import Operands, Sample, samples_for
+
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+_MAIN_DIM = 64
+_OTHER_DIMS = ((40, 40), (128, 128), (192, 128), (256, 256))
+_PLAIN_SAMPLES = 2
+
+_Results = dict[tuple[Backend, Operands], list[Measurement]]
+
+
+def check_backends(backends: Sequence[Backend], device: torch.device) -> bool:
+    """Prints the errors, and returns whether something ran and all of it was right."""
+    console = Console(markup=False, highlight=False)
+    console.print(f"device: {describe_device(device)}")
+    results = _measure_all(backends, device)
+    console.print(_table(backends, results))
+    faults = [
+        f"{label_of(backend)}, {operands}: {each.fault}"
+        for (backend, operands), measurements in results.items()
+        for each in measurements
+        if each.fault
+    ]
+    console.print("Each figure is the worst over the calls: the relative error in norm, or the LSE's RMS error.")
+    for fault in faults:
+        console.print(fault, style="red", soft_wrap=True)
+    passes = sum(map(len, results.values()))
+    console.print(f"{len(faults)} of {passes} passes failed." if passes else "Nothing was checked.")
+    return passes > 0 and not faults
+
+
+def _calls(device: torch.device) -> list[tuple[Operands, Sample]]:
+    """Every sample at one head dim, and only the plain ones elsewhere, since each call may cost a compilation."""
+    main = [Operands(dtype, dtype, dtype, _MAIN_DIM, _MAIN_DIM) for dtype in _DTYPES]
+    others = [Operands(dtype, dtype, dtype, *dims) for dtype in _DTYPES for dims in _OTHER_DIMS]
+    float8 = torch.float8_e4m3fn
+    return [
+        (operands, sample)
+        for operands in (*main, *others, Operands(float8, float8, float8, 128, 128))
+        for sample in samples_for(device, operands)[: None if operands in main else _PLAIN_SAMPLES]
+    ]
+
+
+def _measure_all(backends: Sequence[Backend], device: torch.device) -> _Results:
+    described = describe_device(device)
+    runs = [
+        (backend, operands, sample, backward)
+        for operands, sample in _calls(device)
+        for backend in backends
+        for backward in (False, True)
+        if takes(backend, sample, described, backward)
+    ]
+    results: _Results = collections.defaultdict(list)
+    columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn())
+    with Progress(*columns, console=Console(stderr=True), transient=True) as progress:
+        task = progress.add_task("", total=len(runs))
+        for backend, operands, sample, backward in runs:
+            # Drawn before the kernel runs, so that one that kills the process leaves its name on the screen.
+            progress.update(task, description=f"{label_of(backend)}, {operands}, {sample.name}", refresh=True)
+            try:
+                results[backend, operands].append(measure(backend, sample, backward))
+            except torch.OutOfMemoryError:
+                results[backend, operands].append(Measurement({}, f"the {sample.name} call ran out of memory"))
+            progress.advance(task)
+    return results
+
+
+def _table(backends: Sequence[Backend], results: _Results) -> Table:
+    table = Table("backend", "dtype x head dim", *QUANTITIES, "result", box=None, pad_edge=False)
+    for backend in backends:
+        rows = sorted((operands for each, operands in results if each is backend), key=lambda x: (str(x.dtype), x.dim))
+        for operands in rows:
+            measurements = results[backend, operands]
+            errors = ([each.errors[name] for each in measurements if name in each.errors] for name in QUANTITIES)
+            worst = (f"{max(each):.0e}" if each else "-" for each in errors)
+            faulty = [each for each in measurements if each.fault]
+            verdict = "ok" if not faulty else "wrong" if all(each.errors for each in faulty) else "crashed"
+            table.add_row(label_of(backend), str(operands), *worst, verdict, style="red" if faulty else None)
+        if not rows:
+            table.add_row(label_of(backend), "takes no call", *"-" * len(QUANTITIES), "skipped", style="yellow")
+    return table
