@@ -70,8 +70,8 @@ def pack_scalars(
         problem.sequences, problem.q.batch, problem.heads, problem.heads_kv, problem.dim, problem.dim_v,
         left, right, problem.bottom_right,
         schedule.pack, -(-(2**16) // schedule.pack), schedule.tile_tokens, schedule.splits, schedule.final_tiles,
-        schedule.interleaved, shares_bias(problem), schedule.pack_outermost, schedule.dq_order, slots, schedule.sum_heads,
-        problem.kv.batch, table_width, box_tokens,
+        schedule.interleaved, shares_bias(problem), schedule.pack_outermost, schedule.dq_order,
+        slots, schedule.sum_heads, problem.kv.batch, table_width, box_tokens,
         problem.scale, unit, problem.scale / unit, exponent_scale,
     )  # fmt: skip
     return scalars + bytes(PARAMS_BYTES - _USED_BYTES)
