@@ -15,7 +15,7 @@ from unattn.cli import main
 PACKAGE = pathlib.Path(unattn.__file__).parent
 # Lowest first. A level may import itself and those before it.
 LEVELS = [
-    {"errors", "problem", "device", "tokens"},
+    {"errors", "problem", "device", "tokens", "rounding"},
     {"kernels"},
     {"backends"},
     {"dispatch"},

@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from unattn.backends.base import Backend
-from unattn.backends.memory import accumulator_refusals, aligned, fresh_copy, round_up, size_refusals
+from unattn.backends.memory import accumulator_refusals, aligned, fresh_copy, size_refusals
 from unattn.device import Device
 from unattn.problem import Inputs, Outputs, Problem
+from unattn.rounding import round_up
 
 _FASTEST_ON = (90, 100, 103)  # elsewhere torch too prefers its flash kernel
 _FEW_QUERIES = 128

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from unattn.problem import Problem
+from unattn.rounding import round_up
 
 OFFSET_LIMIT = 2**31
 
@@ -35,7 +36,3 @@ def accumulator_refusals(problem: Problem, rows: int) -> list[str]:
     """For a backward pass that sums the query's gradient in a buffer of `rows` tokens, padding included."""
     elements = rows * problem.heads * round_up(problem.dim, 32 if problem.dim <= 128 else 64)
     return [f"takes a backward workspace of under 2**31 elements, not {elements}"] if elements >= OFFSET_LIMIT else []
-
-
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple

@@ -12,6 +12,7 @@ from unattn.backends import Backend
 from unattn.backends.precision import take
 from unattn.dispatch.steps import Step
 from unattn.problem import FLOAT8, Gradients, Inputs, Outputs, Problem, Side
+from unattn.rounding import round_up
 from unattn.tokens import locate_tokens
 
 
@@ -59,7 +60,7 @@ class GatherPages(Rewrite):
     @staticmethod
     def simplify(problem: Problem, backend: Backend) -> Problem:
         kv = problem.kv
-        return problem._replace(kv=Side("padded", problem.sequences, _round_up(kv.longest, kv.tokens), kv.longest))
+        return problem._replace(kv=Side("padded", problem.sequences, round_up(kv.longest, kv.tokens), kv.longest))
 
     def convert(self, inputs: Inputs) -> Inputs:
         assert inputs.page_table is not None
@@ -157,7 +158,7 @@ class PadHeadDims(Rewrite):
 
     @staticmethod
     def simplify(problem: Problem, backend: Backend) -> Problem:
-        dim, dim_v = (_round_up(size, backend.head_dim_multiple) for size in (problem.dim, problem.dim_v))
+        dim, dim_v = (round_up(size, backend.head_dim_multiple) for size in (problem.dim, problem.dim_v))
         if problem.lse_grad and "lse_grad" not in backend.features:
             dim_v = max(dim_v, 2)  # the two columns of LseGradient
         if "dim_v" not in backend.features or (problem.backward and "dim_v" in backend.forward_only_features):
@@ -260,10 +261,6 @@ def sinks_gradient(inputs: Inputs, outputs: Outputs, grad_out: Tensor, grad_lse:
     delta = (grad_out.to(lse.dtype) * outputs.out).sum(-1).transpose(1, 2)
     pull = -delta if grad_lse is None else grad_lse - delta
     return torch.where(lse == -math.inf, 0, torch.exp(inputs.sinks[:, None] - lse) * pull).sum((0, 2))
-
-
-def _round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
 
 
 def _pad(tensor: Tensor, dim: int) -> Tensor:

@@ -7,10 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from unattn.backends.base import Backend
-from unattn.backends.memory import OFFSET_LIMIT, accumulator_refusals, aligned, round_up, size_refusals
+from unattn.backends.memory import OFFSET_LIMIT, accumulator_refusals, aligned, size_refusals
 from unattn.backends.sdpa.masks import as_bias, mark_empty_rows, without_repeats
 from unattn.device import Device
 from unattn.problem import Gradients, Inputs, Mask, Outputs, Problem
+from unattn.rounding import round_up
 
 _NOT_CAUSAL, _TOP_LEFT, _BOTTOM_RIGHT = range(3)  # the op's custom_mask_type
 

@@ -8,9 +8,10 @@ from einops import rearrange
 from torch import Tensor
 
 from unattn.backends.base import Backend
-from unattn.backends.memory import accumulator_refusals, aligned, round_up, size_refusals
+from unattn.backends.memory import accumulator_refusals, aligned, size_refusals
 from unattn.device import Device
 from unattn.problem import UNBOUNDED, Inputs, Outputs, Problem, Side
+from unattn.rounding import round_up
 from unattn.tokens import locate_tokens
 
 _GRID_LIMIT = 65535

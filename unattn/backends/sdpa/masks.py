@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from unattn.backends.memory import round_up
+from unattn.rounding import round_up
 
 
 def without_repeats(mask: Tensor) -> Tensor:

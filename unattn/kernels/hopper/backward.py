@@ -7,20 +7,19 @@ from unattn.device import describe_device
 from unattn.kernels.hopper.operands import TokenMaps
 from unattn.kernels.hopper.params import GRADIENTS, RESULTS, address, pack_scalars
 from unattn.kernels.hopper.program import SequenceParams, load_programs
-from unattn.kernels.hopper.schedule import FREELY, Schedule, plan_backward
-from unattn.kernels.hopper.variants import Launches, backward_tilings, work_of
+from unattn.kernels.hopper.schedule import FREELY, plan_backward
+from unattn.kernels.hopper.variants import backward_tilings, work_of
 from unattn.problem import Gradients, Inputs, Outputs, Problem
 
 
 class Backward:
     """Everything about one problem's launches that its tensors do not change."""
 
-    def __init__(self, problem: Problem, plan: tuple[Launches, Schedule] | None = None) -> None:
-        """`plan` overrides the choice of tiles, to time others."""
+    def __init__(self, problem: Problem) -> None:
         q, kv, device = problem.q, problem.kv, problem.device.index
         work, processors = work_of(problem, backward=True), describe_device(device).multiprocessors
-        tilings = (plan[0],) if plan else backward_tilings(work)
-        launches, schedule = plan or plan_backward(problem, tilings, processors)
+        tilings = backward_tilings(work)
+        launches, schedule = plan_backward(problem, tilings, processors)
         programs = load_programs(work, sum(tilings, ()), device)
         block_q, block_kv = launches[0].block_q, launches[0].block_kv
         self._problem, self._programs = problem, [programs[tiling] for tiling in launches]

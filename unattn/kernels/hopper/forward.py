@@ -9,8 +9,8 @@ from unattn.device import describe_device
 from unattn.kernels.hopper.operands import TokenMaps
 from unattn.kernels.hopper.params import GRADIENTS, RESULTS, TOKEN_MAP, address, pack_scalars
 from unattn.kernels.hopper.program import SequenceParams, load_programs
-from unattn.kernels.hopper.schedule import Schedule, plan_forward
-from unattn.kernels.hopper.variants import ForwardTiling, forward_tilings, work_of
+from unattn.kernels.hopper.schedule import plan_forward
+from unattn.kernels.hopper.variants import forward_tilings, work_of
 from unattn.problem import Inputs, Problem
 
 _ROWS_PER_COMBINING_BLOCK = 4
@@ -20,12 +20,11 @@ _NO_GRAD_OUT = bytes(TOKEN_MAP.size)
 class Forward:
     """Everything about one problem's launch that its tensors do not change."""
 
-    def __init__(self, problem: Problem, plan: tuple[ForwardTiling, Schedule] | None = None) -> None:
-        """`plan` overrides the choice of tiles, to time others."""
+    def __init__(self, problem: Problem) -> None:
         q, kv, device = problem.q, problem.kv, problem.device.index
         work, processors = work_of(problem, backward=False), describe_device(device).multiprocessors
-        tilings = (plan[0],) if plan else forward_tilings(work)
-        tiling, schedule = plan or plan_forward(problem, tilings, processors)
+        tilings = forward_tilings(work)
+        tiling, schedule = plan_forward(problem, tilings, processors)
         self._problem, self._schedule = problem, schedule
         self._program = load_programs(work, tilings, device)[tiling]
         tiles = schedule.most_tiles(problem, q)

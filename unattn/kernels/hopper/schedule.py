@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from unattn.kernels.hopper.variants import BackwardTiling, ForwardTiling, Launches
 from unattn.problem import UNBOUNDED, Problem, Side
+from unattn.rounding import ceil_div
 
 FREELY, RELAY, STRICT_RELAY = range(3)  # see csrc/backward_dq.cuh
 _MOST_SPLITS = 128  # that the combine kernel takes
@@ -34,7 +35,7 @@ class Schedule(NamedTuple):
     sum_heads: int = 0  # if not 0, how many heads' sums of dq there is room for
 
     def most_tiles(self, problem: Problem, own: Side) -> int:
-        per_row = _ceil_div(own.tokens, self.tile_tokens) + (problem.sequences + 1 if own.is_packed else 0)
+        per_row = ceil_div(own.tokens, self.tile_tokens) + (problem.sequences + 1 if own.is_packed else 0)
         return own.batch * per_row * (problem.heads // self.pack) * self.splits
 
 
@@ -81,7 +82,7 @@ def _forward_options(
         step = full_step * (rows + _STEP_OVERHEAD_ROWS) / (block_q + _STEP_OVERHEAD_ROWS)
         for splits in _splits_that_fill(counts[pack], min(walk, _MOST_SPLITS), processors):
             merging = _LAUNCH_OVERHEAD + splits * partial_bytes / _BYTES_PER_STEP if splits > 1 else 0
-            steps = _duration(problem, counts[pack] * splits, _ceil_div(walk, splits), processors)
+            steps = _duration(problem, counts[pack] * splits, ceil_div(walk, splits), processors)
             yield steps * step + merging, Schedule(pack, rows // pack, splits, final_tiles)
 
 
@@ -112,7 +113,7 @@ def _share_keys(problem: Problem, tiling: BackwardTiling, walk: int, processors:
 
     def cost(choice: tuple[int, int]) -> float:
         pack, splits = choice
-        count, steps = per_head * (problem.heads // pack) * splits, pack * _ceil_div(walk, splits)
+        count, steps = per_head * (problem.heads // pack) * splits, pack * ceil_div(walk, splits)
         if choice == (group, 1):
             return _duration(problem, count, steps, processors)
         summing = 2 * _LAUNCH_OVERHEAD + summed_bytes / _BYTES_PER_STEP
@@ -131,10 +132,10 @@ def _heads_in_flight(problem: Problem, schedule: Schedule, processors: int) -> i
     """A generous count, or 0 if sums cannot be reused. A head's sum must go to one in a later section of the queue."""
     if not problem.q.form == problem.kv.form == "dense" or shares_bias(problem):
         return 0
-    tiles = _ceil_div(problem.kv.tokens, schedule.tile_tokens) * schedule.splits
+    tiles = ceil_div(problem.kv.tokens, schedule.tile_tokens) * schedule.splits
     longest_section = max(schedule.final_tiles // tiles + 1, schedule.interleaved) + schedule.interleaved - 1
     waves = 2 + (schedule.splits == 1) + _is_triangular(problem)
-    heads = (longest_section + _ceil_div(waves * processors, tiles)) * schedule.pack
+    heads = (longest_section + ceil_div(waves * processors, tiles)) * schedule.pack
     return heads if heads < problem.sequences * problem.heads else 0
 
 
@@ -147,7 +148,7 @@ def _duration(problem: Problem, tiles: int, longest_walk: int, processors: int) 
     if _is_triangular(problem):
         return max(longest_walk + _TILE_OVERHEAD, tiles * (longest_walk / 2 + _TILE_OVERHEAD) / processors)
     if problem.q.form == problem.kv.form == "dense":
-        return _ceil_div(tiles, processors) * (longest_walk + _TILE_OVERHEAD)
+        return ceil_div(tiles, processors) * (longest_walk + _TILE_OVERHEAD)
     # Walks of unknown length: half of one is left over at the end.
     return max(1, tiles / processors + 0.5 * (tiles > processors)) * (longest_walk + _TILE_OVERHEAD)
 
@@ -161,25 +162,21 @@ def _is_triangular(problem: Problem) -> bool:
 def _likely_tiles(problem: Problem, side: Side, tile_tokens: int) -> int:
     """For one head."""
     if not side.is_packed:
-        return side.batch * _ceil_div(side.tokens, tile_tokens)
-    return max(problem.sequences, side.tokens // tile_tokens + _ceil_div(problem.sequences, 2))
+        return side.batch * ceil_div(side.tokens, tile_tokens)
+    return max(problem.sequences, side.tokens // tile_tokens + ceil_div(problem.sequences, 2))
 
 
 def _likely_walk(problem: Problem, side: Side, tile_tokens: int, block: int) -> int:
     """The longest, in blocks."""
     tokens = side.longest
     if side.is_packed:  # `longest` may be a loose bound
-        tokens = min(tokens, 4 * _ceil_div(side.tokens, problem.sequences))
+        tokens = min(tokens, 4 * ceil_div(side.tokens, problem.sequences))
     if UNBOUNDED not in (problem.left, problem.right):
         tokens = min(tokens, problem.left + problem.right + tile_tokens)
-    return _ceil_div(tokens, block)
+    return ceil_div(tokens, block)
 
 
 def _divisors(number: int) -> list[int]:
     """Largest first."""
     small = [divisor for divisor in range(1, math.isqrt(number) + 1) if number % divisor == 0]
     return sorted({*small, *(number // divisor for divisor in small)}, reverse=True)
-
-
-def _ceil_div(a: int, b: int) -> int:
-    return -(-a // b)

@@ -20,6 +20,7 @@ from unattn.kernels.triton.loader import Kernel, load, load_merge
 from unattn.kernels.triton.tiles import is_decode
 from unattn.kernels.triton.variant import VECTOR_BYTES, Variant, variant_of
 from unattn.problem import UNBOUNDED, Gradients, Inputs, Outputs, Problem, Side
+from unattn.rounding import ceil_div
 
 # A tile's loop is split until each multiprocessor has this many programs, or a split would be too short to pay.
 PROGRAMS_PER_MULTIPROCESSOR = {"forward": 1, "decode": 2, "grad_keys": 2}
@@ -61,7 +62,7 @@ def forward(problem: Problem, inputs: Inputs, device: Device) -> Outputs:
     if splits > 1:
         merge = load_merge(problem.out_dtype, dim_v, device, problem.device.index)
         merge.launch(
-            lse.numel(), _cdiv(dim_v, MERGED_COLUMNS.value), *results, *parts, q.batch, q.tokens, heads, splits
+            lse.numel(), ceil_div(dim_v, MERGED_COLUMNS.value), *results, *parts, q.batch, q.tokens, heads, splits
         )
     return Outputs(out, lse, max_logits.amax((0, 2)) if problem.max_logit else None)
 
@@ -111,7 +112,7 @@ def _mask_gradient(problem: Problem, call: Call, operands: tuple, variant: Varia
     kernel = load("grad_mask", variant, device, problem.device.index)
     mask = call.mask.data
     sequences, heads, rows, columns = mask.shape
-    tiles = _cdiv(rows, kernel.tiles.queries) * _cdiv(columns, kernel.tiles.keys)
+    tiles = ceil_div(rows, kernel.tiles.queries) * ceil_div(columns, kernel.tiles.keys)
     if rows > 1 and columns > 1:
         grad = mask.new_empty(mask.shape)
         kernel.launch(sequences * heads * tiles, 1, call, *operands, grad, NO_FLOATS, *mask.shape)
@@ -130,7 +131,7 @@ def _schedule(problem: Problem, side: Side, rows_per_token: int, tile: int, rows
     """For a kernel whose programs each hold a tile of `side`, and visit up to `rows_visited` of the other side."""
     rows, lanes = side.tokens * rows_per_token, side.batch * problem.heads_kv
     # See find_tile for the spare tiles of a packed side.
-    tiles = rows // tile + problem.sequences + 2 if side.form in ("packed", "gapped") else _cdiv(rows, tile)
+    tiles = rows // tile + problem.sequences + 2 if side.is_packed else ceil_div(rows, tile)
     lane_bytes = rows_visited * (problem.dim + problem.dim_v) * problem.key_dtype.itemsize
     return Schedule(lanes, tiles, max(1, min(lanes, L2_SHARE_BYTES // lane_bytes)), 1)
 
@@ -156,7 +157,3 @@ def _operands(inputs: Inputs, variant: Variant) -> tuple[Rows, Rows, Rows]:
 
 def _floats(like: Tensor, *shape: int) -> Tensor:
     return like.new_empty(shape, dtype=torch.float32)
-
-
-def _cdiv(size: int, step: int) -> int:
-    return -(-size // step)
