@@ -119,15 +119,18 @@ def test_unattn_check_finds_ranks_that_disagree(pool):
 
 
 def lose_a_peer():
+    # Which of gloo's messages comes depends on which of its threads notices first.
+    lost = r"(?i)gloo|timed out|timeout|closed|reset|broken pipe"
+    dist.barrier()  # the group's short timeout also covers making it
     impatient = dist.new_group(timeout=datetime.timedelta(seconds=3))
     if dist.get_rank() == 0:
-        with pytest.raises(RuntimeError, match=r"(?i)timed out"):
+        with pytest.raises(RuntimeError, match=lost):
             unattn.ContextParallel(impatient).attention(X, X, X)
     dist.barrier()
     if dist.get_rank() == 1:
         threading.Timer(1, os._exit, [1]).start()  # once it has answered
         return
-    with pytest.raises(RuntimeError, match=r"(?i)closed|reset"):
+    with pytest.raises(RuntimeError, match=lost):
         unattn.ContextParallel().attention(X, X, X)
 
 
