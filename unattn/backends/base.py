@@ -21,6 +21,7 @@ class Backend(abc.ABC):
     kernel: str = ""  # tells apart the built-in backends that share a name
     install: str = ""  # the command that makes it usable
     approximate: bool = False  # if so, it runs only when named
+    fp8_products: bool = False  # it multiplies float8 inputs as they are, rounding the probabilities to 8 bits too
 
     device_types: Collection[str] | None = None  # None is any
     dtypes: Collection[torch.dtype] = (torch.float16, torch.bfloat16)  # of the output
