@@ -20,6 +20,7 @@ FEATURES = {
     "packed": "packed sequences",
     "gapped": "packed sequences with gaps",
     "paged": "a paged cache",
+    "neighborhood": "neighborhood attention",
     "gqa": "fewer KV heads than query heads",
     "dim_v": "a value head dim that differs from the query's",
     "nonpositive_scale": "a zero or negative scale",
@@ -62,6 +63,19 @@ class Mask(NamedTuple):
     shape: tuple[int, ...]  # [sequences, heads, at least q.longest, at least kv.longest], each of which may be 1
 
 
+class Axis(NamedTuple):
+    """One axis of a neighborhood's grid, with 1 <= stride <= window and window * dilation <= length.
+
+    Indices that are equal modulo `dilation` form a line, and a query sees only its own. A position counts along a line.
+    """
+
+    length: int
+    window: int
+    stride: int
+    dilation: int
+    causal: bool
+
+
 class Problem(NamedTuple):
     """Everything about a call but the contents and strides of its tensors. Hashable: it keys the plan cache."""
 
@@ -96,6 +110,9 @@ class Problem(NamedTuple):
     deterministic: bool = False
     may_sync: bool = True  # if not, a backend must never wait for the GPU, so it cannot read lengths on the host
     kwargs: tuple[tuple[str, Any], ...] = ()  # backend_kwargs
+    # The grid that both dense sides flatten in row-major order: up to 3 axes, each longer than 1. It comes with no
+    # band, mask or other change to the scores, and never describes plain attention.
+    neighborhood: tuple[Axis, ...] = ()
 
     @property
     def out_dtype(self) -> torch.dtype:
@@ -122,6 +139,7 @@ class Problem(NamedTuple):
             "bottom_right" if self.bottom_right else "top_left": alignment_matters,
             self.q.form: self.q.form != "dense",
             self.kv.form: self.kv.form != "dense",
+            "neighborhood": bool(self.neighborhood),
             "gqa": self.heads != self.heads_kv,
             "dim_v": self.dim != self.dim_v,
             "nonpositive_scale": self.scale <= 0,
