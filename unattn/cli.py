@@ -14,6 +14,7 @@ from unattn.backends import Backend
 from unattn.check import check_backends
 from unattn.device import Device, describe_device
 from unattn.dispatch import registry
+from unattn.dispatch.order import in_order
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -66,10 +67,12 @@ def print_info(device: Device) -> None:
 
     table = Table("backend", "version", "status", box=None, pad_edge=False)
     table.columns[2].overflow = "fold"  # an install command must not be cut short
-    for backend in registry.all_backends():
+    names = dict.fromkeys(backend.name for backend in in_order(registry.all_backends(), device))
+    for backend in (kernel for name in names for kernel in registry.relevant_kernels(name, device)):
         reason = registry.why_unusable(backend, device)
         usable = "usable when named, since it is approximate" if backend.approximate else "usable"
-        name = registry.label_of(backend)
+        is_alone = len(registry.relevant_kernels(backend.name, device)) == 1
+        name = backend.name if is_alone else registry.label_of(backend)
         table.add_row(Text(name), Text(_version(backend)), Text(reason or usable, "yellow" if reason else "green"))
     console.print()
     console.print(table)

@@ -7,6 +7,14 @@ import torch
 
 DeviceLike = torch.device | str | int | None
 
+AMPERE_AND_ADA = ("sm80", "sm86", "sm87", "sm89")
+HOPPER = ("sm90",)
+BLACKWELL_DC = ("sm100", "sm103")
+BLACKWELL_RTX = ("sm120", "sm121")
+FROM_AMPERE = (*AMPERE_AND_ADA, *HOPPER, *BLACKWELL_DC, "sm110", *BLACKWELL_RTX)
+MI300_AND_MI355 = ("gfx942", "gfx950")
+ROCM = ("gfx90a", *MI300_AND_MI355, "gfx1100", "gfx1101", "gfx1150", "gfx1151", "gfx1200", "gfx1201")
+
 
 class Device(NamedTuple):
     type: str  # torch's device type; "cuda" covers ROCm too
@@ -58,12 +66,12 @@ def _arch(device: DeviceLike) -> str:
 
 def is_hopper(device: DeviceLike = None) -> bool:
     """Whether `device` (default: the current GPU) is an H100, H200 or another Hopper GPU."""
-    return _arch(device) == "sm90"
+    return _arch(device) in HOPPER
 
 
 def is_blackwell_dc(device: DeviceLike = None) -> bool:
     """Whether `device` (default: the current GPU) is a data-centre Blackwell, such as a B200 or B300."""
-    return _arch(device) in ("sm100", "sm103")
+    return _arch(device) in BLACKWELL_DC
 
 
 def is_mi355x(device: DeviceLike = None) -> bool:

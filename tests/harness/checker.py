@@ -8,9 +8,8 @@ import torch
 import unattn
 from tests.harness.call import Call, inside, to_bshd
 from tests.harness.reference import reference
+from unattn.dispatch.registry import backends_named
 
-# The backends that promise to ignore whatever padding holds.
-IGNORE_PADDING = ("auto", "hopper", "triton", "sdpa", "math")
 # Added to twice the plain formula's error, as a share of the largest right value: one step of a 16-bit dtype.
 EPSILON = {torch.bfloat16: 2**-7, torch.float16: 2**-10, torch.float32: 2e-5, torch.float64: 1e-11}
 
@@ -18,7 +17,8 @@ EPSILON = {torch.bfloat16: 2**-7, torch.float16: 2**-10, torch.float32: 2e-5, to
 def check(case, backend, device):
     """Raises a one-line AssertionError if `backend` is wrong on `case`, or UnsupportedError if it refuses."""
     __tracebackhide__ = True
-    call = Call(case, device, wild_padding=backend in IGNORE_PADDING)
+    kernels = [] if backend == "auto" else backends_named(backend)
+    call = Call(case, device, wild_padding=not any(kernel.reads_padding for kernel in kernels))
     got, grad_out, grad_lse = _run(call, backend)
     keeps = _recover_dropout(call, backend) if case.dropout else None
     right, visible = reference(call, torch.float64, grad_out, grad_lse, keeps)

@@ -38,7 +38,11 @@ class Target(NamedTuple):
             return []
         device, request = describe_device(problem.device), selection.Request(self.name)
         passes = (False, True)[: 1 + problem.backward]
-        return [reason for each in passes for reason in selection._reasons(self.kernel, problem, device, request, each)]
+        return [
+            reason
+            for each in passes
+            for reason in selection.declared_reasons(self.kernel, problem, device, request, each)
+        ]
 
     def takes(self, case):
         return self.kernel is None or not self.refusals(_problem_of_case(case))

@@ -4,16 +4,25 @@ from unattn.backends.base import Backend
 from unattn.backends.cudnn import Cudnn
 from unattn.backends.hopper import Hopper
 from unattn.backends.math import Math
-from unattn.backends.sdpa import CpuFlash, Efficient, Flash
+from unattn.backends.sdpa import CpuFlash, Efficient, Flash, RocmEfficient, RocmFlash
 from unattn.backends.triton import Triton
+from unattn.backends.vendors.aiter import Aiter, AiterPaged
+from unattn.backends.vendors.cudnn_graph import CudnnGraph
+from unattn.backends.vendors.flash2 import Flash2, Flash2Cache, Flash2Rocm
+from unattn.backends.vendors.flash3 import Flash3, Flash3Fp8
+from unattn.backends.vendors.flash4 import Flash4, Flash4Blackwell, Flash4Fp8, Flash4Rtx
+from unattn.backends.vendors.natten import NattenBlackwell, NattenCutlass, NattenHopper
 
-# In order of preference.
+# A line for each name, with its best kernel first. dispatch/order.py ranks the names.
 BUILT_IN: list[Backend] = [
     Hopper(),
     Triton(),
-    Cudnn(),
-    Flash(),
-    Efficient(),
-    CpuFlash(),
+    *(Flash4(), Flash4Blackwell(), Flash4Rtx(), Flash4Fp8()),
+    *(Flash3(), Flash3Fp8()),
+    *(Flash2Cache(), Flash2(), Flash2Rocm()),
+    *(NattenBlackwell(), NattenHopper(), NattenCutlass()),
+    *(Cudnn(), CudnnGraph()),
+    *(Aiter(), AiterPaged()),
+    *(Flash(), Efficient(), RocmFlash(), RocmEfficient(), CpuFlash()),
     Math(),
 ]

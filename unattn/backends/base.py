@@ -24,13 +24,17 @@ class Backend(abc.ABC):
     fp8_products: bool = False  # it multiplies float8 inputs as they are, rounding the probabilities to 8 bits too
 
     device_types: Collection[str] | None = None  # None is any
+    architectures: Collection[str] | None = None  # such as "sm90" and "gfx942"; None is any
     dtypes: Collection[torch.dtype] = (torch.float16, torch.bfloat16)  # of the output
     features: Collection[str] = ()  # keys of FEATURES
     forward_only_features: Collection[str] = ()  # those of `features` that its backward lacks
     has_backward: bool = True
     head_dim_multiple: int = 1
     max_head_dim: int | None = None
+    head_dim_sizes: Sequence[int] = ()  # if given, the only ones that it takes for D = Dv, smallest first
+    unequal_head_dims: Collection[tuple[int, int]] | None = None  # if given, the only (D, Dv) that "dim_v" covers
     max_batch_and_heads: int | None = None
+    reads_padding: bool = False  # NaN in padding or unused pages may reach its results, so `auto` gives it neither
     keywords: Collection[str] = ()  # what `backend_kwargs` may hold
     torch_switch: str = ""  # "flash", "mem_efficient" or "cudnn": it obeys torch's enable_<that>_sdp
 

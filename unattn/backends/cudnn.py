@@ -5,7 +5,7 @@ from torch import Tensor
 
 from unattn.backends.base import Backend
 from unattn.backends.memory import accumulator_refusals, aligned, fresh_copy, size_refusals
-from unattn.device import Device
+from unattn.device import FROM_AMPERE, Device
 from unattn.problem import Inputs, Outputs, Problem
 from unattn.rounding import round_up
 
@@ -15,9 +15,11 @@ _FEW_QUERIES = 128
 
 class Cudnn(Backend):
     name = "cudnn"
+    kernel = "torch"
     install = "pip install --upgrade torch"
     torch_switch = "cudnn"
     device_types = ("cuda",)
+    architectures = FROM_AMPERE
     # No masks: it gives a fully masked row a non-zero output, and NaN gradients when scores are very negative.
     features = ("causal", "top_left", "gqa", "dim_v")
     head_dim_multiple = 8
@@ -27,7 +29,7 @@ class Cudnn(Backend):
         version = _cudnn_version()
         if version < 90000 or version in (91000, 91001):
             return f"needs a torch built with cuDNN 9, other than 9.10.0 and 9.10.1; found {self.version() or 'none'}"
-        return None if 80 <= device.capability <= 121 else f"runs on sm80 to sm121, not {device.arch}"
+        return None
 
     def version(self) -> str:
         version = _cudnn_version()

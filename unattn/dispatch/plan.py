@@ -54,7 +54,7 @@ def plan_for(problem: Problem, backend: str = "auto", switched_off: str = "") ->
 
 @functools.lru_cache(maxsize=2048)
 def _cached_plan(problem: Problem, backend: str, switched_off: str, registered: int) -> Plan:
-    selection = select(problem, describe_device(problem.device), Request(backend, switched_off))
+    selection = select(problem, describe_device(problem.device), Request(backend, switched_off), thorough=False)
     if selection.forward is None:
         raise UnsupportedError(f"backend={backend!r} cannot run this call ({problem}):\n{_list_refusals(selection)}")
     if backend == "auto":

@@ -11,6 +11,7 @@ import torch
 
 from unattn.backends import BUILT_IN, Backend
 from unattn.device import Device, DeviceLike, describe_device
+from unattn.dispatch.order import in_order
 from unattn.problem import FEATURES
 
 _third_party: list[Backend] = []
@@ -47,7 +48,7 @@ def registered_count() -> int:
 
 
 def all_backends() -> list[Backend]:
-    """Every backend, usable or not, in order of preference."""
+    """Every backend, usable or not: registered ones first."""
     _register_entry_points()
     return [*_third_party, *BUILT_IN]
 
@@ -63,13 +64,28 @@ def backends_named(name: str) -> list[Backend]:
 @functools.cache
 def why_unusable(backend: Backend, device: Device) -> str | None:
     """Why `backend` can run nothing on `device`, and how to install it; or None."""
-    if backend.device_types is not None and device.type not in backend.device_types:
-        return f"runs on {' or '.join(backend.device_types)} devices, not {device.type}"
+    if unfit := _why_unfit(backend, device):
+        return unfit
     try:
         reason = backend.probe(device)
     except (Exception, SystemExit) as error:  # a broken install can raise anything
         reason = f"failed to load: {error!r}"
     return f"{reason}; install it with `{backend.install}`" if reason and backend.install else reason
+
+
+def _why_unfit(backend: Backend, device: Device) -> str | None:
+    if backend.device_types is not None and device.type not in backend.device_types:
+        return f"runs on {' or '.join(backend.device_types)} devices, not {device.type}"
+    if backend.architectures is not None and device.arch not in backend.architectures:
+        return f"does not run on {device.arch or device.type}"
+    return None
+
+
+def relevant_kernels(name: str, device: Device) -> list[Backend]:
+    """The kernels of that name that are meant for `device`; or, if none is, the one that comes nearest."""
+    kernels = backends_named(name)
+    nearest = [kernel for kernel in kernels if device.type in (kernel.device_types or [device.type])] or kernels
+    return [kernel for kernel in kernels if not _why_unfit(kernel, device)] or nearest[:1]
 
 
 def label_of(backend: Backend) -> str:
@@ -79,7 +95,7 @@ def label_of(backend: Backend) -> str:
 def supported_backends(device: DeviceLike = None) -> list[str]:
     """The names of the backends usable on `device` (default: the current GPU, else the CPU), best first."""
     described = describe_device(device)
-    usable = [backend for backend in all_backends() if not why_unusable(backend, described)]
+    usable = [backend for backend in in_order(all_backends(), described) if not why_unusable(backend, described)]
     return list(dict.fromkeys(backend.name for backend in sorted(usable, key=lambda backend: backend.approximate)))
 
 

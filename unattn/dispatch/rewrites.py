@@ -10,6 +10,7 @@ from torch import Tensor
 
 from unattn.backends import Backend
 from unattn.backends.precision import take
+from unattn.backends.sinks import sinks_gradient
 from unattn.dispatch.steps import Step
 from unattn.problem import FLOAT8, Gradients, Inputs, Outputs, Problem, Side
 from unattn.rounding import round_up
@@ -161,8 +162,11 @@ class PadHeadDims(Rewrite):
         dim, dim_v = (round_up(size, backend.head_dim_multiple) for size in (problem.dim, problem.dim_v))
         if problem.lse_grad and "lse_grad" not in backend.features:
             dim_v = max(dim_v, 2)  # the two columns of LseGradient
-        if "dim_v" not in backend.features or (problem.backward and "dim_v" in backend.forward_only_features):
-            dim = dim_v = max(dim, dim_v)
+        lacks = "dim_v" not in backend.features or (problem.backward and "dim_v" in backend.forward_only_features)
+        pairs = backend.unequal_head_dims
+        if lacks or dim == dim_v or (pairs is not None and (dim, dim_v) not in pairs):
+            wider = max(dim, dim_v)
+            dim = dim_v = next((size for size in backend.head_dim_sizes if size >= wider), wider)
         return problem._replace(dim=dim, dim_v=dim_v)
 
     def convert(self, inputs: Inputs) -> Inputs:
@@ -252,15 +256,6 @@ REWRITES: tuple[type[Rewrite], ...] = (
     RepeatKvHeads,
     LseGradient,
 )
-
-
-def sinks_gradient(inputs: Inputs, outputs: Outputs, grad_out: Tensor, grad_lse: Tensor | None) -> Tensor | None:
-    if inputs.sinks is None:
-        return None
-    lse = outputs.lse
-    delta = (grad_out.to(lse.dtype) * outputs.out).sum(-1).transpose(1, 2)
-    pull = -delta if grad_lse is None else grad_lse - delta
-    return torch.where(lse == -math.inf, 0, torch.exp(inputs.sinks[:, None] - lse) * pull).sum((0, 2))
 
 
 def _pad(tensor: Tensor, dim: int) -> Tensor:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from unattn.problem import FLOAT8, Inputs, Mask, Problem, Side, lse_dtype
+from unattn.problem import FLOAT8, Axis, Inputs, Mask, Problem, Side, lse_dtype
 
 
 class Operands(NamedTuple):
@@ -31,6 +31,8 @@ class Sample(NamedTuple):
 
 _HEADS = 4
 _PACKED_LENGTHS = (131, 5, 70)
+_TAIL = 3
+_GRID = (Axis(10, 4, 2, 1, False), Axis(15, 5, 1, 2, True))
 _CACHE_LENGTHS = (300, 47)
 
 
@@ -42,7 +44,7 @@ def samples_for(device: torch.device, operands: Operands) -> list[Sample]:
         bottom_right=True,
     )  # fmt: skip
     square = dense._replace(q=_dense(150), kv=_dense(150), equal_lengths=True)
-    packed = Side("packed", 1, sum(_PACKED_LENGTHS), max(_PACKED_LENGTHS))
+    packed = Side("packed", 1, sum(_PACKED_LENGTHS) + _TAIL, max(_PACKED_LENGTHS))
     decode = dense._replace(q=_dense(1), heads_kv=1, needs_lse=False)
     problems = {
         "dense": dense,
@@ -51,8 +53,11 @@ def samples_for(device: torch.device, operands: Operands) -> list[Sample]:
         "window": dense._replace(left=40, right=0),
         "bool mask": dense._replace(mask=Mask(torch.bool, (2, 1, 77, 256))),
         "float mask": dense._replace(mask=Mask(lse_dtype(dtype) if dtype in FLOAT8 else dtype, (1, _HEADS, 77, 256))),
+        "softcap": dense._replace(softcap=1.0),
+        "ALiBi": dense._replace(right=0, alibi=True),
+        "neighborhood": square._replace(neighborhood=_GRID),
         "decode": decode._replace(kv=Side("padded", 2, 320, max(_CACHE_LENGTHS))),
-        "paged decode": decode._replace(kv=Side("paged", 10, 64, max(_CACHE_LENGTHS))),
+        "paged decode": decode._replace(kv=Side("paged", 4, 256, max(_CACHE_LENGTHS))),
     }
     return list(itertools.starmap(Sample, problems.items()))
 
@@ -74,6 +79,8 @@ def make_inputs(problem: Problem) -> tuple[Inputs, Tensor]:
         noise = draw(torch.float32, *problem.mask.shape)
         noise[:, :, 3] = -math.inf  # a query that sees no key
         inputs = inputs._replace(mask=noise > 0 if problem.mask.dtype == torch.bool else noise.to(problem.mask.dtype))
+    if problem.alibi:
+        inputs = inputs._replace(alibi=draw(torch.float32, problem.sequences, problem.heads).abs() / 16)
     if q.form == "packed":
         offsets = _int32(0, *itertools.accumulate(_PACKED_LENGTHS))
         inputs = inputs._replace(q_offsets=offsets, kv_offsets=offsets)

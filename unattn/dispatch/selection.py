@@ -1,11 +1,13 @@
 """Problem + Device -> the backend for each pass, with the reasons against the others."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from unattn.backends import Backend
 from unattn.device import Device
 from unattn.dispatch.guard import Guard
-from unattn.dispatch.registry import all_backends, backends_named, why_unusable
+from unattn.dispatch.order import in_order
+from unattn.dispatch.registry import all_backends, backends_named, relevant_kernels, why_unusable
 from unattn.dispatch.routes import Route, route_for
 from unattn.problem import Problem
 
@@ -23,64 +25,103 @@ class Selection(NamedTuple):
     forward: Route | None  # None if no backend can run the call
     backward: Route | None
     refusals: dict[str, list[str]]  # by name, for the backends that cannot run the whole call
-    drawbacks: dict[str, str]  # by name, for those that can but that `auto` tries late
+    drawbacks: dict[str, str]  # by name, for those that can but that `auto` put later
     failed_checks: dict[Backend, str]  # the kernels that `auto` passed over as wrong on this device
     is_provisional: bool  # graph capture put off a first-use check, so this choice must not be remembered
 
 
-def select(problem: Problem, device: Device, request: Request) -> Selection:
-    is_auto = request.backend == "auto"
-    candidates = all_backends() if is_auto else backends_named(request.backend)
-    passes = (False, True) if problem.backward else (False,)
-    # Dropout's backward must redraw the mask of its forward.
-    one_kernel = not is_auto or problem.dropout_p > 0
-    # Reentrant checkpointing hides from the first run that a mask is learned, and both runs must get one kernel.
-    may_learn_mask = problem.mask is not None and problem.mask.dtype.is_floating_point and problem.backward
-    judged = problem._replace(mask_grad=True) if is_auto and problem.dropout_p > 0 and may_learn_mask else problem
-    reasons = {
-        (backend, backward): _reasons(backend, judged, device, request, backward)
-        for backend in candidates
-        for backward in passes
-    }
-    drawbacks: dict[str, str] = {}
-    guard = Guard(device)
+def select(problem: Problem, device: Device, request: Request, thorough: bool = True) -> Selection:
+    """Unless `thorough`, the refusals are left out where a fused kernel is found.
 
-    def get_ready(route: Route, backward: bool) -> list[str]:
-        failures = _prepare(route, backward)
-        if failures or not is_auto or route.backend.name == _LAST_RESORT:
-            return failures
-        objection = guard.objection(route, backward)
-        return [objection] if objection else []
+    They take a probe of every backend, and importing a vendor's package can take seconds.
+    """
+    search = _Search(problem, device, request)
+    forward, backward = search.choose(False, search.candidates), None
+    if forward and problem.backward:
+        backward = search.choose(True, [forward.backend] if search.keeps_one_kernel else search.candidates)
+        forward = forward if backward else None
+    is_fused = forward and all(route.backend.name != _LAST_RESORT for route in (forward, backward) if route)
+    refusals = {} if is_fused and not thorough else search.refusals()
+    guard = search.guard
+    return Selection(forward, backward, refusals, search.drawbacks, guard.objections, guard.has_put_off_a_check)
 
-    def choose(backward: bool, among: list[Backend]) -> Route | None:
-        needed = passes if one_kernel else (backward,)
-        routes = [
-            route_for(backend, problem, backward) for backend in among if not any(reasons[backend, p] for p in needed)
-        ]
-        against = {route.backend: _drawback(route, device, backward) for route in routes}
-        drawbacks.update({backend.name: drawback for backend, drawback in against.items() if drawback})
-        routes.sort(key=lambda route: (route.backend.name == _LAST_RESORT, against[route.backend] is not None))
-        for route in routes:
-            for each in needed:
-                reasons[route.backend, each] += get_ready(route_for(route.backend, problem, each), each)
-            if not any(reasons[route.backend, each] for each in needed):
+
+class _Search:
+    """Goes down the order of preference, no further than it must."""
+
+    def __init__(self, problem: Problem, device: Device, request: Request) -> None:
+        self._problem, self._device, self._request = problem, device, request
+        self._is_auto = request.backend == "auto"
+        self._passes = (False, True) if problem.backward else (False,)
+        self._reasons: dict[tuple[Backend, bool], list[str]] = {}
+        named = all_backends() if self._is_auto else backends_named(request.backend)
+        self.candidates = in_order(named, device, bool(problem.neighborhood))
+        self.keeps_one_kernel = not self._is_auto or problem.dropout_p > 0  # backward must redraw the forward's mask
+        self.drawbacks: dict[str, str] = {}
+        self.guard = Guard(device)
+
+    def choose(self, backward: bool, among: list[Backend]) -> Route | None:
+        needed = self._passes if self.keeps_one_kernel else (backward,)
+        for route in self._routes(among, backward, needed):
+            if all(self._get_ready(route.backend, each) for each in needed):
                 return route
         return None
 
-    forward, backward = choose(False, candidates), None
-    if forward and problem.backward:
-        backward = choose(True, [forward.backend] if one_kernel else candidates)
-        forward = forward if backward else None
-    refusals = _by_name(candidates, reasons, device)
-    return Selection(forward, backward, refusals, drawbacks, guard.objections, guard.has_put_off_a_check)
+    def refusals(self) -> dict[str, list[str]]:
+        """A name is refused when every kernel that bears it is."""
+        refusals = {}
+        for name in dict.fromkeys(backend.name for backend in self.candidates):
+            kernels = relevant_kernels(name, self._device)
+            each = {kernel: [x for p in self._passes for x in self._against(kernel, p)] for kernel in kernels}
+            if all(each.values()):
+                shared = set.intersection(*map(set, each.values()))
+                lines = (x if x in shared else f"its {k.kernel} kernel {x}" for k in kernels for x in each[k])
+                refusals[name] = list(dict.fromkeys(lines))
+        return refusals
+
+    def _routes(self, among: list[Backend], backward: bool, needed: tuple[bool, ...]) -> Iterator[Route]:
+        """Of the backends that take the call: those with no drawback, then those with one, then the last resort."""
+        later = []
+        for backend in among:
+            if any(self._against(backend, each) for each in needed):
+                continue
+            route = route_for(backend, self._problem, backward)
+            if drawback := _drawback(route, self._device, backward):
+                self.drawbacks[backend.name] = drawback
+            if drawback or backend.name == _LAST_RESORT:
+                later.append(route)
+            else:
+                yield route
+        yield from sorted(later, key=lambda route: route.backend.name == _LAST_RESORT)
+
+    def _against(self, backend: Backend, backward: bool) -> list[str]:
+        if (backend, backward) not in self._reasons:
+            problem = self._problem
+            # Reentrant checkpointing hides from the first run that a mask is learned. Both runs must get one kernel.
+            if self._is_auto and problem.dropout_p and problem.backward and problem.mask:
+                problem = problem._replace(mask_grad=problem.mask.dtype.is_floating_point)
+            self._reasons[backend, backward] = declared_reasons(backend, problem, self._device, self._request, backward)
+        return self._reasons[backend, backward]
+
+    def _get_ready(self, backend: Backend, backward: bool) -> bool:
+        route = route_for(backend, self._problem, backward)
+        failure = _prepare(route, backward)
+        if not failure and self._is_auto and backend.name != _LAST_RESORT:
+            failure = self.guard.objection(route, backward)
+        if failure:
+            self._against(backend, backward).append(failure)
+        return not failure
 
 
-def _reasons(backend: Backend, problem: Problem, device: Device, request: Request, backward: bool) -> list[str]:
+def declared_reasons(backend: Backend, problem: Problem, device: Device, request: Request, backward: bool) -> list[str]:
+    """Why `backend` may not run that pass, as far as can be told without compiling or running anything."""
     if unusable := why_unusable(backend, device):
         return [unusable]
     reasons = []
-    if backend.approximate and request.backend == "auto":
+    if request.backend == "auto" and backend.approximate:
         reasons.append("is approximate, so it runs only when named")
+    if request.backend == "auto" and backend.reads_padding and problem.features & {"padded", "paged"}:
+        reasons.append("could let NaN in the padding through, so it gets padded or paged input only when named")
     if backend.torch_switch in request.switched_off.split():
         reasons.append(f"is switched off by torch.backends.cuda.enable_{backend.torch_switch}_sdp(False)")
     if not problem.is_empty:
@@ -95,29 +136,10 @@ def _drawback(route: Route, device: Device, backward: bool) -> str | None:
     return route.backend.drawback(route.problem, device, backward)
 
 
-def _prepare(route: Route, backward: bool) -> list[str]:
+def _prepare(route: Route, backward: bool) -> str | None:
     try:
         if not route.problem.is_empty:
             route.backend.prepare(route.problem, backward)
     except Exception as error:
-        return [f"could not prepare its kernel: {error}"]
-    return []
-
-
-def _by_name(
-    candidates: list[Backend], reasons: dict[tuple[Backend, bool], list[str]], device: Device
-) -> dict[str, list[str]]:
-    """A name is refused when every kernel that bears it is."""
-    refusals = {}
-    for name in dict.fromkeys(backend.name for backend in candidates):
-        kernels = [backend for backend in candidates if backend.name == name]
-        kernels = [kernel for kernel in kernels if not why_unusable(kernel, device)] or kernels
-        each = {kernel: reasons[kernel, False] + reasons.get((kernel, True), []) for kernel in kernels}
-        if all(each.values()):
-            lines = (
-                f"its {kernel.kernel} kernel {reason}" if len(kernels) > 1 else reason
-                for kernel in kernels
-                for reason in each[kernel]
-            )
-            refusals[name] = list(dict.fromkeys(lines))
-    return refusals
+        return f"could not prepare its kernel: {error}"
+    return None

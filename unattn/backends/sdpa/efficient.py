@@ -1,6 +1,7 @@
-"""torch's memory-efficient CUDA kernel: the one with masks and float32."""
+"""torch's memory-efficient GPU kernel: the one with masks and float32."""
 
 import math
+from collections.abc import Collection
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +10,7 @@ from torch import Tensor
 from unattn.backends.base import Backend
 from unattn.backends.memory import OFFSET_LIMIT, accumulator_refusals, aligned, size_refusals
 from unattn.backends.sdpa.masks import as_bias, mark_empty_rows, without_repeats
-from unattn.device import Device
+from unattn.device import FROM_AMPERE, ROCM, Device
 from unattn.problem import Gradients, Inputs, Mask, Outputs, Problem
 from unattn.rounding import round_up
 
@@ -21,21 +22,20 @@ class Efficient(Backend):
     kernel = "efficient"
     torch_switch = "mem_efficient"
     device_types = ("cuda",)
+    architectures: Collection[str] = ("sm50", "sm52", "sm60", "sm61", "sm70", "sm75", *FROM_AMPERE)
     dtypes = (torch.float16, torch.bfloat16, torch.float32)
-    features = ("causal", "top_left", "bottom_right", "dim_v", "mask", "mask_grad", "deterministic")
+    features: Collection[str] = ("causal", "top_left", "bottom_right", "dim_v", "mask", "mask_grad", "deterministic")
     head_dim_multiple = 8
     max_head_dim = 65536
     max_batch_and_heads = 65535
-
-    def probe(self, device: Device) -> str | None:
-        return None if 50 <= device.capability <= 121 else f"runs on NVIDIA sm50 to sm121, not {device.arch}"
+    lse_multiple = 32  # it pads the LSE's queries
 
     def version(self) -> str:
         return f"torch {torch.__version__}"
 
     def refusals(self, problem: Problem, device: Device, backward: bool) -> list[str]:
         reasons = super().refusals(problem, device, backward) + size_refusals(problem)
-        if problem.dtype == torch.bfloat16 and device.capability < 80:
+        if problem.dtype == torch.bfloat16 and 0 < device.capability < 80:
             reasons.append(f"takes bfloat16 from sm80, not on {device.arch}")
         if (_diagonal(problem) or 0) < 0:
             reasons.append("does not support bottom-right alignment with more queries than keys")
@@ -68,7 +68,7 @@ class Efficient(Backend):
     ) -> Gradients:
         queries, diagonal = problem.q.tokens, _diagonal(problem)
         # An LSE of +inf makes a row's probabilities 0.
-        lse = F.pad(outputs.lse, (0, round_up(queries, 32) - queries), value=math.inf)
+        lse = F.pad(outputs.lse, (0, round_up(queries, self.lse_multiple) - queries), value=math.inf)
         lse = lse.nan_to_num(math.nan, math.inf, math.inf)
         no_seed = lse.new_empty((), dtype=torch.int64)
         dq, dk, dv, dbias = torch.ops.aten._efficient_attention_backward.default(
@@ -96,6 +96,14 @@ class Efficient(Backend):
         if diagonal is not None:
             dbias = dbias.tril(diagonal)  # the tiles that it skipped were never written
         return Gradients(dq, dk, dv, dbias.sum_to_size(inputs.mask.shape).to(inputs.mask.dtype))
+
+
+class RocmEfficient(Efficient):
+    kernel = "ROCm efficient"
+    architectures = ROCM
+    features = ("causal", "top_left", "mask")
+    max_head_dim = 256
+    lse_multiple = 1
 
 
 def _mask_refusals(problem: Problem, mask: Mask, backward: bool) -> list[str]:

@@ -1,0 +1,103 @@
+"""Repairs what other people's kernels leave undefined: tokens in no sequence, and sequences with an empty side."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from unattn.problem import UNBOUNDED, Inputs, Problem, Side
+from unattn.tokens import locate_tokens
+
+# Given as the LSE of a query that sees no key, it makes every probability 0. Infinities can meet and give NaN.
+SILENT_LSE = 1e30
+
+
+class Extents(NamedTuple):
+    """Where one side's sequences lie once its batch rows are laid end to end."""
+
+    offsets: Tensor
+    lens: Tensor | None  # None if each reaches the next offset
+
+    def lengths(self) -> Tensor:
+        return self.offsets.diff() if self.lens is None else self.lens
+
+
+def query_extents(problem: Problem, inputs: Inputs) -> Extents:
+    return _extents(problem.q, inputs.q_offsets, inputs.q_lens, problem.device)
+
+
+def key_extents(problem: Problem, inputs: Inputs) -> Extents:
+    return _extents(problem.kv, inputs.kv_offsets, inputs.kv_lens, problem.device)
+
+
+def _extents(side: Side, offsets: Tensor | None, lens: Tensor | None, device: torch.device) -> Extents:
+    if offsets is None:
+        offsets = torch.arange(0, (side.batch + 1) * side.tokens, side.tokens, dtype=torch.int32, device=device)
+    return Extents(offsets, lens)
+
+
+def is_dense(problem: Problem) -> bool:
+    return problem.q.form == problem.kv.form == "dense"
+
+
+def may_have_keyless_queries(problem: Problem) -> bool:
+    """Whether a query inside a sequence may see no key."""
+    if problem.equal_lengths:
+        return False
+    reach = problem.right if problem.bottom_right else problem.left
+    return problem.kv.form != "dense" or (reach != UNBOUNDED and problem.q.longest > problem.kv.longest)
+
+
+def seeing_queries(problem: Problem, inputs: Inputs) -> Extents | None:
+    """The queries that see a key, which are consecutive in each sequence; or None if all do."""
+    if not may_have_keyless_queries(problem):
+        return None if problem.q.form == "dense" else query_extents(problem, inputs)
+    queries = query_extents(problem, inputs)
+    offsets, q_lens = queries.offsets, queries.lengths()
+    kv_lens = inputs.kv_lens if inputs.kv_lens is not None else key_extents(problem, inputs).lengths()
+    reach = problem.right if problem.bottom_right else problem.left
+    lens = (q_lens if reach == UNBOUNDED else torch.minimum(q_lens, kv_lens + reach)) * (kv_lens > 0)
+    if problem.bottom_right and reach != UNBOUNDED:  # it is the first queries that see nothing
+        offsets = torch.cat([offsets[:-1] + q_lens - lens, offsets[-1:]])
+    return Extents(offsets, lens)
+
+
+def queried_keys(problem: Problem, inputs: Inputs) -> Extents | None:
+    """The keys of the sequences that have a query; or None if that is all."""
+    if problem.equal_lengths or problem.q.form == "dense":
+        return None if problem.kv.form == "dense" else key_extents(problem, inputs)
+    keys = key_extents(problem, inputs)
+    return Extents(keys.offsets, keys.lengths() * (query_extents(problem, inputs).lengths() > 0))
+
+
+def clear_outside(extents: Extents | None, *tensors: Tensor, lse: Tensor | None = None) -> list[Tensor]:
+    """One or two [batch, tokens, heads, dim], with 0 outside the extents. Edits them, and `lse`, in place."""
+    if extents is None:
+        return list(tensors)
+    dense = [tensor.contiguous() for tensor in tensors]
+    if dense[0].is_cuda and (clear_gaps := _gap_kernel()):
+        clear_gaps(*extents, *dense, lse=lse)
+        return dense
+    batch, tokens = dense[0].shape[:2]
+    row = Side("gapped", 1, batch * tokens, tokens)
+    outside = ~locate_tokens(row, *extents, dense[0].device)[1].view(batch, tokens)
+    for tensor in dense:
+        tensor.view(torch.int64).masked_fill_(outside[..., None, None], 0)  # several elements at a time
+    if lse is not None:
+        lse.masked_fill_(outside[:, None], -math.inf)
+    return dense
+
+
+@functools.cache
+def _gap_kernel() -> Callable[..., None] | None:
+    """masked_fill_ passes over the whole tensor, which costs up to a fifth of a fast attention call."""
+    try:
+        from unattn.kernels.clear import clear_gaps
+
+        clear_gaps(torch.zeros(2, dtype=torch.int32, device="cuda"), None, torch.empty(1, 1, 1, 8, device="cuda"))
+    except Exception:  # no Triton, or no C compiler for its launcher
+        return None
+    return clear_gaps

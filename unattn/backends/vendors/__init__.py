@@ -1,0 +1,1 @@
+"""Adapters for other packages' kernels, one file each. None imports its package before it is probed."""

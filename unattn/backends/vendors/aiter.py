@@ -1,0 +1,121 @@
+"""AMD's AITER: its CK and assembly kernels, between which it chooses for each call."""
+
+import functools
+import importlib.metadata
+import inspect
+import os
+from collections.abc import Callable, Collection, Sequence
+from types import ModuleType
+from typing import Any
+
+from torch import Tensor
+
+from unattn.backends import flash_style
+from unattn.backends.flash_style import FlashStyle
+from unattn.backends.gaps import is_dense
+from unattn.backends.vendors.base import Vendor, keywords_among, version_fault, wants_determinism
+from unattn.device import MI300_AND_MI355, Device
+from unattn.problem import Inputs, Outputs, Problem
+
+_PAGE_MULTIPLE = 128
+_SCORES = ("causal", "window", "bottom_right", "gqa", "dim_v", "softcap", "alibi")
+# Arguments that we have no use for, which each version requires some of.
+_UNUSED = {
+    "dropout_p": 0.0, "bias": None, "return_softmax": False, "min_seqlen_q": 0, "sink_size": 0,
+    "cu_seqlens_q_padded": None, "cu_seqlens_k_padded": None, "q_descale": None, "k_descale": None, "v_descale": None,
+}  # fmt: skip
+
+
+class Aiter(Vendor, FlashStyle):
+    name = "aiter"
+    kernel = "general"
+    install = "pip install amd-aiter"
+    architectures = MI300_AND_MI355
+    features: Collection[str] = (*_SCORES, "padded", "packed", "gapped", "deterministic")
+    forward_only_features = ("softcap",)  # its backward is never told of one
+    unequal_head_dims = ((192, 128),)
+    reads_padding = True
+    keywords = {"deterministic": bool, "how_v3_bf16_cvt": int}
+    empty_lse = None
+
+    def probe(self, device: Device) -> str | None:
+        # PyPI's `aiter` is an unrelated package with the same import name.
+        if not any(importlib.metadata.distributions(name="amd-aiter")):
+            return "needs amd-aiter"
+        if os.environ.get("ENABLE_CK") == "0" or not hasattr(importlib.import_module("aiter"), "flash_attn_func"):
+            return "found an aiter without its CK and assembly kernels"
+        return version_fault("amd-aiter", self.version(), ">=0.1.7")
+
+    def version(self) -> str:
+        return importlib.metadata.version("amd-aiter")
+
+    def refusals(self, problem: Problem, device: Device, backward: bool) -> list[str]:
+        reasons = super().refusals(problem, device, backward) + flash_style.flash2_refusals(problem, device, backward)
+        if problem.left == 0 and problem.right <= 0:
+            reasons.append("takes a window with no positive bound for none")
+        return reasons
+
+    def locate(self, problem: Problem, inputs: Inputs, backward: bool) -> Inputs:
+        # Only its packed calls have a softcap, and keep every window from the assembly kernels.
+        is_plain = is_dense(problem) and not problem.features & {"softcap", "window"}
+        return inputs if is_plain else flash_style.by_offsets_alone(problem, inputs)
+
+    def run_forward(self, problem: Problem, given: Inputs) -> tuple[Tensor, Tensor, Tensor | None]:
+        forward, options = _mha()._flash_attn_forward, _options(problem, given)
+        if given.q_offsets is not None:
+            forward = _mha()._flash_attn_varlen_forward
+            options |= {"logits_soft_cap": problem.softcap, "block_table": given.page_table}
+        out, lse, *_ = forward(*given[:3], return_lse=True, **_unused_by(forward), **options)
+        return out, lse, None
+
+    def run_backward(
+        self, problem: Problem, given: Inputs, outputs: Outputs, grad_out: Tensor, grad_lse: Tensor | None
+    ) -> Sequence[Tensor]:
+        dq, dk, dv = flash_style.new_gradients(given)
+        # The dense function is wrapped, which hides its signature.
+        backward, unused = _mha()._flash_attn_backward, {"dbias": None, "bias": None}
+        if given.q_offsets is not None:
+            backward, unused = _mha()._flash_attn_varlen_backward, {}
+        backward(
+            *(grad_out, *given[:3], outputs.out, outputs.lse, dq.zero_(), dk, dv),  # some kernels add to dq
+            dropout_p=0.0,
+            deterministic=wants_determinism(problem),
+            **unused,
+            **_options(problem, given),
+        )
+        return dq, dk, dv
+
+
+class AiterPaged(Aiter):
+    kernel = "paged"
+    features = (*_SCORES, "packed", "paged")
+    has_backward = False
+
+    def refusals(self, problem: Problem, device: Device, backward: bool) -> list[str]:
+        reasons = super().refusals(problem, device, backward)
+        if problem.kv.form != "paged" or problem.kv.tokens % _PAGE_MULTIPLE:
+            reasons.append(f"takes only pages of a multiple of {_PAGE_MULTIPLE} tokens")
+        return reasons
+
+
+@functools.cache
+def _mha() -> ModuleType:
+    return importlib.import_module("aiter.ops.mha")
+
+
+@functools.cache
+def _unused_by(forward: Callable[..., Any]) -> dict[str, Any]:
+    return {name: _UNUSED[name] for name in inspect.signature(forward).parameters if name in _UNUSED}
+
+
+def _options(problem: Problem, given: Inputs) -> dict[str, Any]:
+    _, left, right = flash_style.flash2_band(problem)
+    return {
+        "softmax_scale": problem.scale,
+        "causal": right == 0,
+        "window_size_left": left,
+        "window_size_right": right,
+        "alibi_slopes": given.alibi,
+        **flash_style.flash2_offsets(problem, given),
+        **keywords_among(problem, "how_v3_bf16_cvt"),
+    }

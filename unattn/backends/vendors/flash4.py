@@ -1,0 +1,140 @@
+"""FlashAttention-4, whose kernels and limits differ by architecture."""
+
+import functools
+import importlib.metadata
+import importlib.util
+import math
+from collections.abc import Collection, Sequence
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from unattn.backends.flash_style import FlashStyle, by_offsets_and_lengths, flash3_lengths
+from unattn.backends.gaps import is_dense
+from unattn.backends.sinks import sinks_gradient
+from unattn.backends.vendors import base
+from unattn.device import BLACKWELL_DC, BLACKWELL_RTX, HOPPER, Device
+from unattn.problem import FLOAT8, UNBOUNDED, Gradients, Inputs, Outputs, Problem
+
+_PLAIN = ("causal", "window", "bottom_right", "padded", "packed", "gapped", "gqa")
+_FORWARD = (*_PLAIN, "paged", "dim_v", "softcap", "sinks")
+_FEATURES = (*_FORWARD, "lse_grad", "deterministic")
+
+
+class Flash4(base.Vendor, FlashStyle):
+    name = "flash4"
+    kernel = "sm90"
+    install = "pip install --pre flash-attn-4"
+    architectures: Collection[str] = HOPPER
+    features: Collection[str] = _FEATURES
+    unequal_head_dims = ((192, 128),)
+    reads_padding = True
+    keywords = {"deterministic": bool, "num_splits": int, "pack_gqa": bool}
+    empty_lse = -math.inf
+    inference_splits = 1  # 0 lets it choose
+
+    def probe(self, device: Device) -> str | None:
+        if not any(importlib.metadata.distributions(name="flash-attn-4")):
+            return "needs flash-attn-4"
+        # flash-attn 2.8 ships an old copy of these files, and whichever was installed last wins.
+        return base.version_fault("flash-attn-4", self.version(), ">=4.0.0b43") or base.parameters_fault(
+            _interface()._flash_attn_fwd, ("return_lse", "scales")
+        )
+
+    def version(self) -> str:
+        return importlib.metadata.version("flash-attn-4")  # its __version__ is 0.0.0
+
+    def prepare(self, problem: Problem, backward: bool) -> None:
+        """Nothing is compiled out of it, and a trial would compile a kernel that the call may not use."""
+
+    def locate(self, problem: Problem, inputs: Inputs, backward: bool) -> Inputs:
+        return by_offsets_and_lengths(problem, inputs, backward)
+
+    def run_forward(self, problem: Problem, given: Inputs) -> tuple[Tensor, Tensor, Tensor | None]:
+        package, descales = _interface(), (given.q_descale, given.k_descale, given.v_descale)
+        splits = {"num_splits": 1 if problem.backward else self.inference_splits}
+        with torch.cuda.device_of(given.query):
+            out, lse, *_ = package._flash_attn_fwd(
+                *(tensor.detach() for tensor in (given.query, given.key, given.value)),
+                page_table=given.page_table,
+                learnable_sink=given.sinks,
+                scales=package.TensorwiseScales(*descales) if self.fp8_products else None,
+                return_lse=problem.needs_lse,
+                **_options(problem, given),
+                **splits | base.keywords_among(problem, "num_splits", "pack_gqa"),
+            )
+        return out, lse, None
+
+    def backward(
+        self, problem: Problem, inputs: Inputs, outputs: Outputs, grad_out: Tensor, grad_lse: Tensor | None
+    ) -> Gradients:
+        if is_dense(problem):
+            return super().backward(problem, inputs, outputs, grad_out, grad_lse)
+        # Its own sum for the sinks would take in the tokens that lie in no sequence.
+        grads = super().backward(problem, inputs._replace(sinks=None), outputs, grad_out, grad_lse)
+        return grads._replace(sinks=sinks_gradient(inputs, outputs, grad_out, grad_lse))
+
+    def run_backward(
+        self, problem: Problem, given: Inputs, outputs: Outputs, grad_out: Tensor, grad_lse: Tensor | None
+    ) -> Sequence[Tensor]:
+        with torch.cuda.device_of(given.query):
+            return _interface()._flash_attn_bwd(
+                *(*given[:3], outputs.out, grad_out, outputs.lse),
+                dlse=None if grad_lse is None else grad_lse.contiguous(),
+                learnable_sink=given.sinks,
+                deterministic=base.wants_determinism(problem),
+                **_options(problem, given),
+            )
+
+
+class Flash4Blackwell(Flash4):
+    kernel = "sm100"
+    architectures: Collection[str] = (*BLACKWELL_DC, "sm110")
+    head_dim_sizes = (*range(8, 129, 8), 256)
+    inference_splits = 0
+
+    def refusals(self, problem: Problem, device: Device, backward: bool) -> list[str]:
+        reasons = super().refusals(problem, device, backward)
+        # Its kernel for that size has given wrong results for unequal lengths, and lacks most options.
+        is_plain = problem.features <= {"causal", "packed", "gqa"} and problem.equal_lengths
+        if problem.dim == 256 and not is_plain:
+            reasons.append("takes head dims above 128 only for plain or causal self-attention, or as 192/128")
+        return reasons
+
+
+class Flash4Fp8(Flash4Blackwell):
+    kernel = "fp8"
+    architectures = BLACKWELL_DC
+    features = (*_FORWARD, "fp8")
+    fp8_products = True
+    has_backward = False
+    head_dim_multiple = 16
+
+    def refusals(self, problem: Problem, device: Device, backward: bool) -> list[str]:
+        return super().refusals(problem, device, backward) + base.float8_faults(problem, FLOAT8)
+
+
+class Flash4Rtx(Flash4):
+    kernel = "sm120"
+    architectures = BLACKWELL_RTX
+    features = _PLAIN
+    max_head_dim = 128
+    keywords = {"pack_gqa": bool}
+
+
+@functools.cache
+def _interface() -> ModuleType:
+    return importlib.import_module("flash_attn.cute.interface")
+
+
+def _options(problem: Problem, given: Inputs) -> dict[str, Any]:
+    is_causal = (problem.left, problem.right) == (UNBOUNDED, 0)
+    return flash3_lengths(problem, given) | {
+        "softmax_scale": problem.scale,
+        "causal": is_causal,
+        "window_size_left": None if problem.left == UNBOUNDED else problem.left,
+        "window_size_right": None if problem.right == UNBOUNDED or is_causal else problem.right,
+        "softcap": problem.softcap,
+    }
