@@ -75,6 +75,16 @@ class Axis(NamedTuple):
     dilation: int
     causal: bool
 
+    @property
+    def lag(self) -> int:
+        """How far a window starts before the first query of its stride, away from the borders."""
+        return self.window - self.stride if self.causal else self.window // 2 - self.stride // 2
+
+    def keys_seen(self, position: int, line_length: int) -> range:
+        """The positions that the query at `position` sees. Neither end falls as `position` rises."""
+        start = min(max(position - position % self.stride - self.lag, 0), line_length - self.window)
+        return range(start, position + 1 if self.causal else start + self.window)
+
 
 class Problem(NamedTuple):
     """Everything about a call but the contents and strides of its tensors. Hashable: it keys the plan cache."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from unattn.device import is_capturing
 from unattn.ops.lengths import Sequences, read_side, to_device
-from unattn.problem import UNBOUNDED, Inputs, Mask, Problem, Side
+from unattn.problem import UNBOUNDED, Axis, Inputs, Mask, Problem, Side
 
 
 class Options(NamedTuple):
@@ -28,6 +28,7 @@ class Options(NamedTuple):
     backend: str
     backend_kwargs: str  # the repr of a tuple of pairs, or empty
     switched_off: str  # as in Request
+    neighborhood: tuple[int, ...] = ()  # the fields of each Axis, end to end
 
 
 def normalise(inputs: Inputs, options: Options) -> tuple[Problem, Inputs]:
@@ -42,6 +43,9 @@ def normalise(inputs: Inputs, options: Options) -> tuple[Problem, Inputs]:
         sequences, q, kv, may_sync, inputs = _read_sequences(inputs, options)
 
     left, right, alignment = options.left, options.right, options.alignment
+    neighborhood: tuple[Axis, ...] = ()
+    if options.neighborhood:
+        neighborhood, left, right = _read_neighborhood(options.neighborhood)
     bottom_right = alignment != "top_left"
     farthest_left, farthest_right = (kv.longest, q.longest) if bottom_right else (q.longest, kv.longest)
     # With dropout, a checkpointed call must get the same kernel whether or not gradients are enabled.
@@ -76,8 +80,23 @@ def normalise(inputs: Inputs, options: Options) -> tuple[Problem, Inputs]:
         options.deterministic,
         may_sync,
         ast.literal_eval(options.backend_kwargs) if options.backend_kwargs else (),
+        neighborhood,
     )
     return problem, inputs
+
+
+def _read_neighborhood(fields: tuple[int, ...]) -> tuple[tuple[Axis, ...], int, int]:
+    """The axes and the band. One that a band can express gets no axes, so that every kernel may take it."""
+    axes = []
+    for first in range(0, len(fields), len(Axis._fields)):
+        length, window, stride, dilation, causal = fields[first : first + len(Axis._fields)]
+        if length > 1:
+            axes.append(Axis(length, window, 1 if window == length else stride, dilation, bool(causal)))
+    if all(axis.window == axis.length and not axis.causal for axis in axes):
+        return (), UNBOUNDED, UNBOUNDED
+    if len(axes) == 1 and axes[0].causal and axes[0].stride == axes[0].dilation == 1:
+        return (), axes[0].window - 1, 0
+    return tuple(axes), UNBOUNDED, UNBOUNDED
 
 
 def _read_sequences(inputs: Inputs, options: Options) -> tuple[int, Side, Side, bool, Inputs]:

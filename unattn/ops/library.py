@@ -19,6 +19,7 @@ _SCHEMA_TYPES: dict[Any, str] = {
     float | None: "float?",
     int: "SymInt",
     int | None: "SymInt?",
+    tuple[int, ...]: "SymInt[]",
     bool: "bool",
     str: "str",
 }

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from unattn.backends.base import Backend
-from unattn.backends.math.groups import Result, split_into_groups
+from unattn.backends.math.groups import Group, Result, split_into_groups
+from unattn.backends.math.neighborhood import NeighborhoodTiles
 from unattn.backends.math.tiles import Tiles
 from unattn.backends.precision import rounds_float32_matmul
 from unattn.problem import FEATURES, Gradients, Inputs, Outputs, Problem
@@ -27,7 +28,7 @@ class Math(Backend):
         max_logit = torch.full((problem.heads,), -math.inf, dtype=dtype, device=device) if problem.max_logit else None
         with torch._C._DisableAutocast():
             for group in split_into_groups(problem, inputs):
-                group_out, group_lse = _attend(Tiles(problem, inputs, group, dtype), inputs.sinks, max_logit)
+                group_out, group_lse = _attend(_tiles(problem, inputs, group, dtype), inputs.sinks, max_logit)
                 group.q.scatter(out, group_out)
                 group.q.scatter(lse, group_lse)
         return Outputs(out.tensor, lse.tensor[..., 0].mT, None if max_logit is None else max_logit.float())
@@ -51,7 +52,7 @@ class Math(Backend):
                     delta -= group.q.gather(grad_lse.mT[..., None], dtype).masked_fill_(is_empty, 0)
                 if sinks is not None and dsinks is not None:
                     dsinks -= (_probabilities(sinks[:, None, None] - lse) * delta).sum((0, 2, 3))
-                grads = _differentiate(Tiles(problem, inputs, group, dtype), lse, dout, delta, dmask)
+                grads = _differentiate(_tiles(problem, inputs, group, dtype), lse, dout, delta, dmask)
                 group.q.scatter(dq, grads[0].mul_(problem.scale))
                 group.kv.scatter(dk, grads[1])
                 group.kv.scatter(dv, grads[2])
@@ -65,6 +66,10 @@ def _arithmetic_dtype(problem: Problem) -> torch.dtype:
     return torch.float64 if rounds_float32_matmul(problem.device) else problem.lse_dtype
 
 
+def _tiles(problem: Problem, inputs: Inputs, group: Group, dtype: torch.dtype) -> Tiles:
+    return (NeighborhoodTiles if problem.neighborhood else Tiles)(problem, inputs, group, dtype)
+
+
 def _attend(tiles: Tiles, sinks: Tensor | None, max_logit: Tensor | None) -> tuple[Tensor, Tensor]:
     """A group's output and LSE. Raises `max_logit` in place."""
     query = tiles.scaled_query
@@ -75,9 +80,9 @@ def _attend(tiles: Tiles, sinks: Tensor | None, max_logit: Tensor | None) -> tup
     if sinks is not None:
         peak = torch.maximum(peak, sinks[:, None, None])
         total = torch.exp(sinks[:, None, None] - peak)
-    for queries in tiles.query_blocks():
+    for queries, visible in tiles.by_query_block():
         block_out, block_peak, block_total = out[:, :, queries], peak[:, :, queries], total[:, :, queries]
-        for keys, scores, _, dropout in tiles.visible_to(queries):
+        for keys, scores, _, dropout in visible:
             tile_peak = scores.amax(-1, keepdim=True)
             if max_logit is not None:
                 max_logit.copy_(torch.maximum(max_logit, tile_peak.amax((0, 2, 3))))
@@ -89,6 +94,8 @@ def _attend(tiles: Tiles, sinks: Tensor | None, max_logit: Tensor | None) -> tup
             if dropout is not None:
                 weights.mul_(dropout)
             block_out.mul_(decay).add_(tiles.by_head(tiles.by_kv_head(weights) @ tiles.value[:, :, keys]))
+        if isinstance(queries, Tensor):  # which gave copies, not views
+            out[:, :, queries], peak[:, :, queries], total[:, :, queries] = block_out, block_peak, block_total
     return out.div_(total).masked_fill_(total == 0, 0), peak + total.log()
 
 
@@ -97,11 +104,11 @@ def _differentiate(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of a group's scaled query, key and value. Adds to `dmask` in place."""
     dq, dk, dv = (torch.zeros_like(x) for x in (tiles.scaled_query, tiles.key, tiles.value))
-    for queries in tiles.query_blocks():
+    for queries, visible in tiles.by_query_block():
         block_query, block_dout = (tiles.by_kv_head(x[:, :, queries]) for x in (tiles.scaled_query, dout))
-        for keys, scores, tanh, dropout in tiles.visible_to(queries):
+        for keys, scores, tanh, dropout in visible:
             weights = _probabilities(scores.sub_(lse[:, :, queries]))
-            dv[:, :, keys].add_(tiles.by_kv_head(weights if dropout is None else weights * dropout).mT @ block_dout)
+            dv[:, :, keys] += tiles.by_kv_head(weights if dropout is None else weights * dropout).mT @ block_dout
             dweights = tiles.by_head(block_dout @ tiles.value[:, :, keys].mT)
             if dropout is not None:
                 dweights.mul_(dropout)
@@ -113,8 +120,8 @@ def _differentiate(
             if tanh is not None:
                 dscores.mul_(1 - tanh.square_())
             dscores = tiles.by_kv_head(dscores)
-            dq[:, :, queries].add_(tiles.by_head(dscores @ tiles.key[:, :, keys]))
-            dk[:, :, keys].add_(dscores.mT @ block_query)
+            dq[:, :, queries] += tiles.by_head(dscores @ tiles.key[:, :, keys])
+            dk[:, :, keys] += dscores.mT @ block_query
     return dq, dk, dv
 
 

@@ -12,9 +12,11 @@ from unattn.backends.math.dropout import Dropout
 from unattn.backends.math.groups import Group, Tokens, tile_shape
 from unattn.problem import UNBOUNDED, Inputs, Problem
 
+Index = slice | Tensor  # picks tokens, each at most once
+
 
 class Tile(NamedTuple):
-    keys: slice
+    keys: Index
     scores: Tensor  # [n, heads, queries, keys], -inf where hidden; the caller may overwrite it
     tanh: Tensor | None  # of the softcap, for its derivative
     dropout: Tensor | None  # what multiplies each probability
@@ -50,8 +52,10 @@ class Tiles:
             rows.unflatten(1, (self._problem.heads_kv, -1)).mul_(descale[self._group.members, :, None, None, None])
         return rows
 
-    def query_blocks(self) -> Iterator[slice]:
-        return _blocks(0, self._group.q.longest, self._height)
+    def by_query_block(self) -> Iterator[tuple[Index, Iterator[Tile]]]:
+        """Each block of queries, with the tiles in which it may see a key."""
+        for queries in blocks(0, self._group.q.longest, self._height):
+            yield queries, self._visible_to(queries)
 
     def by_kv_head(self, tensor: Tensor) -> Tensor:
         """[n, heads, queries, x] -> [n, heads_kv, queries of all its heads, x], so that keys need no repeating."""
@@ -60,14 +64,13 @@ class Tiles:
     def by_head(self, tensor: Tensor) -> Tensor:
         return tensor.view(self._group.size, self._problem.heads, -1, tensor.shape[-1])
 
-    def mask_index(self, queries: slice, keys: slice) -> tuple[Any, ...]:
+    def mask_index(self, queries: Index, keys: Index) -> tuple[Any, ...]:
         """Picks a tile from the mask or its gradient, leaving the axes that broadcast."""
         assert self._mask is not None
         index = (self._group.members, slice(None), queries, keys)
         return tuple(slice(None) if size == 1 else part for size, part in zip(self._mask.shape, index, strict=True))
 
-    def visible_to(self, queries: slice) -> Iterator[Tile]:
-        """The tiles in which these queries may see a key."""
+    def _visible_to(self, queries: slice) -> Iterator[Tile]:
         problem = self._problem
         first, end = 0, self._group.kv.longest
         if problem.left != UNBOUNDED:
@@ -75,7 +78,7 @@ class Tiles:
         if problem.right != UNBOUNDED:
             end = min(end, queries.stop + self._shifts[1] + problem.right)
         query = self.by_kv_head(self.scaled_query[:, :, queries])
-        for keys in _blocks(first, end, self._width):
+        for keys in blocks(first, end, self._width):
             mask = None if self._mask is None else self._mask[self.mask_index(queries, keys)]
             hidden = self._hidden(queries, keys, mask)
             # Only a CPU can look at the mask without waiting.
@@ -119,5 +122,5 @@ def _lengths(tokens: Tokens) -> Tensor | int:
     return tokens.longest if tokens.lens is None else tokens.lens[:, None, None, None]
 
 
-def _blocks(first: int, end: int, size: int) -> Iterator[slice]:
+def blocks(first: int, end: int, size: int) -> Iterator[slice]:
     return (slice(start, min(start + size, end)) for start in range(first, end, size))

@@ -83,6 +83,31 @@ class Schedule(NamedTuple):
     splits: Any  # programs that share one tile's loop
 
 
+class GridAxis(NamedTuple):
+    """An Axis, with the sides along it of the box that a program holds and of those that it visits."""
+
+    length: Any
+    window: Any
+    stride: Any
+    dilation: Any
+    causal: Any
+    lag: Any
+    held_bits: Any  # a side is 2 ** bits
+    visited_bits: Any
+
+
+class Grid(NamedTuple):
+    """What a neighborhood's kernels need in place of a Call and a Schedule."""
+
+    outer: Any  # GridAxis, as are the next two
+    middle: Any
+    inner: Any
+    heads: Any
+    group: Any
+    head_bits: Any  # a tile of queries has 2 ** head_bits rows for each token
+    scale: Any
+
+
 @dataclasses.dataclass(frozen=True)
 class Type:
     kind: torch.dtype | str  # what a pointer points to, or Triton's name for a scalar
@@ -118,8 +143,10 @@ def parameter_types(variant: Variant) -> dict[str, Any]:
         seed=Type(torch.int64),
         drop_below=_INT,
     )
+    axis = GridAxis._make([_INT] * len(GridAxis._fields))
     return {
         "call": call,
+        "grid": Grid(axis, axis, axis, _INT, _INT, _INT, _FLOAT),
         "schedule": Schedule(_INT, _INT, _INT, _INT),
         "query": _rows_type(variant.query_dtype),
         "key": _rows_type(variant.key_dtype),

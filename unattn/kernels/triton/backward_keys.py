@@ -27,7 +27,7 @@ from unattn.kernels.triton.sequences import (
 )
 
 # Registers hold both gradients up to this many columns in all. Beyond it, a program sums one and then the other.
-_WIDEST_IN_ONE_SWEEP = tl.constexpr(320)
+WIDEST_IN_ONE_SWEEP = tl.constexpr(320)
 
 
 @triton.jit
@@ -56,7 +56,7 @@ def differentiate_keys(
     reach = queries_in_reach(call, sequence, tile, schedule.splits, V, T)
     seed = load_seed(call, V)
 
-    SWEEPS: tl.constexpr = 1 if V.dim + V.dim_v <= _WIDEST_IN_ONE_SWEEP else 2
+    SWEEPS: tl.constexpr = 1 if V.dim + V.dim_v <= WIDEST_IN_ONE_SWEEP else 2
     for SWEEP in tl.static_range(SWEEPS):
         # Loaded for each sweep, so that the store between the sweeps can reuse their shared memory.
         k = load_keys(key, call, sequence, tile * T.keys, dtype, V.dim, T.keys, 0, EDGE=True)

@@ -14,7 +14,7 @@ from unattn.kernels.triton.rows import (
     store_rows,
     zero_rows,
 )
-from unattn.kernels.triton.scores import INF, LOG2_E, finite_or_zero, score, score_unit
+from unattn.kernels.triton.scores import INF, LOG2_E, advance_softmax, finite_or_zero, score, score_unit
 from unattn.kernels.triton.sequences import (
     count_tiles,
     find_tile,
@@ -71,15 +71,7 @@ def attend(
             position = first + tl.arange(0, T.keys)[None, :]
             k = load_keys(key, call, sequence, first, dtype, V.dim, T.keys, V.page_size, EDGE)
             scores = score(all_products(q, k), call, sequence, head, token, position, V, EDGE)[0]
-
-            new_peak = tl.maximum(peak, tl.max(scores, 1))
-            base = finite_or_zero(new_peak)
-            # Subtract, then scale: a fused multiply-add would leave a huge peak's rounding error in the exponent.
-            weights = tl.exp2((scores - base[:, None]) * to_base_2)
-            decay = tl.exp2((peak - base) * to_base_2)
-            total = tl.fma(total, decay, tl.sum(weights, 1))
-            peak = new_peak
-
+            weights, decay, peak, total = advance_softmax(scores, peak, total, to_base_2)
             if V.dropout:
                 weights = tl.where(is_kept(call, sequence, seed, head, token, position), weights, 0.0)
             v = load_keys(value, call, sequence, first, dtype, V.dim_v, T.keys, V.page_size, EDGE)

@@ -14,6 +14,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from unattn.device import Device
+from unattn.kernels.triton import neighborhood
 from unattn.kernels.triton.arguments import Type, output_types, parameter_types
 from unattn.kernels.triton.backward_keys import differentiate_keys
 from unattn.kernels.triton.backward_mask import differentiate_mask
@@ -31,6 +32,11 @@ _FUNCTIONS = {
     "grad_query": differentiate_query,
     "grad_keys": differentiate_keys,
     "grad_mask": differentiate_mask,
+}
+_NEIGHBORHOOD_FUNCTIONS = {
+    "forward": neighborhood.attend_nearby,
+    "grad_query": neighborhood.differentiate_query_nearby,
+    "grad_keys": neighborhood.differentiate_keys_nearby,
 }
 _POINTERS = {
     torch.float16: "*fp16",
@@ -69,9 +75,10 @@ class Kernel(NamedTuple):
 @functools.cache
 def load(name: str, variant: Variant, device: Device, index: int | None = None) -> Kernel:
     limit, types = shared_memory(device), parameter_types(variant)
+    function = (_NEIGHBORHOOD_FUNCTIONS if variant.neighborhood else _FUNCTIONS)[name]
     for tiles in candidates(name, variant, device):
         options = {"num_warps": tiles.warps, "num_stages": tiles.stages, "maxnreg": tiles.registers}
-        kernel = _build(_FUNCTIONS[name], types, (variant, tiles), device, options)
+        kernel = _build(function, types, (variant, tiles), device, options)
         if IS_INTERPRETED:
             return kernel
         needs = kernel.runner.metadata

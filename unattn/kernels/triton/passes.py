@@ -15,6 +15,7 @@ from unattn.kernels.triton.arguments import (
     mask_is_aligned,
     rows_of,
 )
+from unattn.kernels.triton.boxes import lay_out
 from unattn.kernels.triton.forward import MAX_SPLITS, MERGED_COLUMNS
 from unattn.kernels.triton.loader import Kernel, load, load_merge
 from unattn.kernels.triton.tiles import is_decode
@@ -36,11 +37,15 @@ def kernels_for(problem: Problem, device: Device, backward: bool) -> list[Kernel
     if backward:
         names = ["grad_query", "grad_keys", *(["grad_mask"] if problem.mask_grad else [])]
         return [load(name, variant, device, index) for name in names]
+    if problem.neighborhood:
+        return [load("forward", variant, device, index)]
     merge = load_merge(problem.out_dtype, problem.dim_v, device, index)
     return [load(_forward_kernel(problem), variant, device, index), merge]
 
 
 def forward(problem: Problem, inputs: Inputs, device: Device) -> Outputs:
+    if problem.neighborhood:
+        return _neighborhood_forward(problem, inputs, device)
     variant = variant_of(problem, device, mask_is_aligned(inputs.mask))
     name, q, heads, dim_v = _forward_kernel(problem), problem.q, problem.heads, problem.dim_v
     kernel = load(name, variant, device, problem.device.index)
@@ -70,6 +75,8 @@ def forward(problem: Problem, inputs: Inputs, device: Device) -> Outputs:
 def backward(
     problem: Problem, inputs: Inputs, outputs: Outputs, grad_out: Tensor, grad_lse: Tensor | None, device: Device
 ) -> Gradients:
+    if problem.neighborhood:
+        return _neighborhood_backward(problem, inputs, outputs, grad_out, grad_lse, device)
     variant = variant_of(problem, device, mask_is_aligned(inputs.mask))
     call, lse, dtype = call_of(problem, inputs, variant), outputs.lse, problem.out_dtype
     statistics = torch.empty_like(lse, dtype=torch.int64)
@@ -121,6 +128,33 @@ def _mask_gradient(problem: Problem, call: Call, operands: tuple, variant: Varia
     sums = _floats(mask, sequences, problem.heads, rows, columns)
     kernel.launch(sequences * problem.heads * tiles, 1, call, *operands, mask.new_empty(0), sums, *sums.shape)
     return sums.sum_to_size(mask.shape).to(mask.dtype)
+
+
+def _neighborhood_forward(problem: Problem, inputs: Inputs, device: Device) -> Outputs:
+    variant, q = variant_of(problem, device, False), problem.q
+    out = inputs.query.new_empty((q.batch, q.tokens, problem.heads, problem.dim_v))
+    lse = _floats(out, q.batch, problem.heads, q.tokens)
+    _launch_on_grid("forward", problem, variant, device, *_operands(inputs, variant), rows_of(out), lse)
+    return Outputs(out, lse)
+
+
+def _neighborhood_backward(
+    problem: Problem, inputs: Inputs, outputs: Outputs, grad_out: Tensor, grad_lse: Tensor | None, device: Device
+) -> Gradients:
+    variant, dtype = variant_of(problem, device, False), problem.out_dtype
+    statistics = torch.empty_like(outputs.lse, dtype=torch.int64)
+    operands = (*_operands(inputs, variant), input_rows(grad_out, dtype), statistics)
+    saved = input_rows(outputs.out, dtype), outputs.lse, NO_FLOATS if grad_lse is None else grad_lse.contiguous()
+    dq, dk, dv = (x.new_empty(x.shape) for x in (inputs.query, inputs.key, inputs.value))
+    _launch_on_grid("grad_query", problem, variant, device, *operands, *saved, rows_of(dq))
+    _launch_on_grid("grad_keys", problem, variant, device, *operands, rows_of(dk), rows_of(dv))
+    return Gradients(dq, dk, dv)
+
+
+def _launch_on_grid(name: str, problem: Problem, variant: Variant, device: Device, *arguments: object) -> None:
+    kernel = load(name, variant, device, problem.device.index)
+    layout = lay_out(problem, kernel.tiles, holds_keys=name == "grad_keys")
+    kernel.launch(layout.programs, 1, layout.grid, *arguments)
 
 
 def _forward_kernel(problem: Problem) -> str:

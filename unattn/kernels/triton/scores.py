@@ -69,11 +69,35 @@ def finite_or_zero(peak: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def advance_softmax(scores: tl.tensor, peak: tl.tensor, total: tl.tensor, to_base_2: tl.tensor) -> tl.tuple:
+    """One tile of an online softmax: its weights, the decay of the earlier ones, and the new peak and total."""
+    new_peak = tl.maximum(peak, tl.max(scores, 1))
+    base = finite_or_zero(new_peak)
+    # Subtract, then scale: a fused multiply-add would leave a huge peak's rounding error in the exponent.
+    weights = tl.exp2((scores - base[:, None]) * to_base_2)
+    decay = tl.exp2((peak - base) * to_base_2)
+    return weights, decay, new_peak, tl.fma(total, decay, tl.sum(weights, 1))
+
+
+@triton.jit
 def pack_statistics(lse: tl.tensor, delta: tl.tensor, V: tl.constexpr) -> tl.tensor:
     """What `differentiate` needs of a query, in one int64 so that it takes one load. Zero is valid."""
     # Without a deferred scale, the LSE may be finfo.min, which would overflow in base 2.
     normaliser = finite_or_zero(lse) * (-LOG2_E if V.defers_scale else -1.0)
     return (delta.to(tl.int32, bitcast=True).to(tl.int64) << 32) | normaliser.to(tl.uint32, bitcast=True).to(tl.int64)
+
+
+@triton.jit
+def unpack_statistics(statistics: tl.tensor) -> tl.tuple:
+    normaliser = statistics.to(tl.int32).to(tl.float32, bitcast=True)
+    return normaliser, (statistics >> 32).to(tl.int32).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def redo_softmax(scores: tl.tensor, normaliser: tl.tensor, scale: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    exponent = tl.fma(scores, scale * LOG2_E, normaliser) if V.defers_scale else (scores + normaliser) * LOG2_E
+    # The rounding of a huge LSE could otherwise overflow a probability.
+    return tl.exp2(tl.minimum(exponent, 0.0, tl.PropagateNan.ALL))
 
 
 @triton.jit
@@ -91,12 +115,9 @@ def differentiate(
     EDGE: tl.constexpr,
 ) -> tl.tuple:
     """The values' weights (less dropout's scale), the scores' gradient, and the derivative of the softcap."""
-    normaliser = statistics.to(tl.int32).to(tl.float32, bitcast=True)
-    delta = (statistics >> 32).to(tl.int32).to(tl.float32, bitcast=True)
+    normaliser, delta = unpack_statistics(statistics)
     scores, cap_slope = score(products, call, sequence, head, token, key, V, EDGE)
-    exponent = tl.fma(scores, sequence.scale * LOG2_E, normaliser) if V.defers_scale else (scores + normaliser) * LOG2_E
-    # The rounding of a huge LSE could otherwise overflow a probability.
-    probabilities = tl.exp2(tl.minimum(exponent, 0.0, tl.PropagateNan.ALL))
+    probabilities = redo_softmax(scores, normaliser, sequence.scale, V)
     weights = probabilities
     if V.dropout:
         kept = is_kept(call, sequence, seed, head, token, key)

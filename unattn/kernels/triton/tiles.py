@@ -123,6 +123,8 @@ def _first_choice(kernel: str, variant: Variant, device: Device) -> Tiles:
             tiles = dataclasses.replace(tiles, queries=min(tiles.queries, 32))
         else:
             tiles = dataclasses.replace(tiles, keys=min(tiles.keys, 32 if variant.mask == "strided" else 64))
+    if variant.neighborhood and kernel == "grad_keys" and dim > 80:  # each query's address takes registers too
+        tiles = dataclasses.replace(tiles, queries=min(tiles.queries, 32))
     if variant.page_size:
         # Triton shares the stages between the page table and the loads that depend on it.
         tiles = dataclasses.replace(tiles, stages=2 * tiles.stages - 1)

@@ -34,6 +34,7 @@ class Variant:
     dropout: bool
     fp8: bool
     defers_scale: bool  # scores stay bare dot products, and the scale joins the exponent's factor
+    neighborhood: bool
 
 
 @functools.lru_cache(maxsize=256)
@@ -61,6 +62,7 @@ def variant_of(problem: Problem, device: Device, mask_is_aligned: bool) -> Varia
         problem.dropout_p > 0,
         fp8,
         problem.scale > _SMALLEST_DEFERRED_SCALE and not (softcap or problem.alibi or additive_mask or fp8),
+        bool(problem.neighborhood),
     )
 
 
