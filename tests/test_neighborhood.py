@@ -1,4 +1,4 @@
-"""Every backend that takes a neighborhood, against the definition. test_triton.py reruns this under the interpreter."""
+"""Every backend that takes a neighborhood, against the definition."""
 
 import functools
 import inspect

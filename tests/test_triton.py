@@ -1,7 +1,5 @@
 """Our Triton kernels without a GPU: compiled for each architecture, and run under the interpreter."""
 
-import math
-import operator
 import pathlib
 import subprocess
 import sys
@@ -12,10 +10,10 @@ import torch
 from tests.harness.targets import ON_GPU
 from unattn.backends.triton import Triton
 from unattn.device import Device
-from unattn.problem import Axis, Mask, Problem, Side
+from unattn.problem import Mask, Problem, Side
 
 pytest.importorskip("triton", minversion="3.6", reason="needs Triton")
-from unattn.kernels.triton import boxes, loader, passes, tiles
+from unattn.kernels.triton import loader, passes, tiles
 
 pytestmark = pytest.mark.skipif(ON_GPU or loader.IS_INTERPRETED, reason="stands in for a GPU")
 ARCHITECTURES = ("sm80", "sm86", "sm90", "sm100", "sm120", "gfx942", "gfx950")
@@ -26,13 +24,6 @@ PAGED_FP8 = PLAIN._replace(q=Side("dense", 2, 1, 1), kv=Side("paged", 99, 16, 10
 EVERY_OPTION = PLAIN._replace(
     dim=72, dim_v=64, softcap=2.0, alibi=True, dropout_p=0.1, mask=Mask(BF16, (1, 8, 1024, 1024)), mask_grad=True
 )
-
-
-def neighborhood(*axes, **changes):
-    axes = tuple(Axis(*axis, *(1, 1, False)[len(axis) - 2 :]) for axis in axes)
-    tokens = math.prod(axis.length for axis in axes)
-    side = Side("dense", 2, tokens, tokens)
-    return PLAIN._replace(q=side, kv=side, neighborhood=axes, **changes)
 
 
 def gpu(arch):
@@ -58,32 +49,6 @@ def test_the_tables_tiles_compile_and_fit(arch):
         assert kernel.tiles == next(tiles.candidates(name, kernel.constants[0], gpu(arch))), name
 
 
-@pytest.mark.parametrize("arch", ARCHITECTURES)
-def test_a_neighborhood_compiles_once_for_every_grid(arch):
-    kernels = compiled(neighborhood((16, 8), (44, 12), (80, 24)), arch)
-    assert_fit(kernels, arch)
-    others = compiled(neighborhood((999, 7, 2, 3, True), heads=3, heads_kv=3), arch)
-    assert len(kernels) == 3 and all(map(operator.is_, kernels, others))
-
-
-@pytest.mark.parametrize("holds_keys", [False, True])
-@pytest.mark.parametrize(
-    ("axes", "most_waste"),
-    [
-        ([(16, 8), (44, 12), (80, 24)], 2.3),
-        ([(80, 24), (16, 8), (44, 12)], 2.3),
-        ([(256, 33), (256, 33)], 2.2),
-        ([(100_000, 1025)], 1.15),
-        ([(30, 18, 6), (48, 24, 8), (80, 24, 8)], 1.001),
-    ],
-)
-def test_boxes_visit_little_beyond_the_windows(axes, most_waste, holds_keys):
-    problem = neighborhood(*axes, heads_kv=8)
-    visited = boxes.lay_out(problem, tiles.Tiles(128, 128, 8, 3), holds_keys).steps * 128 * 128
-    visible = problem.sequences * problem.heads * math.prod(length * window for length, window, *_ in axes)
-    assert 0.99 < visited / visible < most_waste
-
-
 @pytest.mark.parametrize("arch", ["sm90", "gfx942"])
 def test_every_option_at_once_compiles(arch):
     assert_fit(compiled(EVERY_OPTION, arch), arch)
@@ -91,7 +56,7 @@ def test_every_option_at_once_compiles(arch):
 
 def test_hopper_gets_tensor_cores_and_pipelined_vector_loads():
     forward, _, *backward = compiled(PLAIN, "sm90")
-    for kernel in (forward, *backward, *compiled(neighborhood((64, 7), (64, 7)), "sm90")):
+    for kernel in (forward, *backward):
         ptx = kernel.runner.asm["ptx"]
         assert "wgmma.mma_async" in ptx and "cp.async.cg.shared.global" in ptx
         assert "ld.global.b16" not in ptx
@@ -130,10 +95,7 @@ def test_old_gpus_and_oversized_calls_are_refused():
 
 @pytest.mark.parametrize(
     "selection",
-    [
-        ["tests/test_triton_kernels.py", "tests/test_neighborhood.py"],
-        ["tests/test_conformance.py", "--one-in=8"],
-    ],
+    [["tests/test_triton_kernels.py"], ["tests/test_conformance.py", "--one-in=8"]],
     ids=["paths", "conformance"],
 )
 def test_under_the_interpreter(selection):
