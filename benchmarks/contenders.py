@@ -18,6 +18,12 @@ Call = Callable[[], tuple[Tensor, ...]]  # returns the output, then the gradient
 Visibility = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # of batch row, head, query token and key token
 
 PASSES = ("fwd", "train")
+_PACKAGES = {
+    "flash-attn": "flash_attn.flash_attn_interface",
+    "fa3": "flash_attn_3._C",
+    "fa4": "flash_attn.cute.interface",
+    "natten": "natten.libnatten",
+}
 
 
 class CannotRun(Exception):
@@ -49,7 +55,7 @@ def why_missing(contender: str) -> str | None:
     # Read at import. Without it, FlashAttention-4 compiles again in every process.
     os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")
     try:
-        importlib.import_module({"fa3": "flash_attn_3._C", "fa4": "flash_attn.cute.interface"}.get(contender, "torch"))
+        importlib.import_module(_PACKAGES.get(contender, "torch"))
     except Exception as error:
         return repr(error)
     return None
@@ -101,6 +107,31 @@ def _flash2(case: Case) -> Forward:
     return _flash_style(case, lambda *qkv: torch.ops.aten._flash_attention_forward(*qkv, *options, **window)[0])
 
 
+def _flash2_package(case: Case) -> Forward:
+    from flash_attn import flash_attn_func, flash_attn_varlen_func
+
+    _refuse(case, "sinks", "bias", "key_lens")
+    w, lengths = case.workload, _flash_lengths(case)
+    if w.dim != w.dim_v:
+        raise CannotRun("has no separate value head dim")
+    attend = flash_attn_varlen_func if lengths else flash_attn_func
+    return _flash_style(
+        case, functools.partial(attend, causal=w.causal, window_size=w.band, softcap=w.softcap, **lengths)
+    )
+
+
+def _natten(case: Case) -> Forward:
+    import natten
+
+    _refuse(case, "softcap", "sinks", "bias", "key_lens", "window")
+    w = case.workload
+    if w.causal and (w.seq_q, w.lens_q) != (w.seq_kv, w.lens_kv):
+        raise CannotRun("aligns a causal mask top-left")
+    names = ("cumulative_seqlen_Q", "cumulative_seqlen_KV", "max_seqlen_Q", "max_seqlen_KV")
+    lengths = dict(zip(names, _flash_lengths(case).values(), strict=False))
+    return functools.partial(natten.attention, case.query, case.key, case.value, w.causal, **lengths)
+
+
 class _Flash3(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], num_splits: int) -> Tensor:
@@ -126,7 +157,15 @@ def _flash3(case: Case) -> Forward:
     if w.window:
         options |= {"window_size_left": w.band[0], "window_size_right": w.band[1]}
     num_splits = 1 if w.backward else 0  # the defaults of its training and its inference functions
-    return _flash_style(case, lambda *qkv: _Flash3.apply(*qkv, options, num_splits))
+    if case.key_lens is None or not w.backward:
+        return _flash_style(case, lambda *qkv: _Flash3.apply(*qkv, options, num_splits))
+    # Its backward gives a wrong dq for lengths without offsets.
+    rows = torch.arange(w.batch + 1, dtype=torch.int32, device=case.query.device)
+    options |= dict(
+        cu_seqlens_q=rows * w.seq_q, cu_seqlens_k=rows * w.seq_kv, max_seqlen_q=w.seq_q, max_seqlen_k=w.seq_kv
+    )
+    operands = (case.query, case.key, case.value)
+    return lambda: _Flash3.apply(*(x.flatten(0, 1) for x in operands), options, num_splits).unflatten(0, (w.batch, -1))
 
 
 def _flash4(case: Case) -> Forward:
@@ -169,6 +208,8 @@ def _flex(case: Case) -> Forward:
 PEERS: dict[str, Callable[[Case], Forward]] = {
     "sdpa": _sdpa,
     "fa2": _flash2,
+    "flash-attn": _flash2_package,
+    "natten": _natten,
     "flex": _flex,
     "fa3": _flash3,
     "fa4": _flash4,

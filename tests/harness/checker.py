@@ -2,13 +2,17 @@
 
 import contextlib
 import math
+import re
 
+import pytest
 import torch
 
 import unattn
+from tests.harness import targets
 from tests.harness.call import Call, inside, to_bshd
 from tests.harness.reference import reference
-from unattn.dispatch.registry import backends_named
+from unattn.dispatch.registry import relevant_kernels
+from unattn.dispatch.selection import Request, select
 
 # Added to twice the plain formula's error, as a share of the largest right value: one step of a 16-bit dtype.
 EPSILON = {torch.bfloat16: 2**-7, torch.float16: 2**-10, torch.float32: 2e-5, torch.float64: 1e-11}
@@ -17,12 +21,19 @@ EPSILON = {torch.bfloat16: 2**-7, torch.float16: 2**-10, torch.float32: 2e-5, to
 def check(case, backend, device):
     """Raises a one-line AssertionError if `backend` is wrong on `case`, or UnsupportedError if it refuses."""
     __tracebackhide__ = True
-    kernels = [] if backend == "auto" else backends_named(backend)
+    kernels = [] if backend == "auto" else relevant_kernels(backend, targets.describe_device(device))
     call = Call(case, device, wild_padding=not any(kernel.reads_padding for kernel in kernels))
-    got, grad_out, grad_lse = _run(call, backend)
+    try:
+        got, grad_out, grad_lse = _run(call, backend)
+    except unattn.UnsupportedError as error:
+        if lacking := re.search(r"This flash attention build does not support [^.]*", str(error)):
+            pytest.skip(lacking[0])
+        raise
     keeps = _recover_dropout(call, backend) if case.dropout else None
     right, visible = reference(call, torch.float64, grad_out, grad_lse, keeps)
     plain, _ = reference(call, case.out_dtype, grad_out, grad_lse, keeps)
+    if case.fp8 == "qkv" and _multiplies_in_float8(call, backend):
+        plain["out"] = right["out"] + _peak(right["out"]) * torch.finfo(case.fp8_dtype).eps / 2
     faults = _wrong_types(call, got, right) or _wrong_values(call, got, right, plain, visible, grad_out)
     if keeps is not None:
         faults += _wrong_dropout_rate(case.dropout, keeps, visible)
@@ -60,6 +71,12 @@ def poisoned_memory(like):
         yield
     finally:
         torch._C._set_deterministic_algorithms(before)
+
+
+def _multiplies_in_float8(call, backend):
+    """Such a kernel rounds the probabilities to 8 bits, which the plain formula does not."""
+    problem, device = targets.problem_of(*call.args, **call.kwargs), targets.describe_device(call.device)
+    return select(problem, device, Request(backend)).forward.backend.fp8_products
 
 
 def _forward(call, backend, value=None, query=None):

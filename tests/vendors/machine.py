@@ -30,6 +30,7 @@ GPUS = {
     "MI300X": Device("cuda", "amd", "gfx942", "MI300X", 304),
     "MI355X": Device("cuda", "amd", "gfx950", "MI355X", 256),
 }
+_SHIPPED = BUILT_IN[:]
 _CACHES = (
     registry.why_unusable, base._try_once, flash2._interface, flash4._interface, aiter._mha, natten._natten,
     cudnn_graph._cudnn, cudnn_graph._handle, cudnn_graph._graph, flash._pads_packed_lse,
@@ -49,10 +50,10 @@ class Machine:
         return backends[0]
 
     def use_named(self, *names):
-        return self.use(*(type(backend) for backend in BUILT_IN if backend.name in names))
+        return self.use(*(type(backend) for backend in _SHIPPED if backend.name in names))
 
     def add_module(self, name, **contents):
-        parent, _, own = name.rpartition(".")
+        parent = name.rpartition(".")[0]
         if parent and parent not in sys.modules:
             self.add_module(parent)
         module = types.ModuleType(name)

@@ -23,6 +23,7 @@ class Cudnn(Backend):
     # No masks: it gives a fully masked row a non-zero output, and NaN gradients when scores are very negative.
     features = ("causal", "top_left", "gqa", "dim_v")
     head_dim_multiple = 8
+    max_head_dim = 192
     max_batch_and_heads = 65535
 
     def probe(self, device: Device) -> str | None:

@@ -50,6 +50,7 @@ def samples_for(device: torch.device, operands: Operands) -> list[Sample]:
         "dense": dense,
         "causal GQA": square._replace(right=0, heads_kv=2),
         "packed causal": square._replace(sequences=len(_PACKED_LENGTHS), q=packed, kv=packed, right=0),
+        "one packed query": decode._replace(sequences=1, q=Side("packed", 1, 1, 1), kv=Side("packed", 1, 512, 512)),
         "window": dense._replace(left=40, right=0),
         "bool mask": dense._replace(mask=Mask(torch.bool, (2, 1, 77, 256))),
         "float mask": dense._replace(mask=Mask(lse_dtype(dtype) if dtype in FLOAT8 else dtype, (1, _HEADS, 77, 256))),
@@ -82,8 +83,9 @@ def make_inputs(problem: Problem) -> tuple[Inputs, Tensor]:
     if problem.alibi:
         inputs = inputs._replace(alibi=draw(torch.float32, problem.sequences, problem.heads).abs() / 16)
     if q.form == "packed":
-        offsets = _int32(0, *itertools.accumulate(_PACKED_LENGTHS))
-        inputs = inputs._replace(q_offsets=offsets, kv_offsets=offsets)
+        lengths = [_PACKED_LENGTHS] * 2 if problem.equal_lengths else [[q.tokens], [kv.tokens]]
+        q_offsets, kv_offsets = (_int32(0, *itertools.accumulate(each)) for each in lengths)
+        inputs = inputs._replace(q_offsets=q_offsets, kv_offsets=kv_offsets)
     if kv.form in ("padded", "paged"):
         inputs = inputs._replace(kv_lens=_int32(*_CACHE_LENGTHS))
     if kv.form == "paged":

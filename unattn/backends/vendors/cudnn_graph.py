@@ -35,6 +35,7 @@ class CudnnGraph(Vendor):
     architectures = (*HOPPER, *BLACKWELL_DC)  # others need another layout of the LSE
     features = ("causal", "window", "top_left", "bottom_right", "padded", "packed", "gapped", "gqa", "dim_v")
     head_dim_multiple = 8
+    max_head_dim = 256
     unequal_head_dims = ((192, 128),)
     max_batch_and_heads = 32768
     reads_padding = True
@@ -52,8 +53,8 @@ class CudnnGraph(Vendor):
     def refusals(self, problem: Problem, device: Device, backward: bool) -> list[str]:
         reasons = super().refusals(problem, device, backward) + size_refusals(problem)
         dims, used = (problem.dim, problem.dim_v), problem.features
-        if max(dims) > (256 if device.arch == "sm90" or not backward else 128) and dims != (192, 128):
-            reasons.append(f"does not take head dims {dims} in this pass on {device.arch}")
+        if backward and device.arch not in HOPPER and max(dims) > 128 and dims != (192, 128):
+            reasons.append(f"has a backward pass on {device.arch} for head dims up to 128 or (192, 128), not {dims}")
         if (problem.left != UNBOUNDED or "bottom_right" in used) and problem.q.longest > problem.kv.longest:
             reasons.append("does not support a window or bottom-right alignment with more queries than keys")
         if "bottom_right" in used and problem.right == UNBOUNDED:

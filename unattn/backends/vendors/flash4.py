@@ -46,6 +46,14 @@ class Flash4(base.Vendor, FlashStyle):
     def version(self) -> str:
         return importlib.metadata.version("flash-attn-4")  # its __version__ is 0.0.0
 
+    def refusals(self, problem: Problem, device: Device, backward: bool) -> list[str]:
+        reasons = super().refusals(problem, device, backward)
+        if backward and device.arch in HOPPER and {"gqa", "dim_v"} <= problem.features:
+            reasons.append(f"has no backward pass on {device.arch} for GQA with head dims that differ")
+        if problem.kv.form == "paged" and problem.dim % 16:
+            reasons.append(f"takes a paged cache with head dims that are multiples of 16, not {problem.dim}")
+        return reasons
+
     def prepare(self, problem: Problem, backward: bool) -> None:
         """Nothing is compiled out of it, and a trial would compile a kernel that the call may not use."""
 

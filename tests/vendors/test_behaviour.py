@@ -1,0 +1,165 @@
+"""What the adapters promise beyond the conformance cases."""
+
+import warnings
+
+import pytest
+import torch
+
+import unattn
+from tests.harness.call import Call
+from tests.harness.case import Case
+from tests.harness.checker import check
+from tests.harness.running import assert_same, bind, results_of
+from tests.vendors.machine import pretend
+from unattn.backends.sdpa import RocmEfficient
+from unattn.cli import main
+
+DENSE = Case(q_lens=(20, 20), heads=2, dim=32, dtype=torch.bfloat16)
+CROSS = DENSE.but(q_lens=(9, 0, 20), kv_lens=(0, 7, 31), q_form="packed", kv_form="packed", lengths_as="bounded")
+DECODE = DENSE.but(q_lens=(1, 1), kv_lens=(30, 7), kv_form="padded", grad=False)
+ADAPTERS = [("A100", "flash2"), ("H100", "flash3"), ("B200", "flash4"), ("H100", "natten"), ("MI355X", "aiter")]
+ADAPTERS += [("H100", "cudnn")]
+
+
+def run(case, backend="auto", **options):
+    call = Call(case, "cpu", wild_padding=False)
+    return results_of(bind(call, backend), *call.args, **options)
+
+
+def explain(case, **options):
+    call = Call(case, "cpu")
+    return unattn.explain(*call.args, **call.kwargs, **options)
+
+
+@pytest.mark.parametrize("gpu, name", ADAPTERS)
+def test_auto_checks_it_then_runs_it_and_it_compiles(gpu, name):
+    with pretend(gpu) as machine, warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        getattr(machine, name)()
+        machine.use_named(name)
+        chosen, call = explain(CROSS), Call(CROSS, "cpu")
+        assert (chosen.backend, chosen.backward_backend) == (name, name)
+        compiled = torch.compile(bind(call, name), backend="aot_eager", fullgraph=True)
+        assert_same(results_of(compiled, *call.args), run(CROSS, "math"))
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("gpu, name", ADAPTERS)
+def test_auto_keeps_nan_in_padding_out(gpu, name):
+    with pretend(gpu) as machine:
+        getattr(machine, name)()
+        machine.use_named(name)
+        assert explain(DECODE).backend == ("flash2" if name == "flash2" else "math")
+        check(DECODE, "auto", "cpu")
+
+
+def test_an_inaccurate_aiter_is_passed_over_where_it_errs_and_fails_the_check(capsys, monkeypatch):
+    one_query = DENSE.but(q_lens=(1,), kv_lens=(512,), q_form="packed", kv_form="packed", slack=0, grad=False)
+    with pretend("MI300X") as machine:
+        machine.aiter(error=0.1)
+        machine.use_named("aiter")
+        with pytest.raises(AssertionError, match="aiter: out"):
+            check(one_query, "aiter", "cpu")
+        with pytest.warns(UserWarning, match=r"passing over aiter .* on MI300X") as caught:
+            check(one_query, "auto", "cpu")
+            check(one_query.but(kv_lens=(300,)), "auto", "cpu")
+        assert len(caught) == 1 and explain(DENSE).backend == "aiter"
+        monkeypatch.setattr("unattn.cli.describe_device", lambda _: machine.device)
+        monkeypatch.setattr("unattn.check.describe_device", lambda _: machine.device)
+        monkeypatch.setattr("unattn.check._DTYPES", (torch.bfloat16,))
+        monkeypatch.setattr("unattn.check._OTHER_DIMS", ())
+        with pytest.raises(SystemExit, match="1"):
+            main(["check", "--device", "cpu", "--backend", "aiter"])
+        assert "is off in out" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("gpu, name", [each for each in ADAPTERS if each[1] not in ("natten", "cudnn")])
+def test_determinism_reaches_the_backward_pass(gpu, name):
+    with pretend(gpu) as machine:
+        double = getattr(machine, name)()
+        machine.use_named(name)
+        for case, keywords in ((DENSE, {}), (DENSE, {"deterministic": True}), (DENSE.but(deterministic=True), {})):
+            run(case, name, backend_kwargs=keywords)
+            assert double.calls[-1].deterministic == (case.deterministic or bool(keywords))
+        with pytest.raises(unattn.UnsupportedError, match=r"\['deterministic'\] of type bool, not 'yes'"):
+            run(DENSE, name, backend_kwargs={"deterministic": "yes"})
+
+
+def test_flash3_refuses_determinism_where_it_has_none():
+    with pretend("H100") as machine:
+        machine.flash3()
+        machine.use_named("flash3")
+        with pytest.raises(unattn.UnsupportedError, match="deterministic gradients up to head dim 192"):
+            run(DENSE.but(dim=256), "flash3", backend_kwargs={"deterministic": True})
+
+
+def test_flash2_decodes_in_place_and_gathers_other_pages():
+    with pretend("A100") as machine:
+        double = machine.flash2()
+        machine.use_named("flash2")
+        for page_size, rewrites in ((256, []), (16, ["gather the pages into a padded cache"])):
+            paged = DECODE.but(kv_form="paged", page_size=page_size)
+            check(paged, "flash2", "cpu")
+            assert explain(paged, backend="flash2").rewrites == rewrites
+            assert hasattr(double.calls[-1], "cache_seqlens") == (not rewrites)
+
+
+def test_a_trial_with_dropout_leaves_the_rng_alone():
+    with pretend("A100") as machine:
+        machine.flash2()
+        machine.use_named("flash2")
+        call, state = Call(DENSE.but(dropout=0.5), "cpu"), torch.get_rng_state()
+        assert unattn.explain(*call.args, **call.kwargs, backend="flash2").backend == "flash2"
+        assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_natten_runs_the_kernel_that_is_asked_for():
+    with pretend("H100") as machine:
+        ran = machine.natten()
+        machine.use_named("natten")
+        tiles = {"q_tile_size": 64, "kv_tile_size": 64, "backward_q_tile_size": 64, "backward_kv_tile_size": 64}
+        for keywords, kernel in (({}, "hopper_fmha"), ({"backend": "cutlass-fmha", **tiles}, "fmha")):
+            assert_same(run(CROSS, "natten", backend_kwargs=keywords), run(CROSS, "math"))
+            assert ran[-2:] == [kernel] * 2
+        for keywords, reason in (
+            ({"backend": "blackwell-fmha"}, "ask for 'blackwell-fmha'"),
+            ({"q_tile_shape": (8, 8)}, "takes a tile's size"),
+            ({"backward_q_tile_size": 3, "backward_kv_tile_size": 3}, "Invalid configuration"),
+        ):
+            with pytest.raises(unattn.UnsupportedError, match=reason):
+                run(DENSE, "natten", backend_kwargs=keywords)
+
+
+@pytest.mark.parametrize("lengths_as", ["list", "bounded"])
+def test_natten_never_meets_an_empty_sequence(lengths_as, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)  # so that a bound forbids reading the lengths
+    with pretend("H100") as machine:
+        machine.natten()
+        machine.use_named("natten")
+        check(CROSS.but(lengths_as=lengths_as, causal=True, align="top_left"), "natten", "cpu")
+        check(CROSS.but(lengths_as=lengths_as, kv_lens=None), "natten", "cpu")
+
+
+def test_cudnn_plans_once_for_lengths_of_one_size():
+    with pretend("H100") as machine:
+        plans = machine.cudnn()
+        machine.use_named("cudnn")
+        for lens in ((70, 60), (129, 1), (20, 3, 100), (90, 0, 11, 40)):
+            check(DENSE.but(q_lens=lens, q_form="packed", window=(9, 0)), "cudnn", "cpu")
+        assert len(plans) == 5  # both passes up to 128 and 256 tokens a sequence, and one for a total under 129
+
+
+def test_rocms_efficient_kernel_gets_an_unpadded_lse():
+    def backward(grad_out, query, key, value, bias, out, q_offsets, kv_offsets, queries, keys, lse, *_, **__):
+        assert lse.shape == (2, 2, 20) and lse.is_contiguous()
+        return query + 1, key, value, None
+
+    def forward(query, *_, **__):
+        return query.clone(), torch.ones(2, 2, 20), torch.empty(()), torch.empty(()), 0, 0
+
+    with pretend("MI300X") as machine, torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("_efficient_attention_forward", forward, "CPU")
+        library.impl("_efficient_attention_backward", backward, "CPU")
+        machine.use(RocmEfficient)
+        out, dq, *_ = run(DENSE.but(lse=False), "sdpa")
+        assert torch.equal(dq, out + 1)
