@@ -7,6 +7,7 @@ from unattn.dispatch.registry import register_backend, supported_backends, use_b
 from unattn.distributed.context import ContextParallel
 from unattn.errors import UnsupportedError
 from unattn.frontend.attention import attention, explain
+from unattn.frontend.fp8 import Fp8
 from unattn.frontend.merge import merge_attentions
 from unattn.frontend.scores import CausalType
 from unattn.integrations.sdpa import scaled_dot_product_attention
@@ -15,6 +16,7 @@ __all__ = [
     "Backend",
     "CausalType",
     "ContextParallel",
+    "Fp8",
     "UnsupportedError",
     "attention",
     "explain",

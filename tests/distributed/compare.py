@@ -1,6 +1,7 @@
 """Runs a case in a worker, and measures that rank's results against the oracle's."""
 
 import collections
+import functools
 import itertools
 import math
 
@@ -103,16 +104,16 @@ def differentiate(case, given, attention):
     return {name: x.detach() for name, x in results.items()} | dict(zip(leaves, grads, strict=True))
 
 
-def on_one_device(case, given):
+def on_one_device(case, given, fp8=None):
     if len(case.lengths) == 1:
-        return differentiate(case, given, unattn.attention)
+        return differentiate(case, given, functools.partial(unattn.attention, fp8=fp8))
 
     def packed(*qkv, attn_mask, **options):
         if attn_mask is not None and attn_mask.shape[2] > 1:  # there, each sequence has its own rows
             pad, longest = torch.nn.functional.pad, max(case.lengths)
             rows = attn_mask.split(list(case.lengths), 2)
             attn_mask = torch.cat([pad(part, (0, 0, 0, longest - part.shape[2])) for part in rows])
-        return unattn.attention(*qkv, seqlens_Q=case.lengths, attn_mask=attn_mask, **options)
+        return unattn.attention(*qkv, seqlens_Q=case.lengths, attn_mask=attn_mask, fp8=fp8, **options)
 
     return differentiate(case, given, packed)
 
@@ -133,10 +134,10 @@ def _is_replicated(case, name):
     return name in ("sinks", "slopes", "max_logit") or (name == "mask" and "q" not in case.mask)
 
 
-def on_shards(case, cp, given):
+def on_shards(case, cp, given, fp8=None):
     """With NaN in all the padding. Gradients of replicated inputs come summed over the ranks."""
     shards = shard_all(case, cp, given, collections.defaultdict(lambda: math.nan))
-    results = differentiate(case, shards, lambda *qkv, **options: cp.attention(*qkv, seqlens=case.lengths, **options))
+    results = differentiate(case, shards, functools.partial(cp.attention, seqlens=case.lengths, fp8=fp8))
     for name in _learned(given):
         if _is_replicated(case, name):
             total = results[name].cpu().contiguous()
@@ -163,12 +164,15 @@ def assert_exact(case):
         )
 
 
-def relative_errors(case):
+def relative_errors(case, make_fp8=lambda: None):
     """For each result, the error's norm over the right answer's, on this rank's rows: (sharded, on one device)."""
     cp, given = context_of(case), draw(case)
-    actual = on_shards(case, cp, given)
-    alone = _shard_results(case, cp, on_one_device(case, given))
+    actual = on_shards(case, cp, given, make_fp8())
+    alone = _shard_results(case, cp, on_one_device(case, given, make_fp8()))
     wanted = _shard_results(case, cp, expected(case, given, torch.float32))
+    for results in (actual, alone, wanted):
+        if "lse" in results:  # the padding's
+            results["lse"] = results["lse"].nan_to_num(math.nan, math.inf, 0)
     return {
         name: tuple(((x[name] - wanted[name]).norm() / wanted[name].norm()).item() for x in (actual, alone))
         for name in actual

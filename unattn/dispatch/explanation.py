@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+from collections.abc import Sequence
 
 from rich.console import Console
 from rich.table import Table
@@ -9,8 +10,8 @@ from rich.text import Text
 
 from unattn.device import describe_device
 from unattn.dispatch.registry import all_backends
-from unattn.dispatch.selection import Request, select
-from unattn.problem import Problem
+from unattn.dispatch.selection import Request, Selection, select
+from unattn.problem import FLOAT8, Problem
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -19,8 +20,10 @@ class Explanation:
     backward_backend: str | None  # None too if the call needs no gradient
     rewrites: list[str]
     refusals: dict[str, list[str]]
+    fp8_products: bool  # whether the forward kernel multiplies in float8
     _call: str
     _verdicts: dict[str, str]
+    _fp8_notes: list[str]
 
     def __repr__(self) -> str:
         table = Table("backend", "verdict", box=None, pad_edge=False)
@@ -29,11 +32,18 @@ class Explanation:
         text = io.StringIO()
         Console(file=text, width=100, color_system=None, force_jupyter=False).print(table)
         rewrites = [f"rewrite: {rewrite}" for rewrite in self.rewrites]
-        return "\n".join([self._call, *map(str.rstrip, text.getvalue().splitlines()), *rewrites])
+        notes = [f"fp8: {note}" for note in self._fp8_notes]
+        return "\n".join([self._call, *map(str.rstrip, text.getvalue().splitlines()), *rewrites, *notes])
 
 
-def explain_problem(problem: Problem, request: Request) -> Explanation:
-    selection = select(problem, describe_device(problem.device), request)
+def explain_problem(
+    problem: Problem, request: Request, stored: Problem | None = None, roundings: Sequence[str] = ()
+) -> Explanation:
+    """For computed float8, `stored` is what the forward pass runs instead, and `roundings` says what is quantised."""
+    device = describe_device(problem.device)
+    selection = select(stored or problem, device, request)
+    if stored and problem.backward:
+        selection = _join(selection, select(problem, device, request))
     routes = {"forward": selection.forward, "backward": selection.backward}
     chosen = {which: route.backend.name for which, route in routes.items() if route}
     rewrites = [rewrite.description for route in routes.values() if route for rewrite, _ in route.rewrites]
@@ -49,11 +59,38 @@ def explain_problem(problem: Problem, request: Request) -> Explanation:
         return f"could run it, but {selection.drawbacks.get(name, 'comes later in the order of preference')}"
 
     names = [backend.name for backend in all_backends() if request.backend in ("auto", backend.name)]
+    forward = selection.forward
+    fp8_products = bool(forward and forward.backend.fp8_products and _is_all_float8(forward.problem))
+    notes = list(roundings)
+    if forward and (roundings or "fp8" in problem.features):
+        notes.append(f"the forward pass runs on {'float8 products' if fp8_products else '16-bit products or wider'}")
+        notes += ["the backward pass runs on 16-bit products or wider"] if selection.backward else []
     return Explanation(
         chosen.get("forward"),
         chosen.get("backward"),
         list(dict.fromkeys(rewrites)),
         selection.refusals,
+        fp8_products,
         str(problem),
         {name: verdict(name) for name in names},
+        notes,
+    )
+
+
+def _is_all_float8(problem: Problem) -> bool:
+    return not problem.is_empty and all(x in FLOAT8 for x in (problem.dtype, problem.key_dtype, problem.value_dtype))
+
+
+def _join(forward: Selection, backward: Selection) -> Selection:
+    """The forward pass of one and the backward pass of the other."""
+    can_run = forward.forward and backward.backward
+    refusals = {
+        name: list(dict.fromkeys(forward.refusals.get(name, []) + backward.refusals.get(name, [])))
+        for name in forward.refusals | backward.refusals
+    }
+    return forward._replace(
+        forward=forward.forward if can_run else None,
+        backward=backward.backward if can_run else None,
+        refusals=refusals,
+        failed_checks=forward.failed_checks | backward.failed_checks,
     )

@@ -9,6 +9,7 @@ from torch import Tensor
 from unattn.distributed.sharding import Sharding
 from unattn.errors import UnsupportedError
 from unattn.frontend.attention import _read_call, attention
+from unattn.frontend.fp8 import Fp8
 from unattn.frontend.scores import read_mask
 from unattn.frontend.sequences import Split, _lengths
 from unattn.frontend.tensors import check_tensor, read_qkv
@@ -25,6 +26,7 @@ _HONOURED = {
         "softcap",
         "sinks",
         "descale",
+        "fp8",
         "return_max_logit",
         "deterministic",
         "backend_kwargs",
@@ -46,6 +48,7 @@ class ShardedCall(NamedTuple):
     options: Options
     sharding: Sharding
     layout: str
+    fp8: Fp8 | None
 
 
 def read_sharded_call(args: tuple[Any, ...], kwargs: dict[str, Any], seqlens: Any, ranks: int) -> ShardedCall:
@@ -82,7 +85,7 @@ def read_sharded_call(args: tuple[Any, ...], kwargs: dict[str, Any], seqlens: An
     inputs = inputs._replace(mask=mask, q_lens=None, kv_lens=None)
     if not are_plain(inputs):
         raise TypeError("context parallelism takes plain tensors, got a meta tensor or a subclass such as DTensor")
-    return ShardedCall(inputs, options, sharding, layout)
+    return ShardedCall(inputs, options, sharding, layout, given["fp8"])
 
 
 def _refuse_unsharded_options(given: dict[str, Any]) -> None:

@@ -1,11 +1,12 @@
 """Deals the heads out among a team of ranks, whether or not their number divides."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from unattn.distributed.moves import Team
+from unattn.distributed.moves import Packing, Team
 from unattn.problem import FLOAT8, Inputs
 
 
@@ -25,7 +26,7 @@ def deal_heads(heads: int, heads_kv: int, members: int) -> Deal:
     return min(deals, key=lambda deal: deal.heads)
 
 
-def trade_heads(shards: Inputs, deal: Deal, team: Team, member: int) -> Inputs:
+def trade_heads(shards: Inputs, deal: Deal, team: Team, member: int, packings: Sequence[Packing | None]) -> Inputs:
     """From all heads of a shard's tokens, to `member`'s heads of the team's tokens. Float8 comes back as bytes."""
 
     def all_hands(tensor: Tensor, dim: int, is_kv: bool = False) -> Tensor:
@@ -52,9 +53,9 @@ def trade_heads(shards: Inputs, deal: Deal, team: Team, member: int) -> Inputs:
         x.view(torch.uint8) if x.dtype in FLOAT8 else x for x in (shards.query, shards.key, shards.value)
     )
     return Inputs(
-        team.join(all_hands(query, 2)),
-        team.join(all_hands(key, 2, is_kv=True)),
-        team.join(all_hands(value, 2, is_kv=True)),
+        team.join(all_hands(query, 2), packings[0]),
+        team.join(all_hands(key, 2, is_kv=True), packings[1]),
+        team.join(all_hands(value, 2, is_kv=True), packings[2]),
         mask,
         own_hand(shards.sinks, 0),
         own_hand(shards.alibi, 1),

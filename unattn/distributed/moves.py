@@ -1,7 +1,7 @@
 """Differentiable moves of tokens between the whole, the shards, and a team of ranks that has traded heads."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +10,13 @@ from unattn.distributed.link import Link
 from unattn.distributed.sharding import Sharding, rows_in_shards, rows_in_whole
 
 Move = Callable[[Tensor], Tensor]
+
+
+class Packing(NamedTuple):
+    """How a tensor is narrowed for the wire, and widened on arrival. Its gradient travels as it is."""
+
+    pack: Move
+    unpack: Move
 
 
 class _Moved(torch.autograd.Function):
@@ -62,7 +69,9 @@ class Team:
         self._counts = [self._tokens * (rank in members) for rank in range(link.size)]
         self._is_idle = self._size == 1 and self._real.covers(self._tokens)
 
-    def join(self, shard: Tensor) -> Tensor:
+    def join(self, shard: Tensor, packing: Packing | None = None) -> Tensor:
+        if packing is not None and self._size > 1:
+            return _Moved.apply(shard, lambda x: packing.unpack(self._join(packing.pack(x))), self._leave)
         return shard if self._is_idle else _Moved.apply(shard, self._join, self._leave)
 
     def leave(self, joined: Tensor, padding: float = 0) -> Tensor:

@@ -43,8 +43,8 @@ class Passes:
         return Outputs(*total.result(), max_logit)
 
     def backward(self, inputs: Inputs, outputs: Outputs, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
-        problem, mask = self.problem, inputs.mask
-        grad_query, *own = (GradientTotal(x) for x in (inputs.query, inputs.key, inputs.value))
+        problem, mask, dtype = self.problem, inputs.mask, outputs.out.dtype
+        grad_query, *own = (GradientTotal(x, dtype) for x in (inputs.query, inputs.key, inputs.value))
         grad_sinks = None if inputs.sinks is None else torch.zeros_like(inputs.sinks)
         grad_mask = None
         if mask is not None and problem.mask_grad:
@@ -71,7 +71,7 @@ class Passes:
         # A round's gradients go home while the next round computes.
         returning: list[tuple[Round, Transfer, GradientTotal]] = []
         for current, calls, key, value in self._arrivals(inputs):
-            totals = own if current is None else [GradientTotal(key), GradientTotal(value)]
+            totals = own if current is None else [GradientTotal(key, dtype), GradientTotal(value, dtype)]
             for call in calls:
                 run(call, key, value, totals)
             _collect(returning)

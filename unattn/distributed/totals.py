@@ -18,12 +18,12 @@ _triton_has_failed = False
 
 
 class GradientTotal:
-    def __init__(self, like: Tensor) -> None:
-        self._like = like
+    def __init__(self, like: Tensor, dtype: torch.dtype) -> None:
+        self._like, self._dtype = like, dtype
         self._total: Tensor | None = None
 
     def add(self, rows: Rows, part: Tensor) -> None:
-        like, wide = self._like, lse_dtype(self._like.dtype)
+        like, wide = self._like, lse_dtype(self._dtype)
         if self._total is None and rows.covers(like.shape[1]):
             self._total = part
             return
@@ -31,7 +31,7 @@ class GradientTotal:
         rows.add(self._total, 1, part)
 
     def result(self) -> Tensor:
-        return torch.zeros_like(self._like) if self._total is None else self._total.to(self._like.dtype)
+        return torch.zeros_like(self._like, dtype=self._dtype) if self._total is None else self._total.to(self._dtype)
 
 
 class SoftmaxTotal:

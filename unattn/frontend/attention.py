@@ -12,6 +12,8 @@ from unattn.dispatch.plan import plan_for
 from unattn.dispatch.selection import Request
 from unattn.frontend import scores, shortcut
 from unattn.frontend.choice import read_backend, read_backend_kwargs, read_torch_switches
+from unattn.frontend.computed import attend_in_fp8, check_fp8, explain_fp8
+from unattn.frontend.fp8 import Fp8
 from unattn.frontend.scores import CausalType, read_flag, read_number
 from unattn.frontend.sequences import read_bound, read_split
 from unattn.frontend.tensors import from_bshd, read_qkv, view_qkv
@@ -47,6 +49,7 @@ def attention(
     sinks: Tensor | None = None,
     dropout_p: float = 0.0,
     descale: Sequence[Tensor | float | None] | None = None,
+    fp8: Fp8 | None = None,
     return_max_logit: bool = False,
     deterministic: bool | None = None,
     backend_kwargs: dict[str, Any] | None = None,
@@ -74,17 +77,19 @@ def attention(
         sinks: `[H]`; `exp(sinks)` is added to the softmax's denominator.
         dropout_p: the chance that a probability is dropped.
         descale: `(q, k, v)` factors for float8 input, each None, a number, or broadcasting to `[n, Hkv]`.
+        fp8: quantise 16-bit inputs to float8 within the call, as this `Fp8` says.
         return_max_logit: also return each head's largest visible score, `[H]`.
         deterministic: admit only kernels whose gradients repeat bit for bit; torch's global flag by default.
         backend_kwargs: keywords for a named backend.
 
     Returns:
-        `out`, in the query's layout; or a tuple of `out`, then `lse` and `max_logit` as requested.
+        `out`, in the query's layout; or a tuple of `out`, then `lse` and `max_logit` as requested, then the
+        descale of `out` under `Fp8(output=True)`.
     """
     extras: tuple[Any, ...] = ()
     signature = known = None
     is_eager = not (torch.compiler.is_compiling() or is_watched())
-    if is_eager and alibi_slopes is None and descale is None and backend_kwargs is None:
+    if is_eager and alibi_slopes is None and descale is None and fp8 is None and backend_kwargs is None:
         kv_is_dense = seqlens_KV is None and cumulative_seqlen_KV is None and page_table is None
         if not (kv_is_dense and seqlens_Q is cumulative_seqlen_Q is attn_mask is sinks is None):
             q_lengths = (cumulative_seqlen_Q, seqlens_Q)
@@ -108,11 +113,13 @@ def attention(
         inputs, options = _read_call(
             query, key, value, is_causal, causal_type, seqlens_Q, seqlens_KV, return_lse, backend, scale, layout,
             cumulative_seqlen_Q, cumulative_seqlen_KV, max_seqlen_Q, max_seqlen_KV, page_table, window_size, attn_mask,
-            alibi_slopes, softcap, sinks, dropout_p, descale, return_max_logit, deterministic, backend_kwargs,
+            alibi_slopes, softcap, sinks, dropout_p, descale, fp8, return_max_logit, deterministic, backend_kwargs,
         )  # fmt: skip
         if options.dropout_p:
             # Drawn outside the op, so that compilation keeps two calls apart and checkpointing replays the draw.
             inputs = inputs._replace(seed=torch.randint(2**62, (1,), dtype=torch.int64, device=query.device))
+        if fp8 is not None:
+            return attend_in_fp8(fp8, inputs, options, layout, is_eager and are_plain(inputs))
         if is_eager and are_plain(inputs):
             problem, inputs = normalise(inputs, options)
             plan = plan_for(problem, options.backend, options.switched_off)
@@ -135,14 +142,15 @@ def explain(*args: Any, **kwargs: Any) -> Explanation:
     call.apply_defaults()
     inputs, options = _read_call(**call.arguments)
     problem, _ = normalise(inputs, options)
-    return explain_problem(problem, Request(options.backend, options.switched_off))
+    fp8, request = call.arguments["fp8"], Request(options.backend, options.switched_off)
+    return explain_problem(problem, request) if fp8 is None else explain_fp8(fp8, problem, request)
 
 
 def _read_call(
     query: Any, key: Any, value: Any, is_causal: Any, causal_type: Any, seqlens_Q: Any, seqlens_KV: Any,
     return_lse: Any, backend: Any, scale: Any, layout: Any, cumulative_seqlen_Q: Any, cumulative_seqlen_KV: Any,
     max_seqlen_Q: Any, max_seqlen_KV: Any, page_table: Any, window_size: Any, attn_mask: Any, alibi_slopes: Any,
-    softcap: Any, sinks: Any, dropout_p: Any, descale: Any, return_max_logit: Any, deterministic: Any,
+    softcap: Any, sinks: Any, dropout_p: Any, descale: Any, fp8: Any, return_max_logit: Any, deterministic: Any,
     backend_kwargs: Any,
 ) -> tuple[Inputs, Options]:  # fmt: skip
     query, key, value = read_qkv(query, key, value, layout, page_table is not None)
@@ -168,6 +176,8 @@ def _read_call(
             f"{'float8 inputs are' if page_table is None else 'page_table is'} for inference, but an input requires "
             "a gradient; call attention under torch.no_grad(), or detach the inputs"
         )
+    if fp8 is not None:
+        check_fp8(fp8, inputs, backward)
 
     left, right = scores.read_band(read_flag("is_causal", is_causal), window_size)
     alignment_matters = left != UNBOUNDED or right != UNBOUNDED or alibi_slopes is not None

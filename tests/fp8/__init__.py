@@ -1,0 +1,1 @@
+"""Computed float8."""

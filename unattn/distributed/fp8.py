@@ -1,0 +1,84 @@
+"""Computed float8 over shards: all ranks agree on each scale, and the quantised tensors travel as bytes."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from unattn.dispatch.plan import Plan
+from unattn.distributed.arguments import ShardedCall
+from unattn.distributed.link import Link
+from unattn.distributed.moves import Packing
+from unattn.distributed.passes import Passes
+from unattn.distributed.sharding import rows_in_shards
+from unattn.frontend.computed import quantise_output
+from unattn.frontend.fp8 import Fp8
+from unattn.ops.fp8 import Quantised, choose_gradient_descale
+from unattn.ops.quantise import E4M3, dequantise, largest, quantise, token_amax
+from unattn.problem import FLOAT8, Inputs, Problem
+
+
+class ShardedFp8:
+    """One call's scales. Making it is a collective, and moves a delayed history."""
+
+    def __init__(self, fp8: Fp8, link: Link, call: ShardedCall) -> None:
+        self._fp8, self._recipe, self._link, self._shards = fp8, fp8._recipe(), link, call.shards
+        self._descales = None
+        if not self._recipe.by_block:
+            real = rows_in_shards(call.sharding, range(link.rank, link.rank + 1))
+            amaxes = [
+                x.new_zeros((), dtype=torch.float32) if x.dtype in FLOAT8 else largest(real.take(token_amax(x), 1))
+                for x in (call.shards.query, call.shards.key, call.shards.value)
+            ]
+            self._descales = fp8._choose_descales(self._agree(torch.stack(amaxes)))
+
+    def packings(self) -> list[Packing | None]:
+        """For query, key and value. What arrives is rounded already, so rounding it again changes nothing."""
+        if self._descales is None:
+            return [None] * 3
+        return [
+            None
+            if x.dtype in FLOAT8
+            else Packing(functools.partial(_pack, descale), functools.partial(_unpack, descale, x.dtype))
+            for x, descale in zip(
+                (self._shards.query, self._shards.key, self._shards.value), self._descales, strict=True
+            )
+        ]
+
+    def around(self, problem: Problem, passes: Passes) -> Plan:
+        """`problem` is the rank's, in the dtypes that the caller gave."""
+        # The step lives until backward, so it must not keep the shards alive through `self`.
+        link, fp8, recipe = self._link, self._fp8, self._recipe
+
+        def gradient_descale(_: Inputs, grad_out: Tensor) -> Tensor:
+            amax = link.gather(largest(token_amax(grad_out))[None]).amax(0)
+            return choose_gradient_descale(amax, fp8.gradient_history, recipe)
+
+        return _QuantisedBytes(problem, recipe, Plan(passes, passes), self._descales, gradient_descale).as_plan()
+
+    def finish(self, out: Tensor) -> tuple[Tensor, Tensor | None]:
+        """If the output is wanted in float8, its bytes and their descale."""
+        if not self._fp8._rounds_output:
+            return out, None
+        stored, descale = quantise_output(out, self._agree)
+        return stored.view(torch.uint8), descale
+
+    def _agree(self, amaxes: Tensor) -> Tensor:
+        return self._link.gather(amaxes).amax(0)
+
+
+class _QuantisedBytes(Quantised):
+    def _convert(self, inputs: Inputs) -> Inputs:
+        inputs = super()._convert(inputs)
+        query, key, value = (
+            x.view(torch.uint8) if x.dtype in FLOAT8 else x for x in (inputs.query, inputs.key, inputs.value)
+        )
+        return inputs._replace(query=query, key=key, value=value)
+
+
+def _pack(descale: Tensor, tensor: Tensor) -> Tensor:
+    return quantise(tensor, descale, E4M3).view(torch.uint8)
+
+
+def _unpack(descale: Tensor, dtype: torch.dtype, stored: Tensor) -> Tensor:
+    return dequantise(stored.view(E4M3), descale, dtype)
