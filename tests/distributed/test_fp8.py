@@ -42,6 +42,7 @@ def test_the_error_is_that_of_one_device(pool, comm, scaling):
         for errors in pool.run(case.ranks, relative_errors, case, functools.partial(unattn.Fp8, scaling, index != 1)):
             assert 0.02 < errors["out"][0] < 0.06
             for name, (sharded, alone) in errors.items():
+                print(f"{name}: {sharded:.4f} sharded, {alone:.4f} on one device")
                 assert sharded <= 1.5 * alone < 0.3, (name, case)
 
 
@@ -92,6 +93,7 @@ def test_float8_halves_what_it_can_of_the_traffic(pool, comm):
 
     def share(fp8, train=False):
         narrow, wide = (sum(pool.run(case.ranks, bytes_sent, case, each, train)) for each in (fp8, None))
+        print(f"{comm}, {fp8}, {train=}: {narrow / wide:.0%} of the bytes")
         return narrow / wide
 
     assert share(unattn.Fp8(output=True)) == 0.5

@@ -36,14 +36,22 @@ def assert_equal(got, right):
 
 
 def test_a_call_is_scaled_by_the_largest_before_it_and_saturates():
-    fp8, small, large = unattn.Fp8("delayed", True), draw(), draw(8)
+    fp8, small, large = unattn.Fp8("delayed"), draw(), draw(8)
     for x, like in [(small, small), (large, small), (large, large), (draw(2.0**-12), large)]:
         out = unattn.attention(x, x, x, backend="math", fp8=fp8)
-        exact = rounded_whole(x, E4M3, like=like).requires_grad_()
+        exact = rounded_whole(x, E4M3, like=like)
         right = unattn.attention(exact, exact, exact, backend="math")
         assert_equal(out, right)
-        grad_out = rounded_whole(x, E5M2, like=like)
-        assert_equal(torch.autograd.grad(out, x, x.detach()), torch.autograd.grad(right, exact, grad_out))
+
+
+def test_a_gradient_may_grow_64_times_before_it_saturates():
+    fp8, x = unattn.Fp8("delayed", True), draw()
+    exact = rounded_whole(x, E4M3).requires_grad_()
+    first, second, third = (draw(size).detach() for size in (1, 32, 2.0**14))
+    for grad_out, like in [(first, first), (second, first), (third, second), (first, third)]:
+        got = torch.autograd.grad(unattn.attention(x, x, x, backend="math", fp8=fp8), x, grad_out)
+        right = unattn.attention(exact, exact, exact, backend="math")
+        assert_equal(got, torch.autograd.grad(right, exact, rounded_whole(grad_out, E5M2, like=like * 64)))
 
 
 def test_a_spike_is_forgotten_when_it_leaves_the_history(monkeypatch):
@@ -124,7 +132,7 @@ def train(run, layer, repeats_an_input=True):
     outs += [run(layer, xs[1]), run(layer, xs[2])]
     with torch.no_grad():
         layer(xs[2] * 5)
-    (outs[1].sum() + 3 * outs[2].sum()).backward()
+    (outs[1].sum() + 300 * outs[2].sum()).backward()
     # As in a pipeline, where a later forward comes before an earlier backward.
     outs += [run(layer, xs[3]), run(layer, xs[4])]
     outs[3].sum().backward()

@@ -25,6 +25,8 @@ from unattn.problem import FLOAT8, Gradients, Inputs, Outputs, Problem, Side
 from unattn.tokens import locate_tokens
 
 DESCALES = ("q_descale", "k_descale", "v_descale")
+# Doublings left free above a delayed gradient. Its peak jumps between steps, and e5m2 has range to spare.
+_GRADIENT_HEADROOM = 6
 
 
 class Recipe(NamedTuple):
@@ -73,6 +75,7 @@ def choose_gradient_descale(amax: Tensor, history: Tensor | None, recipe: Recipe
     exponent = exponent_for(amax, E5M2)
     if history is not None:
         exponent = (delayed.advance if recipe.is_training else delayed.recall)(exponent, history)
+        exponent = torch.where(exponent > 0, exponent + _GRADIENT_HEADROOM, 0)
     return descale_of(exponent)[0]
 
 
