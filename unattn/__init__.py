@@ -9,6 +9,7 @@ from unattn.errors import UnsupportedError
 from unattn.frontend.attention import attention, explain
 from unattn.frontend.fp8 import Fp8
 from unattn.frontend.merge import merge_attentions
+from unattn.frontend.neighborhood import neighborhood_attention
 from unattn.frontend.scores import CausalType
 from unattn.integrations.sdpa import scaled_dot_product_attention
 
@@ -25,6 +26,7 @@ __all__ = [
     "is_hopper",
     "is_mi355x",
     "merge_attentions",
+    "neighborhood_attention",
     "register_backend",
     "scaled_dot_product_attention",
     "supported_backends",
