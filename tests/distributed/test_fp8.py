@@ -55,13 +55,13 @@ def train_on_uneven_ranks(case):
         whole[2][:, -1] *= 16
         grad_out = whole[2].repeat_interleave(2, 2)
         whole = [x.requires_grad_() for x in whole]
-        right = unattn.attention(*whole, True, fp8=alone)
+        right = unattn.attention(*whole, True, backend="math", fp8=alone)
         right_grads = torch.autograd.grad(right, whole, grad_out)
 
         is_padding = ~cp.shard(torch.ones_like(right[..., :1, :1], dtype=torch.bool))
         *shards, grad_out = (cp.shard(x.detach()).masked_fill(is_padding, 1e6) for x in (*whole, grad_out))
         shards = [x.requires_grad_() for x in shards]
-        layer = functools.partial(cp.attention, is_causal=True, seqlens=case.lengths, fp8=sharded)
+        layer = functools.partial(cp.attention, is_causal=True, seqlens=case.lengths, backend="math", fp8=sharded)
         out = checkpoint(layer, *shards, use_reentrant=False)
         for got, wanted in zip((out, *torch.autograd.grad(out, shards, grad_out)), (right, *right_grads), strict=True):
             assert relative_error(cp.unshard(got, 1, case.lengths), wanted) < 0.02
@@ -107,7 +107,7 @@ def stay_in_float8(case):
     query, key, value = qkv_of(case)
     value[:, -1] *= 64
     for kv, descale in (((key, value), None), ([x.to(torch.float8_e5m2) for x in (key, value)], (None, 0.5, 2.0))):
-        options = dict(is_causal=True, return_lse=True, descale=descale, fp8=fp8)
+        options = dict(is_causal=True, return_lse=True, descale=descale, backend="math", fp8=fp8)
         out, lse, scale = cp.attention(*map(cp.shard, (query, *kv)), seqlens=case.lengths, **options)
         right, right_lse, right_scale = unattn.attention(query, *kv, **options)
         assert out.dtype == right.dtype and scale == right_scale
