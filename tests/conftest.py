@@ -1,6 +1,7 @@
 """Options, and the parameters that depend on them."""
 
 import os
+import tempfile
 
 import pytest
 import torch
@@ -19,6 +20,9 @@ def pytest_configure(config):
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # or each worker starts a pool of its own
+    folder = tempfile.TemporaryDirectory()
+    config.add_cleanup(folder.cleanup)
+    os.environ["UNATTN_TUNING_FILE"] = os.path.join(folder.name, "tuning.json")  # not the developer's own
     names = config.getoption("backend") or []
     if unknown := [name for name in names if not targets([name])]:
         raise pytest.UsageError(f"--backend must be one of {list(map(str, targets()))} on {DEVICE}, got {unknown}")

@@ -7,3 +7,7 @@ def ceil_div(size: int, step: int) -> int:
 
 def round_up(size: int, multiple: int) -> int:
     return ceil_div(size, multiple) * multiple
+
+
+def next_power_of_two(size: int) -> int:
+    return 1 << max(size - 1, 0).bit_length()

@@ -178,6 +178,7 @@ class Flash4:
 
     def forward(self, call):
         assert call.scales is None or call.q.itemsize == 1
+        assert all(x is None or x.stride(-1) == 1 for x in (*(call.scales or ()), call.learnable_sink))
         kernel = self.kernel(call, sinks=call.learnable_sink, descales=call.scales or (None,) * 3)
         out, lse = kernel.forward(call.q, call.k, call.v)
         return out, heads_first(lse) if call.return_lse else None, None, None, None

@@ -9,10 +9,13 @@ import unattn
 from tests.harness.call import Call
 from tests.harness.case import Case
 from tests.harness.checker import check
+from tests.harness.doubles import Double
 from tests.harness.running import assert_same, bind, results_of
+from tests.test_neighborhood import GRIDS, make_qkv
 from tests.vendors.machine import pretend
 from unattn.backends.sdpa import RocmEfficient
 from unattn.cli import main
+from unattn.frontend.neighborhood import neighborhood_attention
 
 DENSE = Case(q_lens=(20, 20), heads=2, dim=32, dtype=torch.bfloat16)
 CROSS = DENSE.but(q_lens=(9, 0, 20), kv_lens=(0, 7, 31), q_form="packed", kv_form="packed", lengths_as="bounded")
@@ -138,6 +141,51 @@ def test_natten_never_meets_an_empty_sequence(lengths_as, monkeypatch):
         machine.use_named("natten")
         check(CROSS.but(lengths_as=lengths_as, causal=True, align="top_left"), "natten", "cpu")
         check(CROSS.but(lengths_as=lengths_as, kv_lens=None), "natten", "cpu")
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
+def test_natten_multiplies_in_float8_on_blackwell_only_when_named_and_without_descales(dtype):
+    stored = CROSS.but(fp8="qkv", fp8_dtype=dtype)
+    with pretend("B200") as machine:
+        machine.natten()
+        machine.use_named("natten")
+        for case, backend, is_native in (
+            (stored, "natten", True),
+            (stored.but(descale="heads"), "natten", False),
+            (stored, "auto", False),
+        ):
+            check(case, backend, "cpu")
+            assert ("dequantise float8" not in explain(case, backend=backend).rewrites) == is_native
+
+
+@pytest.mark.parametrize("gpu, kernel", [("A100", "fna"), ("H100", "hopper_fna"), ("B200", "blackwell_fna")])
+@pytest.mark.parametrize("grid", ["causal-strides", "image", "everything", "an-axis-of-one", "causal-on-whole-axes"])
+def test_natten_runs_neighborhoods(gpu, kernel, grid):
+    axes, *window = GRIDS[grid]
+    operands = make_qkv(axes, batch=2, heads=4, heads_kv=2, dim=24, dtype=torch.bfloat16)
+    with pretend(gpu) as machine:
+        ran = machine.natten()
+        machine.use_named("natten")
+        got, expected = (
+            results_of(neighborhood_attention, *operands, *window, return_lse=True, backend=backend)
+            for backend in ("natten", "math")
+        )
+        assert_same(got, expected)
+        assert set(ran) == {kernel}
+
+
+def test_auto_checks_a_neighborhood_even_on_hopper():
+    class Shifted(Double):
+        def forward(self, problem, inputs):
+            shifted = tuple(axis._replace(window=axis.window - 1) for axis in problem.neighborhood)
+            return super().forward(problem._replace(neighborhood=shifted), inputs)
+
+    operands = make_qkv((9, 11))
+    with pretend("H100") as machine, torch.no_grad():
+        machine.use(lambda: Shifted(features=["neighborhood"]))
+        with pytest.warns(UserWarning, match="the neighborhood call is off in out"):
+            out = neighborhood_attention(*operands, 3)
+        assert torch.equal(out, neighborhood_attention(*operands, 3, backend="math"))
 
 
 def test_cudnn_plans_once_for_lengths_of_one_size():

@@ -28,6 +28,7 @@ SETUPS = {
     "natten-cutlass": ("A100", natten.NattenCutlass, {}),
     "natten-hopper": ("H100", natten.NattenHopper, {}),
     "natten-blackwell": ("B200", natten.NattenBlackwell, {}),
+    "natten-fp8": ("B200", natten.NattenFp8, {}),
     "aiter": ("MI300X", aiter.Aiter, {}),
     "aiter-main": ("MI355X", aiter.Aiter, {"version": "0.1.99"}),
     "aiter-paged": ("MI355X", aiter.AiterPaged, {}),

@@ -11,7 +11,7 @@ from unattn.backends.vendors.cudnn_graph import CudnnGraph
 from unattn.backends.vendors.flash2 import Flash2, Flash2Cache, Flash2Rocm
 from unattn.backends.vendors.flash3 import Flash3, Flash3Fp8
 from unattn.backends.vendors.flash4 import Flash4, Flash4Blackwell, Flash4Fp8, Flash4Rtx
-from unattn.backends.vendors.natten import NattenBlackwell, NattenCutlass, NattenHopper
+from unattn.backends.vendors.natten import NattenBlackwell, NattenCutlass, NattenFp8, NattenHopper
 
 # A line for each name, with its best kernel first. dispatch/order.py ranks the names.
 BUILT_IN: list[Backend] = [
@@ -20,7 +20,7 @@ BUILT_IN: list[Backend] = [
     *(Flash4(), Flash4Blackwell(), Flash4Rtx(), Flash4Fp8()),
     *(Flash3(), Flash3Fp8()),
     *(Flash2Cache(), Flash2(), Flash2Rocm()),
-    *(NattenBlackwell(), NattenHopper(), NattenCutlass()),
+    *(NattenBlackwell(), NattenFp8(), NattenHopper(), NattenCutlass()),
     *(Cudnn(), CudnnGraph()),
     *(Aiter(), AiterPaged()),
     *(Flash(), Efficient(), RocmFlash(), RocmEfficient(), CpuFlash()),

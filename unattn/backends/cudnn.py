@@ -11,6 +11,7 @@ from unattn.rounding import round_up
 
 _FASTEST_ON = (90, 100, 103)  # elsewhere torch too prefers its flash kernel
 _FEW_QUERIES = 128
+_PLANNED_SIZES = 16  # more than a model with fixed shapes has
 
 
 class Cudnn(Backend):
@@ -25,6 +26,9 @@ class Cudnn(Backend):
     head_dim_multiple = 8
     max_head_dim = 192
     max_batch_and_heads = 65535
+
+    def __init__(self) -> None:
+        self._planned: set[tuple[int, int, int]] = set()
 
     def probe(self, device: Device) -> str | None:
         version = _cudnn_version()
@@ -57,6 +61,16 @@ class Cudnn(Backend):
             return "leads only on Hopper and data-centre Blackwell, from version 9.15.1"
         return None
 
+    def stall(self, problem: Problem) -> str | None:
+        """Why `auto` must keep this size from it, if it must."""
+        if len(self._planned) < _PLANNED_SIZES or _size(problem) in self._planned:
+            return None
+        return f"plans for 50 ms at each new length, and has had {_PLANNED_SIZES} already"
+
+    def prepare(self, problem: Problem, backward: bool) -> None:
+        if len(self._planned) < _PLANNED_SIZES:
+            self._planned.add(_size(problem))
+
     def forward(self, problem: Problem, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
         query, key, value = _heads_first(inputs.query), _heads_first(inputs.key), _heads_first(inputs.value)
         out, lse = torch._scaled_dot_product_cudnn_attention(
@@ -87,6 +101,10 @@ class Cudnn(Backend):
             scale=problem.scale,
         )
         return [grad.transpose(1, 2) for grad in grads]
+
+
+def _size(problem: Problem) -> tuple[int, int, int]:
+    return problem.sequences, problem.q.tokens, problem.kv.tokens
 
 
 def _cudnn_version() -> int:

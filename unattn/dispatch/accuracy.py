@@ -22,6 +22,8 @@ QUANTITIES = ("out", "lse", "dq", "dk", "dv")
 # A right kernel errs by about 3e-3 in bfloat16 and 4e-4 in float16. Zeros err by 1.
 _TOLERANCES = {torch.bfloat16: 2e-2, torch.float16: 4e-3, torch.float32: 1e-4, torch.float64: 1e-9}
 _COARSE_TOLERANCE = 0.2  # for kernels that may round probabilities to 8 bits
+_ROW_ALLOWANCE = 10  # how many times the tolerance one row may err by; the whole would hide it
+_NEGLIGIBLE = 1e-3  # for inputs near 1
 
 
 class Measurement(NamedTuple):
@@ -39,22 +41,27 @@ def takes(backend: Backend, sample: Sample, device: Device, backward: bool) -> b
 def measure(backend: Backend, sample: Sample, backward: bool) -> Measurement:
     """Runs one pass. Whatever it raises is a fault, except a full GPU, which says nothing of the kernel."""
     problem = sample.problem
-    with _apart_from_caller():
+    with apart_from_caller():
         inputs, grad_out, exact = _reference(problem)
         try:
             results = _run(_route(backend, problem, backward), problem, inputs, grad_out, exact, backward)
-            errors = {name: _error(name, result, exact[name]) for name, result in results.items()}
+            errors, fault = compare(backend, problem, results, exact)
         except torch.OutOfMemoryError:
             raise
         except (Exception, SystemExit) as error:  # a broken install can raise anything
             return Measurement({}, f"the {sample.name} call's {'back' if backward else 'for'}ward raised {error!r}")
+    return Measurement(errors, fault and f"the {sample.name} call {fault}")
+
+
+def compare(backend: Backend, problem: Problem, results: dict[str, Tensor], exact: dict[str, Tensor]) -> Measurement:
+    errors = {name: _error(name, result, exact[name]) for name, result in results.items()}
     limit = _tolerance(backend, problem)
     wrong = ", ".join(f"{name} by {error:.1e}" for name, error in errors.items() if error > limit)
-    return Measurement(errors, f"the {sample.name} call is off in {wrong} (limit {limit:.0e})" if wrong else None)
+    return Measurement(errors, f"is off in {wrong} (limit {limit:.0e})" if wrong else None)
 
 
 @contextlib.contextmanager
-def _apart_from_caller() -> Iterator[None]:
+def apart_from_caller() -> Iterator[None]:
     """Sets aside autograd, autocast, the default device, and whatever is tracing or faking tensors."""
     with (
         _disable_current_modes(),
@@ -102,10 +109,16 @@ def _run(
 def _error(name: str, result: Tensor, exact: Tensor) -> float:
     if result.shape != exact.shape:
         raise ValueError(f"{name} must have the shape {list(exact.shape)}, got {list(result.shape)}")
-    result = result.cpu().double()
+    exact = exact.to(torch.promote_types(exact.dtype, torch.float32))
+    result = result.to(exact)
     difference = torch.where(result == exact, 0, result - exact)  # both have an LSE of -inf where no key is seen
     # The LSE is a logarithm, so its absolute error is already a relative one.
-    error = float(difference.norm() / (math.sqrt(exact.numel()) if name == "lse" else exact.norm()))
+    misses = difference.abs() if name == "lse" else difference.norm(dim=-1)
+    sizes = torch.ones_like(misses) if name == "lse" else exact.norm(dim=-1)
+    # A gradient can cancel to nothing, as dq does over one key.
+    typical = sizes.square().mean().sqrt().clamp(min=_NEGLIGIBLE)
+    overall, worst_row = misses.square().mean().sqrt() / typical, (misses / sizes.clamp(min=typical)).max()
+    error = float(torch.maximum(overall, worst_row / _ROW_ALLOWANCE))
     return math.inf if math.isnan(error) else error
 
 

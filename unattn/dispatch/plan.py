@@ -1,13 +1,16 @@
 """The cached choice for a problem, ready to run."""
 
 import functools
+import threading
 import warnings
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from unattn.device import describe_device
+from unattn.device import describe_device, is_capturing
+from unattn.dispatch import tuning
+from unattn.dispatch.contest import hold_contest
 from unattn.dispatch.registry import registered_count
 from unattn.dispatch.selection import Request, Selection, select
 from unattn.dispatch.steps import Step
@@ -16,6 +19,7 @@ from unattn.problem import Gradients, Inputs, Outputs, Problem
 
 _LARGE_CALL_SCORES = 1 << 24
 _has_warned_of_math = False
+_timing_lock = threading.Lock()
 
 
 class Plan(NamedTuple):
@@ -54,16 +58,43 @@ def plan_for(problem: Problem, backend: str = "auto", switched_off: str = "") ->
 
 @functools.lru_cache(maxsize=2048)
 def _cached_plan(problem: Problem, backend: str, switched_off: str, registered: int) -> Plan:
-    selection = select(problem, describe_device(problem.device), Request(backend, switched_off), thorough=False)
-    if selection.forward is None:
-        raise UnsupportedError(f"backend={backend!r} cannot run this call ({problem}):\n{_list_refusals(selection)}")
-    if backend == "auto":
-        _warn_once_of_math(problem, selection)
-    backward_chain = selection.backward.chain() if selection.backward else None
-    plan = Plan(selection.forward.chain(), backward_chain, selection.is_provisional)
+    request = Request(backend, switched_off)
+    if backend == "auto" and tuning.is_due(problem, describe_device(problem.device)):
+        step = _TuneFirst(problem, request)
+        plan = Plan(step, step, is_provisional=True)
+    else:
+        plan = _make_plan(problem, request)
     if plan.is_provisional:
         raise _Uncached(plan)
     return plan
+
+
+def _make_plan(problem: Problem, request: Request) -> Plan:
+    selection = select(problem, describe_device(problem.device), request, thorough=False)
+    if selection.forward is None:
+        reasons = _list_refusals(selection)
+        raise UnsupportedError(f"backend={request.backend!r} cannot run this call ({problem}):\n{reasons}")
+    if request.backend == "auto":
+        _warn_once_of_math(problem, selection)
+    backward_chain = selection.backward.chain() if selection.backward else None
+    return Plan(selection.forward.chain(), backward_chain, selection.is_provisional)
+
+
+class _TuneFirst:
+    """Stands for both passes of a call that is yet to be timed, since timing needs its tensors."""
+
+    def __init__(self, problem: Problem, request: Request) -> None:
+        self.problem, self._request = problem, request
+
+    def forward(self, inputs: Inputs) -> Outputs:
+        problem, device = self.problem, describe_device(self.problem.device)
+        with _timing_lock:
+            if not is_capturing(problem.device) and tuning.is_due(problem, device):
+                tuning.current_file().add(problem, device, hold_contest(problem, device, self._request, inputs))
+        return _make_plan(problem, self._request).forward(inputs)
+
+    def backward(self, inputs: Inputs, outputs: Outputs, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
+        return _make_plan(self.problem, self._request).backward(inputs, outputs, grad_out, grad_lse)
 
 
 def _warn_once_of_math(problem: Problem, selection: Selection) -> None:

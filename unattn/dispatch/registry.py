@@ -15,6 +15,7 @@ from unattn.dispatch.order import in_order
 from unattn.problem import FEATURES
 
 _third_party: list[Backend] = []
+_generation = 0
 # A module global, because torch.compile guards on those and cannot trace a ContextVar.
 default_backend = os.environ.get("UNATTN_BACKEND") or "auto"
 
@@ -30,6 +31,7 @@ def register_backend(backend: Backend) -> None:
     if unknown := sorted({*backend.features, *backend.forward_only_features} - set(FEATURES)):
         raise ValueError(f"backend.features must be among {list(FEATURES)}, got {unknown}")
     _third_party.append(backend)
+    forget_choices()
 
 
 @functools.cache
@@ -43,8 +45,13 @@ def _register_entry_points() -> None:
 
 
 def registered_count() -> int:
-    """Grows with each registration, so that a cache keyed by it forgets older choices."""
-    return len(_third_party)
+    """Part of every key under which a choice is cached."""
+    return _generation
+
+
+def forget_choices() -> None:
+    global _generation
+    _generation += 1
 
 
 def all_backends() -> list[Backend]:

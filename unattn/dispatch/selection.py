@@ -4,11 +4,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from unattn.backends import Backend
+from unattn.backends.cudnn import Cudnn
 from unattn.device import Device
 from unattn.dispatch.guard import Guard
 from unattn.dispatch.order import in_order
-from unattn.dispatch.registry import all_backends, backends_named, relevant_kernels, why_unusable
+from unattn.dispatch.registry import all_backends, backends_named, label_of, relevant_kernels, why_unusable
 from unattn.dispatch.routes import Route, route_for
+from unattn.dispatch.tuning import timings_for
 from unattn.problem import Problem
 
 _LAST_RESORT = "math"
@@ -28,6 +30,7 @@ class Selection(NamedTuple):
     drawbacks: dict[str, str]  # by name, for those that can but that `auto` put later
     failed_checks: dict[Backend, str]  # the kernels that `auto` passed over as wrong on this device
     is_provisional: bool  # graph capture put off a first-use check, so this choice must not be remembered
+    source: str  # of the choice: "rules", "tuning file" or "user"
 
 
 def select(problem: Problem, device: Device, request: Request, thorough: bool = True) -> Selection:
@@ -43,7 +46,8 @@ def select(problem: Problem, device: Device, request: Request, thorough: bool = 
     is_fused = forward and all(route.backend.name != _LAST_RESORT for route in (forward, backward) if route)
     refusals = {} if is_fused and not thorough else search.refusals()
     guard = search.guard
-    return Selection(forward, backward, refusals, search.drawbacks, guard.objections, guard.has_put_off_a_check)
+    is_provisional = guard.has_put_off_a_check
+    return Selection(forward, backward, refusals, search.drawbacks, guard.objections, is_provisional, search.source)
 
 
 class _Search:
@@ -59,9 +63,15 @@ class _Search:
         self.keeps_one_kernel = not self._is_auto or problem.dropout_p > 0  # backward must redraw the forward's mask
         self.drawbacks: dict[str, str] = {}
         self.guard = Guard(device)
+        self.source = "rules" if self._is_auto else "user"
+        self._timings = (timings_for(problem, device) if self._is_auto else None) or {}
 
     def choose(self, backward: bool, among: list[Backend]) -> Route | None:
         needed = self._passes if self.keeps_one_kernel else (backward,)
+        for route in self._timed_routes(among, backward):
+            if self._get_ready(route.backend, backward):
+                self.source = "tuning file"
+                return route
         for route in self._routes(among, backward, needed):
             if all(self._get_ready(route.backend, each) for each in needed):
                 return route
@@ -78,6 +88,14 @@ class _Search:
                 lines = (x if x in shared else f"its {k.kernel} kernel {x}" for k in kernels for x in each[k])
                 refusals[name] = list(dict.fromkeys(lines))
         return refusals
+
+    def _timed_routes(self, among: list[Backend], backward: bool) -> Iterator[Route]:
+        times = self._timings.get("backward" if backward else "forward", {})
+        for backend in sorted((x for x in among if label_of(x) in times), key=lambda x: times[label_of(x)]):
+            if not self._against(backend, backward):
+                route = route_for(backend, self._problem, backward)
+                if not _would_stall(route):
+                    yield route
 
     def _routes(self, among: list[Backend], backward: bool, needed: tuple[bool, ...]) -> Iterator[Route]:
         """Of the backends that take the call: those with no drawback, then those with one, then the last resort."""
@@ -133,7 +151,11 @@ def _drawback(route: Route, device: Device, backward: bool) -> str | None:
     for rewrite, _ in route.rewrites:
         if rewrite.copies_keys:
             return f"would {rewrite.description}"
-    return route.backend.drawback(route.problem, device, backward)
+    return _would_stall(route) or route.backend.drawback(route.problem, device, backward)
+
+
+def _would_stall(route: Route) -> str | None:
+    return route.backend.stall(route.problem) if isinstance(route.backend, Cudnn) else None
 
 
 def _prepare(route: Route, backward: bool) -> str | None:

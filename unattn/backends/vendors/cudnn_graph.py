@@ -21,6 +21,7 @@ from unattn.backends.memory import aligned, fresh_copy, size_refusals
 from unattn.backends.vendors.base import Vendor, version_fault
 from unattn.device import BLACKWELL_DC, HOPPER, Device
 from unattn.problem import UNBOUNDED, Inputs, Outputs, Problem
+from unattn.rounding import next_power_of_two
 
 _OLDEST_LIBRARY = 91501  # earlier ones each get some window, length or capture wrong
 _FEWEST_TOKENS, _FEWEST_SEQUENCES = 128, 4
@@ -112,7 +113,7 @@ class _Graph(NamedTuple):
 
 def _bounds_of(problem: Problem, backward: bool) -> _Bounds:
     def bound(size: int, least: int = _FEWEST_TOKENS) -> int:
-        return max(1 << (size - 1).bit_length(), least)
+        return max(next_power_of_two(size), least)
 
     q, kv = problem.q, problem.kv
     return _Bounds(

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from unattn.backends.flash_style import FlashStyle, by_offsets_and_lengths, flash3_lengths
 from unattn.backends.gaps import is_dense
+from unattn.backends.memory import fresh_copy
 from unattn.backends.sinks import sinks_gradient
 from unattn.backends.vendors import base
 from unattn.device import BLACKWELL_DC, BLACKWELL_RTX, HOPPER, Device
@@ -61,13 +62,13 @@ class Flash4(base.Vendor, FlashStyle):
         return by_offsets_and_lengths(problem, inputs, backward)
 
     def run_forward(self, problem: Problem, given: Inputs) -> tuple[Tensor, Tensor, Tensor | None]:
-        package, descales = _interface(), (given.q_descale, given.k_descale, given.v_descale)
+        package, descales = _interface(), map(_with_unit_stride, (given.q_descale, given.k_descale, given.v_descale))
         splits = {"num_splits": 1 if problem.backward else self.inference_splits}
         with torch.cuda.device_of(given.query):
             out, lse, *_ = package._flash_attn_fwd(
                 *(tensor.detach() for tensor in (given.query, given.key, given.value)),
                 page_table=given.page_table,
-                learnable_sink=given.sinks,
+                learnable_sink=_with_unit_stride(given.sinks),
                 scales=package.TensorwiseScales(*descales) if self.fp8_products else None,
                 return_lse=problem.needs_lse,
                 **_options(problem, given),
@@ -91,7 +92,7 @@ class Flash4(base.Vendor, FlashStyle):
             return _interface()._flash_attn_bwd(
                 *(*given[:3], outputs.out, grad_out, outputs.lse),
                 dlse=None if grad_lse is None else grad_lse.contiguous(),
-                learnable_sink=given.sinks,
+                learnable_sink=_with_unit_stride(given.sinks),
                 deterministic=base.wants_determinism(problem),
                 **_options(problem, given),
             )
@@ -135,6 +136,11 @@ class Flash4Rtx(Flash4):
 @functools.cache
 def _interface() -> ModuleType:
     return importlib.import_module("flash_attn.cute.interface")
+
+
+def _with_unit_stride(tensor: Tensor | None) -> Tensor | None:
+    """It insists on that even for an axis of size 1."""
+    return tensor if tensor is None or tensor.stride(-1) == 1 else fresh_copy(tensor)
 
 
 def _options(problem: Problem, given: Inputs) -> dict[str, Any]:

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from unattn.backends import gaps
 from unattn.backends.memory import aligned, size_refusals
-from unattn.backends.vendors.base import Vendor, version_fault
+from unattn.backends.vendors.base import Vendor, float8_faults, version_fault
 from unattn.backends.vendors.spacing import Spacing
 from unattn.device import BLACKWELL_DC, FROM_AMPERE, HOPPER, Device
-from unattn.problem import Inputs, Outputs, Problem
+from unattn.problem import FLOAT8, Inputs, Outputs, Problem
 
 _FEATURES = ("causal", "top_left", "packed", "neighborhood")
 _TILES = ("q_tile", "kv_tile", "backward_q_tile", "backward_kv_tile")
@@ -116,6 +116,19 @@ class NattenBlackwell(Natten):
     features: Collection[str] = (*_FEATURES, "gqa")
     max_head_dim = 128
     keywords = _KEYWORDS | {"run_persistent_kernel": bool}
+
+
+class NattenFp8(NattenBlackwell):
+    kernel = "blackwell fp8"
+    approximate = True  # its output is rounded to float8
+    fp8_products = True
+    features = ("causal", "top_left", "packed", "gqa", "fp8")
+    has_backward = False
+    head_dim_multiple = 16
+
+    def refusals(self, problem: Problem, device: Device, backward: bool) -> list[str]:
+        reasons = super().refusals(problem, device, backward) + float8_faults(problem, FLOAT8)
+        return reasons if problem.plain_float8 else [*reasons, "takes no descale"]
 
 
 class NattenHopper(Natten):

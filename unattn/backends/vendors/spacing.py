@@ -45,7 +45,8 @@ class Spacing:
         if places is None:
             return row[None]
         spaced = row.new_full((len(row) + self._problem.sequences, *row.shape[1:]), filler)
-        spaced[places] = row
+        bits = torch.uint8 if row.itemsize == 1 else row.dtype  # float8 cannot be indexed everywhere
+        spaced.view(bits)[places] = row.view(bits)
         return spaced[None]
 
 

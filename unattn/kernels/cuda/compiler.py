@@ -3,13 +3,14 @@
 import contextlib
 import functools
 import hashlib
-import os
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from cuda.bindings import nvrtc
+
+from unattn.cache import cache_directory
 
 _PACKAGE = Path(__file__).parents[2]
 # A wheel has csrc/ inside the package; a checkout, and so an editable install, has it alongside.
@@ -48,7 +49,7 @@ def compile_source(name: str, switches: Switches) -> Compiled:
 def cached_cubin(name: str, switches: Switches) -> bytes:
     """A cache entry is a cubin after its SHA-256. One that is damaged, or cannot be written, costs a compilation."""
     key = hashlib.sha256(repr((name, _flags(switches), nvrtc_version(), _sources())).encode()).hexdigest()
-    entry = _cache_directory() / f"{key}.cubin"
+    entry = cache_directory() / f"{key}.cubin"
     with contextlib.suppress(OSError):
         stored = entry.read_bytes()
         if hashlib.sha256(stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
@@ -63,11 +64,6 @@ def cached_cubin(name: str, switches: Switches) -> bytes:
         finally:
             draft.unlink(missing_ok=True)
     return cubin
-
-
-def _cache_directory() -> Path:
-    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(os.environ.get("UNATTN_CACHE_DIR") or Path(caches, "unattn"))
 
 
 @functools.cache

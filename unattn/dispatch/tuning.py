@@ -1,0 +1,59 @@
+"""`tune`, and the tuning file that is in force."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+from unattn.device import Device
+from unattn.dispatch import registry
+from unattn.dispatch.tuning_file import Timings, TuningFile, default_path, file_at
+from unattn.problem import Problem
+
+_chosen_file: TuningFile | None = None
+_open_blocks = 0
+_lock = threading.Lock()
+
+
+@contextlib.contextmanager
+def tune(file: str | os.PathLike[str] | None = None) -> Iterator[None]:
+    """Inside the block, time the backends on each new kind of `auto` call, and save the results in `file`.
+
+    `auto` follows that file from then on. The default, which later processes follow too, is `UNATTN_TUNING_FILE`, or
+    else tuning.json in the cache directory. The block holds for every thread of the process.
+    """
+    global _chosen_file, _open_blocks
+    if file is not None and not isinstance(file, str | os.PathLike):
+        raise TypeError(f"file must be a path or None, got {file!r}")
+    path = default_path() if file is None else Path(file).expanduser().absolute()
+    if path.is_dir():
+        raise ValueError(f"file must name a JSON file, got the directory {path}")
+    with _lock:
+        _chosen_file, _open_blocks = file_at(path), _open_blocks + 1
+        registry.forget_choices()
+    try:
+        yield
+    finally:
+        with _lock:
+            _open_blocks -= 1
+
+
+def current_file() -> TuningFile:
+    global _chosen_file
+    _chosen_file = _chosen_file or file_at(default_path())
+    return _chosen_file
+
+
+def timings_for(problem: Problem, device: Device) -> Timings | None:
+    return current_file().find(problem, device) if _can_be_tuned(problem) else None
+
+
+def is_due(problem: Problem, device: Device) -> bool:
+    """Whether this call is to be timed. The file is read again, since another rank may have done it."""
+    return _open_blocks > 0 and _can_be_tuned(problem) and not current_file().find(problem, device, reread=True)
+
+
+def _can_be_tuned(problem: Problem) -> bool:
+    # With dropout, a new choice between a call's two passes would give its backward another mask.
+    return problem.device.type in ("cpu", "cuda") and not (problem.is_empty or problem.dropout_p)
