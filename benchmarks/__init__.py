@@ -1,1 +1,1 @@
-"""Benchmarks. Run `python -m benchmarks.gpu`, `benchmarks.host` or `benchmarks.cpu` from the repository's root."""
+"""Benchmarks beyond `unattn bench`. Run each from the repository's root, as in `python -m benchmarks.host`."""

@@ -17,7 +17,7 @@ from torch import Tensor
 
 import unattn
 from benchmarks.cpu import PeakMemory
-from benchmarks.timing import peak_memory
+from unattn.bench.measure import peak_memory
 from unattn.distributed.attention import Mode, attend
 from unattn.distributed.link import Link, Transfer
 

@@ -12,9 +12,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import unattn
-from benchmarks.contenders import PASSES, make_call, make_forward
-from benchmarks.reference import check, make_reference
-from benchmarks.workloads import Workload, load_workloads, make_case
+from unattn.bench.contenders import make_call, make_forward
+from unattn.bench.reference import check, make_reference
+from unattn.bench.workloads import PASSES, Workload, load_workloads, make_case
 
 
 def scaled_workloads() -> Iterator[Workload]:
@@ -38,7 +38,7 @@ def compare_speed(dtype: torch.dtype, rounds: int) -> None:
     for workload in scaled_workloads():
         case = make_case(workload, "cpu", dtype)
         reference = make_reference(case, workload.backward)
-        for which in PASSES if workload.backward else PASSES[:1]:
+        for which in workload.passes_among(PASSES):
             calls = [make_call(make_forward(name, case), case, which == "train") for name in ("unattn", "sdpa")]
             for call in calls:
                 check(call(), reference)

@@ -3,8 +3,7 @@
 import argparse
 import functools
 import math
-import timeit
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,9 +11,8 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import unattn
-from benchmarks.reference import Sample, check
-from benchmarks.timing import gpu_times
-from unattn.frontend.neighborhood import neighborhood_attention
+from unattn.bench.reference import Sample, check
+from unattn.timing import time_calls
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # on [B, *grid, H, D]
 Rule = Callable[[Tensor, Tensor], Tensor]  # whether each query sees each key, by their flat indices
@@ -90,7 +88,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 errors[name], calls[name] = check(results, everywhere if name == "dense" else nearby), call
             except Exception as error:
                 print(f"{which}: {name} SKIPPED: {' '.join(f'{type(error).__name__}: {error}'.split())[:300]}")
-        times = gpu_times(calls) if device == "cuda" else dict(cpu_times(calls))
+        times = time_calls(calls, torch.device(device))
         print(f"\n{which:16} {'ms':>9} {'x dense':>8} {'error':>8}")
         for name, microseconds in times.items():
             speed = f"{times['dense'] / microseconds:.2f}" if "dense" in times else "-"
@@ -103,11 +101,6 @@ def run(attend: Attend, qkv: Sequence[Tensor], grad_out: Tensor, train: bool) ->
     return [out.detach(), *(torch.autograd.grad(out, leaves, grad_out) if train else ())]
 
 
-def cpu_times(calls: dict[str, Callable[[], object]]) -> Iterator[tuple[str, float]]:
-    for name, call in calls.items():
-        yield name, 1e6 * min(timeit.repeat(call, number=1, repeat=3))
-
-
 @functools.cache
 def make_attend(name: str, shape: Shape, device: str) -> Attend:
     if name == "dense":
@@ -118,7 +111,7 @@ def make_attend(name: str, shape: Shape, device: str) -> Attend:
         return lambda *qkv: getattr(natten, f"na{len(shape.grid)}d")(*qkv, *shape[1:])
     if name == "flex":
         return _flex(shape, device)
-    return lambda *qkv: neighborhood_attention(*qkv, *shape[1:], backend=name.partition(":")[2] or "auto")
+    return lambda *qkv: unattn.neighborhood_attention(*qkv, *shape[1:], backend=name.partition(":")[2] or "auto")
 
 
 def _flex(shape: Shape, device: str) -> Attend:

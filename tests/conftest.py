@@ -6,7 +6,7 @@ import tempfile
 import pytest
 import torch
 
-from tests.harness.targets import DEVICE, ON_GPU, targets
+from tests.harness.targets import DEVICE, ON_GPU, restart, targets
 
 
 def pytest_addoption(parser):
@@ -47,6 +47,16 @@ def backend(target):
     """The name to pass to `attention`, which means the target's kernel alone."""
     with target.alone():
         yield target.name
+
+
+@pytest.fixture
+def file(tmp_path, monkeypatch):
+    """The default tuning file, which does not exist yet."""
+    path = tmp_path / "shared" / "tuning.json"
+    monkeypatch.setenv("UNATTN_TUNING_FILE", str(path))
+    restart()
+    yield path
+    restart()
 
 
 @pytest.fixture(autouse=True)

@@ -12,9 +12,8 @@ from torch._subclasses import FakeTensorMode
 import unattn
 from tests.harness.doubles import Double
 from tests.harness.targets import built_in
-from unattn import check
 from unattn.backends.math import Math
-from unattn.cli import main
+from unattn.cli import check, main
 from unattn.device import Device
 from unattn.dispatch import accuracy, explanation, guard, plan
 from unattn.dispatch.samples import Operands, samples_for

@@ -12,8 +12,9 @@ from tests.harness.case import Case
 from tests.harness.checker import check
 from tests.harness.doubles import Double
 from tests.harness.targets import built_in, problem_of
-from unattn.backends import BUILT_IN
+from unattn.backends.cudnn import Cudnn
 from unattn.backends.math import Math
+from unattn.backends.sdpa import Flash
 from unattn.device import Device
 from unattn.dispatch import guard, plan, registry
 from unattn.dispatch.selection import Request, select
@@ -218,8 +219,9 @@ def described_gpus(monkeypatch):
     """Lets the built-in backends be chosen for a GPU that is not here."""
     monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: True)
     monkeypatch.setattr(torch.backends.cudnn, "version", lambda: 91900)
-    for backend in BUILT_IN:
-        monkeypatch.setattr(type(backend), "prepare", lambda *_: None)
+    for backend in registry.all_backends():
+        if not isinstance(backend, Cudnn):  # it needs no GPU to prepare
+            monkeypatch.setattr(type(backend), "prepare", lambda *_: None)
     monkeypatch.setattr(guard.Guard, "objection", lambda *_: None)
     registry.why_unusable.cache_clear()
     yield
@@ -237,6 +239,15 @@ def test_selection_for_a_described_gpu(described_gpus, device, options):
         assert "cudnn" in chosen.refusals
     assert device == H100 or "hopper" not in names
     assert select(gpu_problem(dtype=torch.float64, **options), device, Request()).forward.backend.name == "math"
+
+
+def test_changing_lengths_stop_going_to_cudnn_and_earlier_ones_stay(described_gpus):
+    def choice(length):
+        return select(gpu_problem(length), B200, Request()).forward.backend.name
+
+    with built_in([Cudnn(), Flash(), Math()]):
+        assert [choice(1000 + n) for n in range(20)] == ["cudnn"] * 16 + ["sdpa"] * 4
+        assert (choice(1000), choice(1019)) == ("cudnn", "sdpa")
 
 
 def test_a_large_gpu_call_on_math_warns_once_and_says_why(add, monkeypatch):

@@ -21,7 +21,8 @@ def examples_of(page):
 
 
 @pytest.mark.parametrize("page", list(filter(examples_of, RUNNABLE)), ids=lambda page: page.name)
-def test_a_pages_examples_run_in_order(page):
+def test_a_pages_examples_run_in_order(page, file, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     names = {}
     with built_in(BUILT_IN[:]):
         for example in examples_of(page):

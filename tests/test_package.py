@@ -15,13 +15,14 @@ from unattn.cli import main
 PACKAGE = pathlib.Path(unattn.__file__).parent
 # Lowest first. A level may import itself and those before it.
 LEVELS = [
-    {"errors", "problem", "device", "tokens", "rounding"},
+    {"errors", "problem", "device", "tokens", "rounding", "cache", "timing"},
     {"kernels"},
     {"backends"},
     {"dispatch"},
     {"ops"},
     {"frontend"},
-    {"cli", "check", "integrations", "distributed"},
+    {"bench", "integrations", "distributed"},
+    {"cli"},
     {"__init__", "__main__"},
 ]
 VENDORS = ("triton", "flash_attn", "flash_attn_3", "natten", "cudnn", "aiter", "transformers", "diffusers")

@@ -14,11 +14,10 @@ import unattn
 from tests.harness.case import Case
 from tests.harness.checker import check
 from tests.harness.doubles import Double
-from tests.harness.targets import DEVICE, DTYPE, built_in, forget_plans, problem_of
+from tests.harness.targets import DEVICE, DTYPE, built_in, problem_of, restart
 from unattn.backends.math import Math
 from unattn.device import Device
-from unattn.dispatch import contest, plan, tuning, tuning_file
-from unattn.dispatch.tuning import tune
+from unattn.dispatch import contest, plan, tuning_file
 from unattn.problem import FEATURES
 
 TIMES = {("forward", "second"): 1, ("forward", "first"): 2, ("backward", "math"): 1, ("backward", "second"): 2}
@@ -34,22 +33,6 @@ def qkv(tokens=40, grad=False):
 def chosen(*args, **options):
     explanation = unattn.explain(*args, **options)
     return explanation.backend, explanation.backward_backend, explanation.source
-
-
-def restart():
-    """Forgets what a new process would not know."""
-    tuning._chosen_file = None
-    tuning_file.file_at.cache_clear()
-    forget_plans()
-
-
-@pytest.fixture
-def file(tmp_path, monkeypatch):
-    path = tmp_path / "shared" / "tuning.json"
-    monkeypatch.setenv("UNATTN_TUNING_FILE", str(path))
-    restart()
-    yield path
-    restart()
 
 
 @pytest.fixture
@@ -70,7 +53,7 @@ def test_each_pass_gets_its_fastest_kernel_now_and_in_later_processes(contests):
     args = qkv(grad=True)
     assert chosen(*args) == ("first", "first", "rules")
     unattn.attention(*args)
-    with tune():
+    with unattn.tune():
         check(Case(q_lens=(40, 40), heads=2, dim=8, lse=False), "auto", "cpu")
         unattn.attention(*qkv(33, grad=True))  # of the same kind
     assert len(contests) == 1 and chosen(*args) == ("second", "math", "tuning file")
@@ -83,7 +66,7 @@ def test_each_pass_gets_its_fastest_kernel_now_and_in_later_processes(contests):
 def test_a_repeated_call_is_timed_and_then_follows_the_result(contests):
     args, second = qkv(), unattn.backends.BUILT_IN[1]
     unattn.attention(*args), unattn.attention(*args)
-    with tune():
+    with unattn.tune():
         unattn.attention(*args)
     second.passes.clear()
     unattn.attention(*args)
@@ -92,7 +75,7 @@ def test_a_repeated_call_is_timed_and_then_follows_the_result(contests):
 
 def test_nothing_else_is_timed(contests, file, monkeypatch):
     unattn.attention(*qkv())
-    with tune():
+    with unattn.tune():
         unattn.attention(*qkv(), backend="first"), unattn.attention(*qkv(), dropout_p=0.5), unattn.explain(*qkv())
         monkeypatch.setattr(plan, "is_capturing", lambda _: True)
         unattn.attention(*qkv())
@@ -111,7 +94,7 @@ def test_a_wrong_kernel_is_discarded_however_fast(contests, spoil):
         return spoiled if spoiled.shape == out.shape else out, *rest
 
     second.forward = forward
-    with tune(), pytest.warns(UserWarning, match="discarded second, which (is off in out|raised)"):
+    with unattn.tune(), pytest.warns(UserWarning, match="discarded second, which (is off in out|raised)"):
         unattn.attention(*qkv())
     assert chosen(*qkv()) == ("first", None, "tuning file")
 
@@ -120,7 +103,7 @@ def test_tuning_inside_compiled_code_leaves_the_inputs_and_the_rng_alone(contest
     args = qkv(grad=True)
     compiled, copies = torch.compile(unattn.attention, backend="aot_eager", fullgraph=True), [x.clone() for x in args]
     expected, state = compiled(*args), torch.get_rng_state()
-    with tune():
+    with unattn.tune():
         out = compiled(*args)
         out.sum().backward()
     assert len(contests) == 1 and torch.equal(out, expected) and torch.equal(state, torch.get_rng_state())
@@ -137,7 +120,7 @@ def test_tuning_inside_compiled_code_leaves_the_inputs_and_the_rng_alone(contest
 )
 def test_the_real_backends_are_all_found_right(file, options):
     case = Case(dtype=DTYPE, **options)
-    with tune():
+    with unattn.tune():
         check(case, "auto", DEVICE)
     (timings,) = json.loads(file.read_text())["machines"][0]["calls"].values()
     assert list(timings) == ["forward", "backward"][: 1 + case.has_gradients]
@@ -145,7 +128,7 @@ def test_the_real_backends_are_all_found_right(file, options):
 
 
 def test_a_winner_that_is_switched_off_or_gone_yields_to_the_next(contests):
-    with tune():
+    with unattn.tune():
         unattn.attention(*qkv())
     unattn.backends.BUILT_IN[1].torch_switch = "flash"
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
@@ -157,11 +140,11 @@ def test_a_winner_that_is_switched_off_or_gone_yields_to_the_next(contests):
 def test_a_named_file_is_used_from_then_on(contests, file, tmp_path):
     link = tmp_path / "link.json"
     link.symlink_to(tmp_path / "mine.json")
-    with tune(str(link)):
+    with unattn.tune(str(link)):
         unattn.attention(*qkv())
     assert chosen(*qkv())[2] == "tuning file" and link.is_symlink() and link.exists() and not file.exists()
     for bad, error in ((tmp_path, ValueError), (3, TypeError)):
-        with pytest.raises(error, match="file must"), tune(bad):
+        with pytest.raises(error, match="file must"), unattn.tune(bad):
             pass
 
 
@@ -179,13 +162,13 @@ def test_a_bad_file_gets_one_warning_and_is_left_intact(contests, file, content,
     file.parent.mkdir(), file.write_bytes(content)
     with pytest.warns(UserWarning, match=message) as caught:
         assert chosen(*qkv())[2] == "rules"
-        with tune():
+        with unattn.tune():
             unattn.attention(*qkv()), unattn.attention(*qkv(99))
     assert len(caught) == 1 and file.read_bytes() == content and chosen(*qkv())[0] == "second"
 
 
 def test_a_stale_file_gets_one_warning_and_keeps_its_results(contests, file):
-    with tune():
+    with unattn.tune():
         unattn.attention(*qkv())
     document = json.loads(file.read_text()) | {"note": "kept"}
     document["machines"][0]["versions"]["torch"] = "2.0"
@@ -193,7 +176,7 @@ def test_a_stale_file_gets_one_warning_and_keeps_its_results(contests, file):
     restart()
     with pytest.warns(UserWarning, match=r"stale for cpu \(torch 2.0, now") as caught:
         assert chosen(*qkv())[2] == chosen(*qkv(9))[2] == "rules" and json.loads(file.read_text()) == document
-        with tune():
+        with unattn.tune():
             unattn.attention(*qkv())
     after = json.loads(file.read_text())
     assert len(caught) == 1 and after["note"] == "kept" and after["machines"][:-1] == document["machines"]
@@ -201,7 +184,7 @@ def test_a_stale_file_gets_one_warning_and_keeps_its_results(contests, file):
 
 def test_a_file_that_cannot_be_written_gets_one_warning(contests, file):
     file.parent.mkdir(), file.with_name("tuning.json.lock").mkdir()
-    with tune(), pytest.warns(UserWarning, match="cannot be written") as caught:
+    with unattn.tune(), pytest.warns(UserWarning, match="cannot be written") as caught:
         unattn.attention(*qkv()), unattn.attention(*qkv(99))
     assert len(caught) == 1 and chosen(*qkv())[0] == "second"
 
@@ -209,7 +192,7 @@ def test_a_file_that_cannot_be_written_gets_one_warning(contests, file):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", None])
 def test_a_file_as_editors_save_it(contests, file, encoding):
     file.parent.mkdir(), file.touch()
-    with tune():
+    with unattn.tune():
         unattn.attention(*qkv())
     file.write_text(file.read_text(), encoding, newline="\r\n")
     restart()

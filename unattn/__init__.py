@@ -4,6 +4,7 @@ from unattn import integrations
 from unattn.backends import Backend
 from unattn.device import is_blackwell_dc, is_hopper, is_mi355x
 from unattn.dispatch.registry import register_backend, supported_backends, use_backend
+from unattn.dispatch.tuning import tune
 from unattn.distributed.context import ContextParallel
 from unattn.errors import UnsupportedError
 from unattn.frontend.attention import attention, explain
@@ -30,5 +31,6 @@ __all__ = [
     "register_backend",
     "scaled_dot_product_attention",
     "supported_backends",
+    "tune",
     "use_backend",
 ]

@@ -123,7 +123,7 @@ class Problem(NamedTuple):
     # The grid that both dense sides flatten in row-major order: up to 3 axes, each longer than 1. It comes with no
     # band, mask or other change to the scores, and never describes plain attention.
     neighborhood: tuple[Axis, ...] = ()
-    plain_float8: bool = False  # the keys are float8, and no input has a descale
+    plain_float8: bool = False  # query, key and value are given in float8, with no descale
 
     @property
     def out_dtype(self) -> torch.dtype:

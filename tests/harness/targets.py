@@ -12,7 +12,7 @@ import unattn
 from tests.harness.call import Call
 from unattn.backends import BUILT_IN
 from unattn.device import describe_device
-from unattn.dispatch import plan, registry, selection
+from unattn.dispatch import plan, registry, selection, tuning, tuning_file
 from unattn.frontend import shortcut
 from unattn.frontend.attention import _read_call
 from unattn.ops.call import normalise
@@ -95,3 +95,10 @@ def built_in(backends):
     finally:
         BUILT_IN[:], registry._third_party[:] = before, third_party
         forget_plans()
+
+
+def restart():
+    """Forgets the choices and tuning files that a new process would not know."""
+    tuning._chosen_file = None
+    tuning_file.file_at.cache_clear()
+    forget_plans()

@@ -15,7 +15,6 @@ from tests.test_neighborhood import GRIDS, make_qkv
 from tests.vendors.machine import pretend
 from unattn.backends.sdpa import RocmEfficient
 from unattn.cli import main
-from unattn.frontend.neighborhood import neighborhood_attention
 
 DENSE = Case(q_lens=(20, 20), heads=2, dim=32, dtype=torch.bfloat16)
 CROSS = DENSE.but(q_lens=(9, 0, 20), kv_lens=(0, 7, 31), q_form="packed", kv_form="packed", lengths_as="bounded")
@@ -67,10 +66,9 @@ def test_an_inaccurate_aiter_is_passed_over_where_it_errs_and_fails_the_check(ca
             check(one_query, "auto", "cpu")
             check(one_query.but(kv_lens=(300,)), "auto", "cpu")
         assert len(caught) == 1 and explain(DENSE).backend == "aiter"
-        monkeypatch.setattr("unattn.cli.describe_device", lambda _: machine.device)
-        monkeypatch.setattr("unattn.check.describe_device", lambda _: machine.device)
-        monkeypatch.setattr("unattn.check._DTYPES", (torch.bfloat16,))
-        monkeypatch.setattr("unattn.check._OTHER_DIMS", ())
+        monkeypatch.setattr("unattn.cli.check.describe_device", lambda _: machine.device)
+        monkeypatch.setattr("unattn.cli.check._DTYPES", (torch.bfloat16,))
+        monkeypatch.setattr("unattn.cli.check._OTHER_DIMS", ())
         with pytest.raises(SystemExit, match="1"):
             main(["check", "--device", "cpu", "--backend", "aiter"])
         assert "is off in out" in capsys.readouterr().out
@@ -167,7 +165,7 @@ def test_natten_runs_neighborhoods(gpu, kernel, grid):
         ran = machine.natten()
         machine.use_named("natten")
         got, expected = (
-            results_of(neighborhood_attention, *operands, *window, return_lse=True, backend=backend)
+            results_of(unattn.neighborhood_attention, *operands, *window, return_lse=True, backend=backend)
             for backend in ("natten", "math")
         )
         assert_same(got, expected)
@@ -184,8 +182,8 @@ def test_auto_checks_a_neighborhood_even_on_hopper():
     with pretend("H100") as machine, torch.no_grad():
         machine.use(lambda: Shifted(features=["neighborhood"]))
         with pytest.warns(UserWarning, match="the neighborhood call is off in out"):
-            out = neighborhood_attention(*operands, 3)
-        assert torch.equal(out, neighborhood_attention(*operands, 3, backend="math"))
+            out = unattn.neighborhood_attention(*operands, 3)
+        assert torch.equal(out, unattn.neighborhood_attention(*operands, 3, backend="math"))
 
 
 def test_cudnn_plans_once_for_lengths_of_one_size():

@@ -9,6 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from unattn.device import describe_device
+from unattn.dispatch.order import in_order
 from unattn.dispatch.registry import all_backends
 from unattn.dispatch.selection import Request, Selection, select
 from unattn.problem import FLOAT8, Problem
@@ -20,6 +21,7 @@ class Explanation:
     backward_backend: str | None  # None too if the call needs no gradient
     rewrites: list[str]
     refusals: dict[str, list[str]]
+    source: str  # of the choice: "rules", "tuning file" or "user"
     fp8_products: bool  # whether the forward kernel multiplies in float8
     _call: str
     _verdicts: dict[str, str]
@@ -33,7 +35,8 @@ class Explanation:
         Console(file=text, width=100, color_system=None, force_jupyter=False).print(table)
         rewrites = [f"rewrite: {rewrite}" for rewrite in self.rewrites]
         notes = [f"fp8: {note}" for note in self._fp8_notes]
-        return "\n".join([self._call, *map(str.rstrip, text.getvalue().splitlines()), *rewrites, *notes])
+        source = f"the choice comes from the {self.source}"
+        return "\n".join([self._call, *map(str.rstrip, text.getvalue().splitlines()), source, *rewrites, *notes])
 
 
 def explain_problem(
@@ -56,9 +59,11 @@ def explain_problem(
             return "\n".join([f"runs {' and '.join(passes)}", *refusals])
         if refusals:
             return "\n".join(refusals)
-        return f"could run it, but {selection.drawbacks.get(name, 'comes later in the order of preference')}"
+        later = "comes later in the order of preference" if selection.source == "rules" else "did not win in tuning"
+        return f"could run it, but {selection.drawbacks.get(name, later)}"
 
-    names = [backend.name for backend in all_backends() if request.backend in ("auto", backend.name)]
+    ranked = in_order(all_backends(), device)
+    names = [backend.name for backend in ranked if request.backend in ("auto", backend.name)]
     forward = selection.forward
     fp8_products = bool(forward and forward.backend.fp8_products and _is_all_float8(forward.problem))
     notes = list(roundings)
@@ -70,6 +75,7 @@ def explain_problem(
         chosen.get("backward"),
         list(dict.fromkeys(rewrites)),
         selection.refusals,
+        selection.source,
         fp8_products,
         str(problem),
         {name: verdict(name) for name in names},

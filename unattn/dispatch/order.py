@@ -1,4 +1,4 @@
-"""The order in which `auto` tries the built-in backends on each architecture."""
+"""The order in which `auto` tries the built-in backends on each architecture, unless it is tuned."""
 
 from collections.abc import Iterable
 

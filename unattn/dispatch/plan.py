@@ -11,7 +11,7 @@ from torch import Tensor
 from unattn.device import describe_device, is_capturing
 from unattn.dispatch import tuning
 from unattn.dispatch.contest import hold_contest
-from unattn.dispatch.registry import registered_count
+from unattn.dispatch.registry import generation
 from unattn.dispatch.selection import Request, Selection, select
 from unattn.dispatch.steps import Step
 from unattn.errors import UnsupportedError
@@ -51,13 +51,13 @@ class _Uncached(Exception):
 
 def plan_for(problem: Problem, backend: str = "auto", switched_off: str = "") -> Plan:
     try:
-        return _cached_plan(problem, backend, switched_off, registered_count())
+        return _cached_plan(problem, backend, switched_off, generation())
     except _Uncached as uncached:
         return uncached.plan
 
 
 @functools.lru_cache(maxsize=2048)
-def _cached_plan(problem: Problem, backend: str, switched_off: str, registered: int) -> Plan:
+def _cached_plan(problem: Problem, backend: str, switched_off: str, generation: int) -> Plan:
     request = Request(backend, switched_off)
     if backend == "auto" and tuning.is_due(problem, describe_device(problem.device)):
         step = _TuneFirst(problem, request)

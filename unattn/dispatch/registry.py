@@ -44,7 +44,7 @@ def _register_entry_points() -> None:
             warnings.warn(f"unattn skipped the backend {entry.name!r} ({entry.value}): {error!r}", stacklevel=2)
 
 
-def registered_count() -> int:
+def generation() -> int:
     """Part of every key under which a choice is cached."""
     return _generation
 

@@ -41,7 +41,7 @@ def samples_for(device: torch.device, operands: Operands) -> list[Sample]:
     dtype, key_dtype, value_dtype, dim, dim_v = operands
     dense = Problem(
         device, dtype, key_dtype, value_dtype, 2, _dense(77), _dense(256), _HEADS, _HEADS, dim, dim_v, dim**-0.5,
-        bottom_right=True, plain_float8=key_dtype in FLOAT8,
+        bottom_right=True, plain_float8=dtype in FLOAT8,
     )  # fmt: skip
     square = dense._replace(q=_dense(150), kv=_dense(150), equal_lengths=True)
     packed = Side("packed", 1, sum(_PACKED_LENGTHS) + _TAIL, max(_PACKED_LENGTHS))

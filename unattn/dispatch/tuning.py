@@ -4,11 +4,10 @@ import contextlib
 import os
 import threading
 from collections.abc import Iterator
-from pathlib import Path
 
 from unattn.device import Device
 from unattn.dispatch import registry
-from unattn.dispatch.tuning_file import Timings, TuningFile, default_path, file_at
+from unattn.dispatch.tuning_file import Timings, TuningFile, default_path, file_at, resolve
 from unattn.problem import Problem
 
 _chosen_file: TuningFile | None = None
@@ -26,7 +25,7 @@ def tune(file: str | os.PathLike[str] | None = None) -> Iterator[None]:
     global _chosen_file, _open_blocks
     if file is not None and not isinstance(file, str | os.PathLike):
         raise TypeError(f"file must be a path or None, got {file!r}")
-    path = default_path() if file is None else Path(file).expanduser().absolute()
+    path = default_path() if file is None else resolve(file)
     if path.is_dir():
         raise ValueError(f"file must name a JSON file, got the directory {path}")
     with _lock:

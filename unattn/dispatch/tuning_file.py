@@ -59,9 +59,8 @@ class TuningFile:
     def _read(self) -> dict[str, Any] | None:
         """None if it must be left alone."""
         try:
-            return _parse(self.path.read_bytes())
-        except FileNotFoundError:
-            return {"format": FORMAT, "machines": []}
+            # A cache directory that cannot be entered must not warn someone who has never tuned.
+            return _parse(self.path.read_bytes() if os.path.exists(self.path) else b"")
         except (OSError, ValueError) as error:
             self.fault = f"cannot be read ({error})"
             self._warn(f"{self.fault}, so it is neither used nor changed")
@@ -104,7 +103,11 @@ def file_at(path: Path) -> TuningFile:
 
 
 def default_path() -> Path:
-    return Path(os.environ.get("UNATTN_TUNING_FILE") or cache_directory() / "tuning.json").expanduser().absolute()
+    return resolve(os.environ.get("UNATTN_TUNING_FILE") or cache_directory() / "tuning.json")
+
+
+def resolve(file: str | os.PathLike[str]) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(file)))
 
 
 def kind_of(problem: Problem) -> str:
@@ -137,7 +140,7 @@ def _describe(side: Side) -> str:
 
 
 def _parse(data: bytes) -> dict[str, Any]:
-    document = json.loads(data) if data.strip() else {"format": FORMAT, "machines": []}  # as `touch` leaves it
+    document = json.loads(data) if data.strip() else {"format": FORMAT, "machines": []}
     match document:
         case {"format": int(version)} if version > FORMAT:
             raise ValueError(f"its format, {version}, is from a newer unattn; this one reads up to {FORMAT}")

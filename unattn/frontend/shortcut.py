@@ -33,7 +33,7 @@ def signature(query: Any, key: Any, value: Any, extras: tuple[Any, ...], scalars
         torch._C._get_deterministic_algorithms(),
         read_torch_switches(),
         registry.default_backend,
-        registry.registered_count(),
+        registry.generation(),
     )  # fmt: skip
 
 

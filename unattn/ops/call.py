@@ -81,7 +81,7 @@ def normalise(inputs: Inputs, options: Options) -> tuple[Problem, Inputs]:
         may_sync,
         ast.literal_eval(options.backend_kwargs) if options.backend_kwargs else (),
         neighborhood,
-        key.itemsize == 1 and inputs.q_descale is inputs.k_descale is inputs.v_descale is None,
+        query.itemsize == 1 and inputs.q_descale is inputs.k_descale is inputs.v_descale is None,
     )
     return problem, inputs
 

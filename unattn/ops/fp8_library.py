@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from unattn.dispatch.plan import Plan
 from unattn.ops import library
@@ -13,16 +12,13 @@ from unattn.ops.eager import DIFFERENTIABLE, load_saved, refuse_second_derivativ
 from unattn.ops.fp8 import Quantised, Recipe, choose_gradient_descale, measure_gradient, measure_inputs, plan_passes
 from unattn.problem import Inputs, Outputs, Problem
 
-_CALL = f"{', '.join(f'bool {name}' for name in Recipe._fields)}, {library._CALL}"
+_CALL = f"{', '.join(f'bool {name}' for name in Recipe._fields)}, {library.CALL_SCHEMA}"
 _RECIPE = len(Recipe._fields)
 
 
 def as_arguments(recipe: Recipe, inputs: Inputs, options: Options) -> tuple[Any, ...]:
     """The arguments that all these ops end with."""
-    if forward_ad._current_level >= 0 and any(map(library._has_tangent, inputs[:DIFFERENTIABLE])):
-        raise NotImplementedError("unattn.attention has no forward-mode derivative")
-    tensors = [torch.tensor(x, dtype=torch.int64, device="cpu") if isinstance(x, list) else x for x in inputs]
-    return *recipe, *tensors, *options
+    return *recipe, *library.op_arguments(inputs, options)
 
 
 def measure(grad_out: Tensor | None, call: tuple[Any, ...]) -> Tensor:
@@ -31,7 +27,7 @@ def measure(grad_out: Tensor | None, call: tuple[Any, ...]) -> Tensor:
 
 
 def _plan(call: tuple[Any, ...]) -> tuple[Recipe, Problem, Inputs, Plan]:
-    recipe, (inputs, options) = Recipe(*call[:_RECIPE]), library._split(call[_RECIPE:])
+    recipe, (inputs, options) = Recipe(*call[:_RECIPE]), library.split_call(call[_RECIPE:])
     problem, inputs = normalise(inputs, options)
     problem = problem._replace(needs_lse=True)
     return recipe, problem, inputs, plan_passes(problem, recipe, options)
@@ -48,12 +44,7 @@ def _fake_amax(grad_out: Tensor | None, *call: Any) -> Tensor:
 
 def _forward(descales: Tensor | None, gradient_history: Tensor | None, *call: Any) -> tuple[Tensor, ...]:
     recipe, problem, inputs, plan = _plan(call)
-    out, lse, max_logit, rng_state = Quantised(problem, recipe, plan, descales).forward(inputs)
-    if max_logit is None:
-        max_logit = out.new_empty(0, dtype=torch.float32)
-    if rng_state is None:
-        rng_state = out.new_zeros(2 if problem.dropout_p else 0, dtype=torch.int64)
-    return out, lse, max_logit, rng_state
+    return library.forward_results(Quantised(problem, recipe, plan, descales).as_plan(), problem, inputs)
 
 
 def _backward(
@@ -67,14 +58,14 @@ def _backward(
 
 
 def _fake_backward(descales: Tensor | None, gradient_descale: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
-    return library._fake_backward(*rest[:5], *rest[5 + _RECIPE :])
+    return library.fake_backward(*rest[:5], *rest[5 + _RECIPE :])
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     # Not among the saved tensors: other calls move the history before this one's backward.
     ctx.descales, ctx.gradient_history, *call = inputs
     ctx.recipe = Recipe(*call[:_RECIPE])
-    library._setup_context(ctx, tuple(call[_RECIPE:]), output)
+    library.setup_context(ctx, tuple(call[_RECIPE:]), output)
 
 
 def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
@@ -88,20 +79,20 @@ def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, *
         descale = choose_gradient_descale(measure(grad_out, call), ctx.gradient_history, recipe)
     backward = torch.ops.unattn.attention_fp8_backward.default
     grads = backward(ctx.descales, descale, grad_out, grad_lse, out, lse, rng_state, *call)
-    sources = library._wanted_gradients(inputs, options)
+    sources = library.wanted_gradients(inputs, options)
     wanted = [None if x is None else grad for x, grad in zip(sources, grads, strict=True)]
     return *[None] * (2 + _RECIPE), *wanted, *[None] * (len(inputs) + len(options) - DIFFERENTIABLE)
 
 
-library._define("unattn::fp8_amax", f"(Tensor? grad_out, {_CALL}) -> Tensor", _amax, _fake_amax)
-library._define(
+library.define("unattn::fp8_amax", f"(Tensor? grad_out, {_CALL}) -> Tensor", _amax, _fake_amax)
+library.define(
     "unattn::attention_fp8",
     f"(Tensor? descales, Tensor? gradient_history, {_CALL}) -> (Tensor, Tensor, Tensor, Tensor)",
     _forward,
-    lambda _descales, _history, *call: library._fake_forward(*call[_RECIPE:]),
+    lambda _descales, _history, *call: library.fake_forward(*call[_RECIPE:]),
     (torch.Tag.nondeterministic_seeded,),
 )
-library._define(
+library.define(
     "unattn::attention_fp8_backward",
     "(Tensor? descales, Tensor? gradient_descale, Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor lse, "
     f"Tensor rng_state, {_CALL}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",

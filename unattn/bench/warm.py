@@ -3,44 +3,51 @@
 import concurrent.futures
 import multiprocessing
 import os
+import sys
 import time
 from collections.abc import Sequence
 
 import torch
 
-from benchmarks.contenders import make_call, make_forward, why_missing
-from benchmarks.workloads import Workload, make_case
+from unattn.bench.contenders import make_call, make_forward, why_missing
+from unattn.bench.workloads import Workload, make_case
 
-_PRECOMPILED = ("sdpa", "fa2", "fa3")
+_PRECOMPILED = ("sdpa", "fa2", "flash-attn", "natten", "fa3")
 
 
 def warm_caches(
-    workloads: Sequence[Workload], contenders: Sequence[str], passes: Sequence[str], dtype: torch.dtype, processes: int
+    workloads: Sequence[Workload],
+    contenders: Sequence[str],
+    passes: Sequence[str],
+    device: torch.device,
+    dtype: torch.dtype,
+    processes: int,
 ) -> None:
     start = time.perf_counter()
     with concurrent.futures.ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:
         jobs = {
-            pool.submit(_run_once, workload, contender, passes, dtype): f"{contender} on {workload.name}"
+            pool.submit(_run_once, workload, contender, passes, device, dtype): f"{contender} on {workload.name}"
             for contender in contenders
             if contender not in _PRECOMPILED
             for workload in workloads
         }
         for job in concurrent.futures.as_completed(jobs):
             if failure := job.exception() or job.result():
-                print(f"not warmed: {jobs[job]}: {failure}", flush=True)
-    print(f"warmed the caches in {time.perf_counter() - start:.0f} s", flush=True)
+                print(f"not warmed: {jobs[job]}: {failure}", file=sys.stderr)
+    print(f"warmed the caches in {time.perf_counter() - start:.0f} s", file=sys.stderr)
 
 
-def _run_once(workload: Workload, contender: str, passes: Sequence[str], dtype: torch.dtype) -> str | None:
+def _run_once(
+    workload: Workload, contender: str, passes: Sequence[str], device: torch.device, dtype: torch.dtype
+) -> str | None:
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # the cores are taken already
-    if missing := why_missing(contender):
+    if missing := why_missing(contender, device):
         return missing
     try:
-        case = make_case(workload, dtype=dtype)
+        case = make_case(workload, device, dtype)
         forward = make_forward(contender, case)
-        for which in passes:
-            if which == "fwd" or workload.backward:
-                make_call(forward, case, which == "train")()
+        for which in workload.passes_among(passes):
+            make_call(forward, case, which == "train")()
     except Exception as error:
         return repr(error)[:200]  # as text, since not every exception can be pickled
     finally:

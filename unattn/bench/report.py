@@ -1,10 +1,10 @@
-"""The GPU benchmark's measurements, as lines and tables."""
+"""Measurements, as lines and tables."""
 
 import dataclasses
 import statistics
 from collections.abc import Sequence
 
-from benchmarks.contenders import PEERS
+from unattn.bench.contenders import PEERS
 
 
 @dataclasses.dataclass
@@ -13,7 +13,14 @@ class Measurement:
     peak_mib: float | None = None
     error: float | None = None  # relative to float32
     backend: str | None = None  # the ones that unattn chose
-    skipped: str | None = None  # why it has no time
+    skipped: str | None = None  # why it does not take the workload
+    failed: str | None = None  # what it raised, or how it was wrong
+
+    def describe(self, name: str) -> str:
+        if self.microseconds is None:
+            return f"{name} FAILED ({self.failed[:300]})" if self.failed else f"{name} skipped ({self.skipped})"
+        memory = "" if self.peak_mib is None else f" {self.peak_mib:.0f} MiB"
+        return f"{name}{f'[{self.backend}]' if self.backend else ''} {self.microseconds:.0f} us{memory}"
 
 
 @dataclasses.dataclass
@@ -29,12 +36,8 @@ class Row:
         return min(peers) / own if peers and own else None
 
     def __str__(self) -> str:
-        timed = [
-            f"{name}{f'[{each.backend}]' if each.backend else ''} {each.microseconds:.0f}us {each.peak_mib:.0f}MiB"
-            for name, each in self.measurements.items()
-            if each.microseconds
-        ]
-        return f"{self.workload} {self.which}: {', '.join(timed)}"
+        parts = [each.describe(name) for name, each in self.measurements.items()]
+        return f"{self.workload} {self.which}: {', '.join(parts)}"
 
 
 def format_table(rows: Sequence[Row], contenders: Sequence[str]) -> str:

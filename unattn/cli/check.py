@@ -1,5 +1,6 @@
-"""`unattn check`: every usable backend against float64."""
+"""compare every usable backend with float64, and exit with 1 if any is wrong or crashes"""
 
+import argparse
 import collections
 from collections.abc import Sequence
 
@@ -9,9 +10,10 @@ from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 
 from unattn.backends import Backend
+from unattn.cli.options import UsageError, take_device
 from unattn.device import describe_device
 from unattn.dispatch.accuracy import QUANTITIES, Measurement, measure, takes
-from unattn.dispatch.registry import label_of
+from unattn.dispatch.registry import all_backends, label_of, why_unusable
 from unattn.dispatch.samples import Operands, Sample, samples_for
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -22,7 +24,21 @@ _PLAIN_SAMPLES = 2
 _Results = dict[tuple[Backend, Operands], list[Measurement]]
 
 
-def check_backends(backends: Sequence[Backend], device: torch.device) -> bool:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--backend", action="append", help="check only this backend (repeatable)")
+
+
+def run(arguments: argparse.Namespace) -> bool:
+    device = take_device(arguments)
+    described = describe_device(device)
+    usable = [backend for backend in all_backends() if not why_unusable(backend, described)]
+    names = list(dict.fromkeys(backend.name for backend in usable))
+    if unusable := [name for name in arguments.backend or () if name not in names]:
+        raise UsageError(f"--backend must be one of {names} on {described}, got {unusable}; `unattn info` says why")
+    return _check([backend for backend in usable if backend.name in (arguments.backend or names)], device)
+
+
+def _check(backends: Sequence[Backend], device: torch.device) -> bool:
     """Prints the errors, and returns whether something ran and all of it was right."""
     console = Console(markup=False, highlight=False)
     console.print(f"device: {describe_device(device)}")

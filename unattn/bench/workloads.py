@@ -4,13 +4,15 @@ import dataclasses
 import fnmatch
 import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
-DEFAULT_FILE = Path(__file__).with_name("workloads.json")
+STANDARD_FILE = Path(__file__).with_name("workloads.json")
+PASSES = ("fwd", "train")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +47,9 @@ class Workload:
     def longest(self) -> tuple[int, int]:
         return max(self.lens_q or [self.seq_q]), max(self.lens_kv or self.key_lens or [self.seq_kv])
 
+    def passes_among(self, passes: Sequence[str]) -> list[str]:
+        return [which for which in passes if which == "fwd" or self.backward]
+
     def sequences(self) -> list[tuple[int, slice, slice]]:
         """Each sequence's batch row, query tokens and key tokens."""
         if self.lens_q and self.lens_kv:
@@ -70,9 +75,14 @@ class Case:
     sinks: Tensor | None
 
 
-def load_workloads(patterns: Sequence[str] = ("*",), file: Path = DEFAULT_FILE) -> list[Workload]:
+def load_workloads(patterns: Sequence[str] = ("*",), file: Path = STANDARD_FILE) -> list[Workload]:
     """The workloads whose name or group matches one of the shell-style `patterns`."""
-    workloads = [Workload(**entry) for entry in json.loads(Path(file).read_text())]
+    entries = json.loads(file.read_bytes())
+    if not (isinstance(entries, list) and entries and all(isinstance(entry, dict) for entry in entries)):
+        raise ValueError("expected a JSON list of objects, one for each workload")
+    workloads = [read_workload({"name": f"workload-{n}"} | entry) for n, entry in enumerate(entries, 1)]
+    if len({each.name for each in workloads}) < len(workloads):
+        raise ValueError(f"each workload needs a name of its own, got {[each.name for each in workloads]}")
     chosen = {}
     for pattern in patterns:
         matches = {each.name: each for each in workloads if fnmatch.filter([each.name, each.group], pattern)}
@@ -80,6 +90,52 @@ def load_workloads(patterns: Sequence[str] = ("*",), file: Path = DEFAULT_FILE) 
             raise ValueError(f"{pattern!r} matches none of {[each.name for each in workloads]}")
         chosen.update(matches)
     return list(chosen.values())
+
+
+def read_workload(entry: dict[str, Any]) -> Workload:
+    """Fills in what `entry` leaves out. Raises ValueError if it describes no call."""
+
+    def require(is_met: object, expected: str) -> None:
+        if not is_met:
+            raise ValueError(f"{entry['name']}: {expected}")
+
+    for name, value in entry.items():
+        require(name in _FIELDS, f"the fields are {list(_FIELDS)}, got {name!r}")
+        require(_FIELDS[name][1](value), f"{name} must be {_FIELDS[name][0]}, got {value!r}")
+    is_whole = {"heads", "dim"} <= entry.keys() and {"seq_q", "lens_q"} & entry.keys()
+    require(is_whole, "needs heads, dim, and the queries' length or lengths")
+    full = {"batch": 1, "heads_kv": entry["heads"], "dim_v": entry["dim"]} | entry
+    if "lens_q" in full:
+        lens_kv = full.setdefault("lens_kv", full["lens_q"])
+        require(len(lens_kv) == len(full["lens_q"]), "lens_q and lens_kv must have as many entries")
+        totals = {"batch": 1, "seq_q": sum(full["lens_q"]), "seq_kv": sum(lens_kv)}
+        require(totals | full == full | totals, f"packed lengths imply {totals}")
+        require(not (full.get("bias") or full.get("key_lens")), "packed lengths exclude bias and key_lens")
+        full |= totals
+    workload = Workload(**{"seq_kv": full["seq_q"]} | full)
+    require(workload.heads % workload.heads_kv == 0, f"heads_kv must divide {workload.heads}, got {workload.heads_kv}")
+    require(workload.lens_q or not workload.lens_kv, "lens_kv needs lens_q")
+    key_lens = workload.key_lens or [workload.seq_kv] * workload.batch
+    require(len(key_lens) == workload.batch and max(key_lens) <= workload.seq_kv, "key_lens must fit batch and seq_kv")
+    return workload
+
+
+def _is_count(value: Any, least: int = 1) -> bool:
+    return type(value) is int and value >= least
+
+
+def _are_counts(values: Any, least: int = 1) -> bool:
+    return isinstance(values, list) and bool(values) and all(_is_count(value, least) for value in values)
+
+
+_FIELDS: dict[str, tuple[str, Callable[[Any], bool]]] = {
+    **dict.fromkeys(("name", "group"), ("a string", lambda x: isinstance(x, str))),
+    **dict.fromkeys(("batch", "seq_q", "seq_kv", "heads", "heads_kv", "dim", "dim_v"), ("at least 1", _is_count)),
+    **dict.fromkeys(("lens_q", "lens_kv", "key_lens"), ("a list of lengths, each at least 1", _are_counts)),
+    **dict.fromkeys(("causal", "sinks", "bias", "backward"), ("true or false", lambda x: isinstance(x, bool))),
+    "window": ("two bounds, each at least -1", lambda x: _are_counts(x, -1) and len(x) == 2),
+    "softcap": ("a number, at least 0", lambda x: type(x) in (int, float) and 0 <= x < float("inf")),
+}
 
 
 def make_case(workload: Workload, device: torch.device | str = "cuda", dtype: torch.dtype = torch.bfloat16) -> Case:

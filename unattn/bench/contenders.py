@@ -10,14 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import unattn
-from benchmarks.workloads import Case
+from unattn.bench.workloads import Case
+from unattn.frontend.attention import attention
 
 Forward = Callable[[], Tensor]  # returns [batch, tokens, heads, dim_v]
 Call = Callable[[], tuple[Tensor, ...]]  # returns the output, then the gradients of query, key and value if it trains
 Visibility = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # of batch row, head, query token and key token
 
-PASSES = ("fwd", "train")
 _PACKAGES = {
     "flash-attn": "flash_attn.flash_attn_interface",
     "fa3": "flash_attn_3._C",
@@ -35,7 +34,7 @@ def make_forward(contender: str, case: Case) -> Forward:
     if contender in PEERS:
         return PEERS[contender](case)
     backend, options = contender.partition(":")[2] or "auto", unattn_options(case)
-    return functools.partial(unattn.attention, case.query, case.key, case.value, backend=backend, **options)
+    return functools.partial(attention, case.query, case.key, case.value, backend=backend, **options)
 
 
 def make_call(forward: Forward, case: Case, train: bool) -> Call:
@@ -50,8 +49,10 @@ def make_call(forward: Forward, case: Case, train: bool) -> Call:
     return differentiate if train else infer
 
 
-def why_missing(contender: str) -> str | None:
-    """Why a peer's package does not import, or None."""
+def why_missing(contender: str, device: torch.device) -> str | None:
+    """Why a peer cannot run at all, or None."""
+    if device.type != "cuda" and contender in PEERS.keys() - {"sdpa"}:
+        return "needs a GPU"
     # Read at import. Without it, FlashAttention-4 compiles again in every process.
     os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")
     try:

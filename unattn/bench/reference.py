@@ -7,10 +7,11 @@ import torch
 from einops import einsum
 from torch import Tensor
 
-from benchmarks.workloads import Case
+from unattn.bench.workloads import Case
 
 _NAMES = ("out", "dq", "dk", "dv")
 _SCORES_AT_ONCE = 1 << 27
+_NEGLIGIBLE = 1e-3  # a gradient can cancel to nothing, as dq does over one key
 _TOLERANCE = 0.02  # of a whole sample; bfloat16 gives about 0.003
 _ROW_TOLERANCE = 0.2  # of any one row, which the whole would hide
 
@@ -37,7 +38,10 @@ def check(results: Sequence[Tensor], reference: list[Sample]) -> float:
     errors = []
     for sample in reference:
         for name, result, index, expected in zip(_NAMES, results, *sample, strict=False):
-            misses, sizes = (result[index].float() - expected).norm(dim=-1), expected.norm(dim=-1)
+            misses, sizes = (
+                (result[index].float() - expected).norm(dim=-1),
+                expected.norm(dim=-1).clamp(min=_NEGLIGIBLE),
+            )
             error = (misses.norm() / sizes.norm()).item()
             row_error = (misses / sizes.clamp(min=sizes.square().mean().sqrt())).max().item()
             if not (error <= _TOLERANCE and row_error <= _ROW_TOLERANCE):

@@ -1,0 +1,25 @@
+"""The `unattn` command. Each subcommand is a module with `add_arguments` and `run`, and its docstring is its help."""
+
+import argparse
+from collections.abc import Sequence
+
+from unattn.cli import bench, check, info, tune
+from unattn.cli.options import UsageError
+
+_COMMANDS = {"info": info, "check": check, "bench": bench, "tune": tune}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser("unattn", description="One attention call for PyTorch.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in _COMMANDS.items():
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        command.add_argument("--device", help="such as cpu or cuda:1 (default: the current GPU, else the CPU)")
+        module.add_arguments(command)
+    arguments = parser.parse_args(argv)
+    try:
+        has_succeeded = _COMMANDS[arguments.command].run(arguments)
+    except UsageError as error:
+        commands.choices[arguments.command].error(str(error))
+    if not has_succeeded:
+        raise SystemExit(1)

@@ -1,0 +1,95 @@
+"""check and time unattn beside other kernels, and exit with 1 if unattn fails"""
+
+import argparse
+import dataclasses
+import importlib.util
+import json
+import sys
+from pathlib import Path
+
+import torch
+
+from unattn.bench.contenders import PEERS, why_missing
+from unattn.bench.measure import measure
+from unattn.bench.report import Row, format_table
+from unattn.bench.warm import warm_caches
+from unattn.bench.workloads import make_case
+from unattn.cli import options
+from unattn.cli.options import UsageError
+from unattn.device import describe_device
+from unattn.dispatch.registry import all_backends
+from unattn.timing import Effort
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add, usual = parser.add_argument, Effort()
+    names = f"unattn, unattn:BACKEND, {', '.join(PEERS)} (default: unattn and every peer that is installed)"
+    add("-c", "--contenders", nargs="+", metavar="NAME", help=names)
+    add("--json", type=Path, metavar="FILE", help="also write the measurements here, after each one")
+    add("--chart", type=Path, metavar="FILE", help="draw the speed over the best peer, as .svg, .png or .pdf")
+    add("--rounds", type=int, default=usual.rounds, help="turns that each contender takes (default: %(default)s)")
+    add("--calls", type=int, default=usual.calls, help="calls in a turn, or fewer if slow (default: %(default)s)")
+    add("--spin-ms", type=float, default=usual.spin_ms, help="a GPU's pause before each call (default: %(default)s)")
+    add("--warm", type=int, default=0, metavar="PROCESSES", help="first fill the compile caches in parallel")
+    options.add_workload_arguments(parser)
+
+
+def run(arguments: argparse.Namespace) -> bool:
+    device = options.take_device(arguments)
+    workloads, dtype = options.read_workloads(arguments, device), options.read_dtype(arguments, device)
+    contenders = _read_contenders(arguments.contenders, device)
+    ours = [name for name in contenders if name not in PEERS]
+    _check_options(arguments, can_compare=0 < len(ours) < len(contenders))
+    effort = Effort(arguments.rounds, arguments.calls, spin_ms=arguments.spin_ms)
+    machine = {"device": str(describe_device(device)), "torch": str(torch.__version__), "dtype": str(dtype)[6:]}
+    title = "{device}, torch {torch}, {dtype}".format(**machine)
+    print(title, flush=True)
+    if arguments.warm:
+        warm_caches(workloads, contenders, arguments.passes, device, dtype, arguments.warm)
+
+    rows: list[Row] = []
+    try:
+        for number, workload in enumerate(workloads, 1):
+            for row in measure(make_case(workload, device, dtype), contenders, arguments.passes, effort):
+                print(f"[{number}/{len(workloads)}] {row}", file=sys.stderr, flush=True)
+                rows.append(row)
+                if arguments.json:
+                    arguments.json.write_text(json.dumps(machine | {"rows": list(map(dataclasses.asdict, rows))}))
+    finally:  # a kernel's fault ends the process's use of the GPU, but what came before it stands
+        for which in arguments.passes:
+            if of_pass := [row for row in rows if row.which == which]:
+                print(f"\n{format_table(of_pass, contenders)}")
+    print("\nSpeed (x) is the best peer's time over one's own.")
+    if arguments.chart:
+        from unattn.bench.chart import draw_chart
+
+        draw_chart(rows, ours[0], title, arguments.chart)
+    return not any(row.measurements[name].failed for row in rows for name in ours)
+
+
+def _read_contenders(names: list[str] | None, device: torch.device) -> list[str]:
+    if names is None:
+        return ["unattn", *(name for name in PEERS if not why_missing(name, device))]
+    known = ["unattn", *PEERS, *dict.fromkeys(f"unattn:{backend.name}" for backend in all_backends())]
+    for name in names:
+        if name not in known:
+            raise UsageError(f"--contenders must be among {known}, got {name!r}")
+        if missing := why_missing(name, device):
+            raise UsageError(f"--contenders {name}: {missing}")
+    return list(dict.fromkeys(names))
+
+
+def _check_options(arguments: argparse.Namespace, can_compare: bool) -> None:
+    """Before the minutes of measuring, rather than after."""
+    for name, least in (("rounds", 1), ("calls", 1), ("spin_ms", 0), ("warm", 0)):
+        if not least <= (value := getattr(arguments, name)) < float("inf"):
+            raise UsageError(f"--{name.replace('_', '-')} must be at least {least}, got {value}")
+    for flag, path in (("--json", arguments.json), ("--chart", arguments.chart)):
+        if path and (path.is_dir() or not path.parent.is_dir()):
+            raise UsageError(f"{flag} must name a file in a directory that exists, got {path}")
+    if arguments.chart and arguments.chart.suffix.lower() not in (".svg", ".png", ".pdf"):
+        raise UsageError(f"--chart must end in .svg, .png or .pdf, got {arguments.chart}")
+    if arguments.chart and not can_compare:
+        raise UsageError("--chart needs both unattn and a peer among the contenders")
+    if arguments.chart and not importlib.util.find_spec("matplotlib"):
+        raise UsageError("--chart needs matplotlib; install it with `pip install matplotlib`")

@@ -1,0 +1,66 @@
+"""show the device, each backend's version, and why any is unusable"""
+
+import argparse
+import importlib.metadata
+import os
+import platform
+
+import torch
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from unattn.backends import Backend
+from unattn.cli.options import read_device
+from unattn.dispatch import registry
+from unattn.dispatch.order import in_order
+from unattn.dispatch.tuning_file import default_path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It has none of its own."""
+
+
+def run(arguments: argparse.Namespace) -> bool:
+    device = read_device(arguments)
+    toolkit = f"ROCm {torch.version.hip}" if torch.version.hip else torch.version.cuda and f"CUDA {torch.version.cuda}"
+    versions = [
+        f"unattn {_own_version()}",
+        f"torch {torch.__version__}",
+        toolkit,
+        f"Python {platform.python_version()}",
+    ]
+    console = Console(markup=False, highlight=False)
+    console.print(", ".join(filter(None, versions)))
+    console.print(f"device: {device}")
+    if os.path.exists(default_path()):
+        console.print(f"tuning file: {default_path()}", soft_wrap=True)
+    if registry.default_backend != "auto":
+        console.print(f"UNATTN_BACKEND makes auto mean {registry.default_backend}")
+
+    table = Table("backend", "version", "status", box=None, pad_edge=False)
+    table.columns[2].overflow = "fold"  # an install command must not be cut short
+    names = dict.fromkeys(backend.name for backend in in_order(registry.all_backends(), device))
+    for backend in (kernel for name in names for kernel in registry.relevant_kernels(name, device)):
+        reason = registry.why_unusable(backend, device)
+        usable = "usable when named, since it is approximate" if backend.approximate else "usable"
+        is_alone = len(registry.relevant_kernels(backend.name, device)) == 1
+        name = backend.name if is_alone else registry.label_of(backend)
+        table.add_row(Text(name), Text(_version(backend)), Text(reason or usable, "yellow" if reason else "green"))
+    console.print()
+    console.print(table)
+    return True
+
+
+def _own_version() -> str:
+    try:
+        return importlib.metadata.version("unattn")
+    except importlib.metadata.PackageNotFoundError:
+        return "(not installed)"
+
+
+def _version(backend: Backend) -> str:
+    try:
+        return backend.version() or "-"
+    except (Exception, SystemExit):  # a broken install can raise anything, and its status says what
+        return "-"
