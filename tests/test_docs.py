@@ -1,5 +1,6 @@
 """The examples run, the links lead somewhere, and the support table is current."""
 
+import copy
 import pathlib
 import re
 import runpy
@@ -9,25 +10,27 @@ import pytest
 from tests import support_table
 from tests.harness.targets import built_in
 from unattn.backends import BUILT_IN
+from unattn.kernels.triton import tiles
 
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-# Triton's page shows how to retune it, which would carry over into other tests.
-RUNNABLE = [page for page in PAGES if page.stem not in ("triton",)]
 
 
 def examples_of(page):
     return re.findall(r"(?ms)^```python\n(.*?)^```", page.read_text())
 
 
-@pytest.mark.parametrize("page", list(filter(examples_of, RUNNABLE)), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(examples_of, PAGES)), ids=lambda page: page.name)
 def test_a_pages_examples_run_in_order(page, file, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(tiles, "TABLE", copy.deepcopy(tiles.TABLE))  # Triton's page shows how to edit it
+    if page.stem == "triton":
+        pytest.importorskip("triton", reason="needs Triton")
     names = {}
     with built_in(BUILT_IN[:]):
         for example in examples_of(page):
             exec(compile(example, page.name, "exec"), names)
-    assert {"unattn", "check"} & names.keys()
+    assert {"unattn", "check", "tiles"} & names.keys()
 
 
 def test_the_quickstart_says_which_backend_ran(capsys):

@@ -52,6 +52,8 @@ BAD = [
     (DENSE, {"is_causal": True, "causal_type": "dont_care", "seqlens_KV": [6, 5]}, ValueError, "1 has 6 queries and 5"),
     (DENSE, {"scale": torch.tensor(1.0)}, TypeError, "scale must be a number"),
     (DENSE, {"scale": float("nan")}, ValueError, "scale must be finite"),
+    (DENSE, {"scale": -1e-50}, ValueError, "scale must be 0, or between 1e-18 and 1e18 in size, got -1e-50"),
+    (DENSE, {"softcap": 1e50}, ValueError, "softcap must be 0, or between 1e-18 and 1e18 in size, got 1e+50"),
     (DENSE, {"softcap": -1}, ValueError, "softcap must be finite and lie in [0, inf], got -1.0"),
     (DENSE, {"dropout_p": 1.5}, ValueError, "dropout_p must be finite and lie in [0, 1], got 1.5"),
     (DENSE, {"window_size": 4}, TypeError, "window_size must be a pair (left, right), got 4"),

@@ -141,6 +141,8 @@ def _scores(t, dense, cross, ragged):
         yield name, cross.but(**option)
         yield f"{name}-causal", dense.but(**option, causal=True, heads_kv=2, lse_grad=True)
         yield f"{name}-ragged", ragged.but(**option, window=(t, 2))
+    yield "tiny-scale", dense.but(scale=1e-18, causal=True, grad=False)
+    yield "huge-softcap", dense.but(softcap=1e18, causal=True, dtype=torch.float32)
     yield "softcap-off", dense.but(softcap=0.0)
     yield "softcap-dim256", dense.but(softcap=30.0, causal=True, dim=256, heads=2)
     yield "softcap-negative-scale", cross.but(softcap=2.0, scale=-0.2, max_logit=True)

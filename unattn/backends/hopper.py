@@ -14,8 +14,6 @@ from unattn.kernels.hopper.variants import MASK_ELEMENTS, backward_tilings, work
 from unattn.problem import Inputs, Outputs, Problem
 
 _OLDEST_NVRTC = (12, 4)
-# Beyond these, the scale's products with a score or its reciprocal could leave float32.
-_SCALES = (1e-20, 1e20)
 
 
 class Hopper(Backend):
@@ -49,9 +47,6 @@ class Hopper(Backend):
             reasons.append(f"takes page sizes that are multiples of 8, not {kv.tokens}")
         if (longest := max(problem.q.tokens, kv.tokens, kv.longest)) >= LONGEST:
             reasons.append(f"takes fewer than {LONGEST} tokens in a row, not {longest}")
-        for name, value in (("scale", problem.scale), ("softcap", problem.softcap)):
-            if value > 0 and not _SCALES[0] <= value <= _SCALES[1]:
-                reasons.append(f"takes a {name} between {_SCALES[0]} and {_SCALES[1]}, not {value}")
         if mask is not None and mask.dtype not in MASK_ELEMENTS:
             reasons.append(f"does not support an attn_mask of {mask.dtype}")
         if mask is not None and mask.shape[2] > 1 and mask.shape[3] == 1 and kv.longest > 1:

@@ -14,7 +14,7 @@ from unattn.frontend import scores, shortcut
 from unattn.frontend.choice import read_backend, read_backend_kwargs, read_torch_switches
 from unattn.frontend.computed import attend_in_fp8, check_fp8, explain_fp8
 from unattn.frontend.fp8 import Fp8
-from unattn.frontend.scores import CausalType, read_flag, read_number
+from unattn.frontend.scores import CausalType, read_factor, read_flag, read_number
 from unattn.frontend.sequences import read_bound, read_split
 from unattn.frontend.tensors import from_bshd, read_qkv, view_qkv
 from unattn.ops.call import Options, normalise
@@ -186,11 +186,11 @@ def _read_call(
         q_bound, kv_bound = kv_bound if q_bound is None else q_bound, q_bound if kv_bound is None else kv_bound
     backend = read_backend(backend)
     options = Options(
-        None if scale is None else read_number("scale", scale),
+        None if scale is None else read_factor("scale", scale),
         left,
         right,
         scores.read_alignment(causal_type, alignment_matters, split, query, key),
-        0.0 if softcap is None else read_number("softcap", softcap, 0),
+        0.0 if softcap is None else read_factor("softcap", softcap, 0),
         read_number("dropout_p", dropout_p, 0, 1),
         q_bound,
         kv_bound,

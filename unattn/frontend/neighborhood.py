@@ -9,7 +9,7 @@ from torch import Tensor
 
 from unattn.dispatch.plan import plan_for
 from unattn.frontend.choice import read_backend, read_backend_kwargs, read_torch_switches
-from unattn.frontend.scores import read_flag, read_number
+from unattn.frontend.scores import read_factor, read_flag
 from unattn.frontend.tensors import check_tensor, read_qkv
 from unattn.ops.call import Options, normalise
 from unattn.ops.eager import run_plan
@@ -75,7 +75,7 @@ def _read_call(
     query, key, value = read_qkv(query.flatten(1, -3), key.flatten(1, -3), value.flatten(1, -3), "bshd", paged=False)
     backend = read_backend(backend)
     options = Options(
-        scale=None if scale is None else read_number("scale", scale),
+        scale=None if scale is None else read_factor("scale", scale),
         left=UNBOUNDED,
         right=UNBOUNDED,
         alignment="equal",

@@ -41,6 +41,14 @@ def read_number(name: str, number: Any, lowest: float = -math.inf, highest: floa
     return number
 
 
+def read_factor(name: str, factor: Any, lowest: float = -math.inf) -> float:
+    """The scale or the softcap."""
+    factor = read_number(name, factor, lowest)
+    if factor != 0 and not 1e-18 <= abs(factor) <= 1e18:  # kernels hold both, and their ratio, in float32
+        raise ValueError(f"{name} must be 0, or between 1e-18 and 1e18 in size, got {factor}")
+    return factor
+
+
 def read_band(is_causal: bool, window_size: Any) -> tuple[int, int]:
     if window_size is None:
         return UNBOUNDED, 0 if is_causal else UNBOUNDED
