@@ -8,7 +8,7 @@ import torch
 from tests.harness.doubles import Double
 from tests.harness.targets import built_in
 from unattn.backends.math import Math
-from unattn.bench.workloads import load_workloads, read_workload
+from unattn.bench.workloads import STANDARD_FILE, load_workloads, read_workload
 from unattn.cli import main
 from unattn.problem import FEATURES
 
@@ -69,7 +69,10 @@ def test_a_wrong_result_gets_no_time_and_fails_the_command(capsys):
         ([*SHAPE, "-c", "unattn:abacus"], "--contenders must be among"),
         ([*SHAPE, "-c", "fa3"], "needs a GPU"),
         ([*SHAPE, "--rounds", "0"], "--rounds must be at least 1"),
-        ([*SHAPE, "--json", "absent/times.json"], "a directory that exists"),
+        ([*SHAPE, "--json", "absent/times.json"], "a file that can be written"),
+        ([*SHAPE, "-c", "unattn:hopper"], "not usable here"),
+        (["--device", "cpu", "-w", "decode-*", "-p", "train"], "none of these workloads has a backward"),
+        (["--device", "cpu", "--file", str(STANDARD_FILE), "--json", str(STANDARD_FILE)], "would overwrite"),
         ([*SHAPE, "--chart", "speed.doc"], "must end in"),
         ([*SHAPE, "--chart", "speed.svg", "-c", "unattn"], "needs both"),
     ],

@@ -26,6 +26,10 @@ RELEASED = pathlib.Path(__file__).with_name("data") / "tuning-format-1.json"
 pytestmark = pytest.mark.filterwarnings("error:unattn")
 
 
+def run_out_of_memory(_):
+    raise torch.OutOfMemoryError
+
+
 def qkv(tokens=40, grad=False):
     return [torch.randn(2, tokens, 2, 8, requires_grad=grad) for _ in range(3)]
 
@@ -84,7 +88,7 @@ def test_nothing_else_is_timed(contests, file, monkeypatch):
     assert not contests and not file.exists()
 
 
-@pytest.mark.parametrize("spoil", [lambda out: out * 1.01, lambda out: out[0, -1].zero_(), lambda out: 1 / 0])
+@pytest.mark.parametrize("spoil", [lambda out: out * 1.01, lambda out: out[0, -1].zero_(), run_out_of_memory])
 def test_a_wrong_kernel_is_discarded_however_fast(contests, spoil):
     second = unattn.backends.BUILT_IN[1]
 
@@ -97,6 +101,38 @@ def test_a_wrong_kernel_is_discarded_however_fast(contests, spoil):
     with unattn.tune(), pytest.warns(UserWarning, match="discarded second, which (is off in out|raised)"):
         unattn.attention(*qkv())
     assert chosen(*qkv()) == ("first", None, "tuning file")
+
+
+@pytest.mark.parametrize("options", [{"fp8": unattn.Fp8()}, {"seqlens_KV": [40, 30]}], ids=["fp8", "empty cache"])
+def test_a_kernel_that_ignores_the_scores_is_found_whatever_the_call_holds(contests, options):
+    second, (query, key, value) = unattn.backends.BUILT_IN[1], (x.bfloat16() for x in qkv())
+    second.forward = lambda problem, inputs: Double.forward(second, problem._replace(scale=0.0), inputs)
+    with unattn.tune(), pytest.warns(UserWarning, match="discarded second"):
+        unattn.attention(query, key * ("fp8" in options), value, **options)
+
+
+def test_computed_float8_has_both_passes_timed(contests):
+    with unattn.tune():
+        unattn.attention(*(x.bfloat16() for x in qkv(grad=True)), fp8=unattn.Fp8()).sum().backward()
+    assert [("backward", "first") in entrants for entrants in contests] == [False, True]
+
+
+def test_a_contest_without_a_winner_is_not_saved(contests, file):
+    with unattn.tune(), pytest.warns(UserWarning, match="discarded"):
+        for _ in range(2):
+            unattn.attention(*qkv(), attn_mask=torch.full((40, 40), torch.nan))
+    assert len(contests) == 1 and not file.exists()
+
+
+def test_blocks_nest_and_a_deleted_file_is_made_again(contests, file, tmp_path):
+    with unattn.tune():
+        with unattn.tune(tmp_path / "inner.json"):
+            unattn.attention(*qkv())
+        unattn.attention(*qkv())
+    file.unlink()
+    with unattn.tune():
+        unattn.attention(*qkv())
+    assert len(contests) == 3 and file.exists()
 
 
 def test_tuning_inside_compiled_code_leaves_the_inputs_and_the_rng_alone(contests):
@@ -139,10 +175,11 @@ def test_a_winner_that_is_switched_off_or_gone_yields_to_the_next(contests):
 
 def test_a_named_file_is_used_from_then_on(contests, file, tmp_path):
     link = tmp_path / "link.json"
-    link.symlink_to(tmp_path / "mine.json")
+    link.symlink_to(tmp_path / "mine.json"), link.touch(), link.chmod(0o666)
     with unattn.tune(str(link)):
         unattn.attention(*qkv())
-    assert chosen(*qkv())[2] == "tuning file" and link.is_symlink() and link.exists() and not file.exists()
+    assert chosen(*qkv())[2] == "tuning file" and link.is_symlink() and not file.exists()
+    assert link.stat().st_mode & 0o777 == 0o666 and [x.name for x in tmp_path.glob("*.lock")] == ["mine.json.lock"]
     for bad, error in ((tmp_path, ValueError), (3, TypeError)):
         with pytest.raises(error, match="file must"), unattn.tune(bad):
             pass
@@ -182,8 +219,9 @@ def test_a_stale_file_gets_one_warning_and_keeps_its_results(contests, file):
     assert len(caught) == 1 and after["note"] == "kept" and after["machines"][:-1] == document["machines"]
 
 
-def test_a_file_that_cannot_be_written_gets_one_warning(contests, file):
-    file.parent.mkdir(), file.with_name("tuning.json.lock").mkdir()
+@pytest.mark.parametrize("bar", [lambda file: file.touch(0o444), lambda file: file.with_suffix(".json.lock").mkdir()])
+def test_a_file_that_cannot_be_written_gets_one_warning(contests, file, bar):
+    file.parent.mkdir(), bar(file)
     with unattn.tune(), pytest.warns(UserWarning, match="cannot be written") as caught:
         unattn.attention(*qkv()), unattn.attention(*qkv(99))
     assert len(caught) == 1 and chosen(*qkv())[0] == "second"

@@ -154,3 +154,28 @@ def refuse():
 
 def test_a_refusal_sends_nothing_and_moves_no_history(pool):
     pool.run(2, refuse)
+
+
+def train_under_ddp():
+    class Layer(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gain, self.fp8 = torch.nn.Parameter(torch.ones(())), unattn.Fp8("delayed", backward=True)
+
+        def forward(self, query, key, value):
+            return unattn.attention(query * self.gain, key, value, fp8=self.fp8)
+
+    layer = torch.nn.parallel.DistributedDataParallel(Layer(), process_group=groups[2])
+    query, key, value, grad_out = torch.randn(4, 1, 32, 2, 32).bfloat16()
+    size = 1024.0 ** torch.distributed.get_rank(groups[2])
+    value = (value * size).requires_grad_()
+    results = []
+    for attend in (layer, layer, layer, unattn.attention):
+        out, value.grad = attend(query, key, value), None
+        out.backward(grad_out * size)
+        results.append((out.detach().float(), value.grad.float()))
+    return [((got - right).norm() / right.norm()).item() for got, right in zip(*results[-2:], strict=True)]
+
+
+def test_under_ddp_each_rank_keeps_its_own_magnitudes(pool):
+    assert all(0.01 < error < 0.15 for errors in pool.run(2, train_under_ddp) for error in errors)

@@ -188,6 +188,7 @@ def _inference(t, dense, cross, ragged):
     for index, size in enumerate((1, 16, 48, 64, 256)):
         yield f"paged{size}-decode", decode.but(kv_form="paged", page_size=size, lengths_as=LENGTHS_AS[index % 4])
         yield f"paged{size}-prefill", prefill.but(page_size=size, layout=("thd", "bhsd", "bshd")[index % 3])
+    yield "paged256-dim64", prefill.but(page_size=256, dim=64)
     yield "paged-window-sinks", prefill.but(window=(t, 0), sinks=True, q_form="padded", strides="permuted")
     yield "paged-scores", prefill.but(dim=64, softcap=3.0, alibi="h", mask="bool", align="top_left")
     for stored in ("kv", "qkv"):

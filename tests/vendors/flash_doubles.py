@@ -44,6 +44,7 @@ class Flash2Style:
                 raise RuntimeError(f"This flash attention build does not support {feature}.")
         assert not (softcap and dropout_p) and (table is None or call.k.shape[1] % self.page_multiple == 0)
         assert slopes is None or (slopes.dtype == torch.float32 and slopes.stride(-1) == 1)
+        assert self.is_rocm or table is None or q_offsets is None, "its LSE may go out of bounds"
         q_spans = spans(call.q, q_offsets)
         kv_spans = spans(call.k, get(call, "cu_seqlens_k"), get(call, "seqused_k"), table)
         keys = get(call, "max_seqlen_k") or call.k.shape[1] * (1 if table is None else table.shape[1])
@@ -87,6 +88,8 @@ class Aiter(Flash2Style):
         assert call.q.shape[-1] == call.v.shape[-1] or (call.q.shape[-1], call.v.shape[-1]) == (192, 128)
         if call.window_size_left <= 0 and call.window_size_right <= 0:  # the assembly kernels see no window
             call.window_size_left = call.window_size_right = -1
+            if call.q.dtype == torch.bfloat16 and call.v.shape[-1] == 128 and call.alibi_slopes is None:
+                call.logits_soft_cap = call.block_table = None
         return super().kernel(call, *args, **kwargs)
 
 

@@ -105,6 +105,17 @@ def test_flash2_decodes_in_place_and_gathers_other_pages():
             assert hasattr(double.calls[-1], "cache_seqlens") == (not rewrites)
 
 
+@pytest.mark.parametrize("dtype, dim, is_native", [(torch.bfloat16, 128, False), (torch.float16, 128, True)])
+def test_aiters_assembly_gets_neither_pages_nor_a_softcap(dtype, dim, is_native):
+    paged = DECODE.but(kv_form="paged", page_size=128, dtype=dtype, dim=dim)
+    with pretend("MI300X") as machine:
+        machine.aiter()
+        machine.use_named("aiter")
+        check(paged, "aiter", "cpu")
+        assert (not explain(paged, backend="aiter").rewrites) == is_native
+        assert (explain(paged.but(softcap=2.0), backend="aiter").backend is not None) == is_native
+
+
 def test_a_trial_with_dropout_leaves_the_rng_alone():
     with pretend("A100") as machine:
         machine.flash2()

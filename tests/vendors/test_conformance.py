@@ -48,6 +48,6 @@ def test_on_its_double(setup, request):
         target = Target(kind.name, machine.use(kind))
         listed = [case for case in CASES.values() if target.takes(case)]
         drawn = [case for seed in range(2 * count) if target.takes(case := draw(seed, pool[seed % len(pool)], 16))]
-        assert listed, "it refuses everything"
+        assert any(sum(case.q_lens) and sum(case.kv_lens or [1]) for case in listed), "it refuses everything"
         for case in random.Random(setup).sample(listed, min(count, len(listed))) + drawn[: count // 4]:
             check(case, kind.name, "cpu")

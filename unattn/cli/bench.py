@@ -17,7 +17,7 @@ from unattn.bench.workloads import make_case
 from unattn.cli import options
 from unattn.cli.options import UsageError
 from unattn.device import describe_device
-from unattn.dispatch.registry import all_backends
+from unattn.dispatch.registry import all_backends, supported_backends
 from unattn.timing import Effort
 
 
@@ -64,7 +64,8 @@ def run(arguments: argparse.Namespace) -> bool:
         from unattn.bench.chart import draw_chart
 
         draw_chart(rows, ours[0], title, arguments.chart)
-    return not any(row.measurements[name].failed for row in rows for name in ours)
+    own = [row.measurements[name] for row in rows for name in ours]
+    return not any(each.failed for each in own) and (not own or any(each.microseconds for each in own))
 
 
 def _read_contenders(names: list[str] | None, device: torch.device) -> list[str]:
@@ -74,6 +75,9 @@ def _read_contenders(names: list[str] | None, device: torch.device) -> list[str]
     for name in names:
         if name not in known:
             raise UsageError(f"--contenders must be among {known}, got {name!r}")
+        backend = name.partition(":")[2]
+        if backend and backend not in supported_backends(device):
+            raise UsageError(f"--contenders {name}: it is not usable here; `unattn info` says why")
         if missing := why_missing(name, device):
             raise UsageError(f"--contenders {name}: {missing}")
     return list(dict.fromkeys(names))
@@ -84,12 +88,17 @@ def _check_options(arguments: argparse.Namespace, can_compare: bool) -> None:
     for name, least in (("rounds", 1), ("calls", 1), ("spin_ms", 0), ("warm", 0)):
         if not least <= (value := getattr(arguments, name)) < float("inf"):
             raise UsageError(f"--{name.replace('_', '-')} must be at least {least}, got {value}")
-    for flag, path in (("--json", arguments.json), ("--chart", arguments.chart)):
-        if path and (path.is_dir() or not path.parent.is_dir()):
-            raise UsageError(f"{flag} must name a file in a directory that exists, got {path}")
     if arguments.chart and arguments.chart.suffix.lower() not in (".svg", ".png", ".pdf"):
         raise UsageError(f"--chart must end in .svg, .png or .pdf, got {arguments.chart}")
     if arguments.chart and not can_compare:
         raise UsageError("--chart needs both unattn and a peer among the contenders")
     if arguments.chart and not importlib.util.find_spec("matplotlib"):
         raise UsageError("--chart needs matplotlib; install it with `pip install matplotlib`")
+    for flag, path in (("--json", arguments.json), ("--chart", arguments.chart)):
+        if path and arguments.file and path.resolve() == arguments.file.resolve():
+            raise UsageError(f"{flag} would overwrite the workloads in {path}")
+        try:
+            if path:
+                path.open("a").close()
+        except OSError as error:
+            raise UsageError(f"{flag} must name a file that can be written: {error}") from error

@@ -75,11 +75,13 @@ def read_workloads(arguments: argparse.Namespace, device: torch.device) -> list[
         )
     file = arguments.file or STANDARD_FILE
     try:
-        return (
-            [read_workload({"name": "shape"} | shape)] if shape else load_workloads(arguments.workloads or ["*"], file)
-        )
+        listed = [] if shape else load_workloads(arguments.workloads or ["*"], file)
+        workloads = listed or [read_workload({"name": "shape"} | shape)]
     except (OSError, ValueError) as error:
         raise UsageError(f"{arguments.file}: {error}" if arguments.file else str(error)) from error
+    if not any(workload.passes_among(arguments.passes) for workload in workloads):
+        raise UsageError("--passes asks only for train, and none of these workloads has a backward pass")
+    return workloads
 
 
 def read_dtype(arguments: argparse.Namespace, device: torch.device) -> torch.dtype:

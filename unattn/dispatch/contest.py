@@ -51,9 +51,13 @@ class _Arena:
     def __init__(self, problem: Problem, inputs: Inputs) -> None:
         self._problem = problem
         self._generator = torch.Generator(problem.device).manual_seed(0)
-        self._inputs = inputs._replace(query=self._draw(inputs.query))
-        if problem.backward or problem.kv.form not in ("padded", "paged"):  # a cache may fill most of the memory
-            self._inputs = self._inputs._replace(key=self._draw(inputs.key), value=self._draw(inputs.value))
+        drawn = {name: self._draw(getattr(inputs, name)) for name in ("query", "key", "value")}
+        # The call's descales suit its own values. With ours they could flatten every score.
+        descales = {name: x for name, x in inputs._asdict().items() if name.endswith("descale") and x is not None}
+        drawn |= {
+            name: x.new_empty(x.shape).uniform_(0.5, 1.5, generator=self._generator) for name, x in descales.items()
+        }
+        self._inputs = inputs._replace(**drawn)
         exact = problem._replace(needs_lse=True)
         out, lse, *_ = route_for(Math(), exact, False).chain().forward(self._inputs)
         self._outputs = Outputs(out.contiguous(), lse.contiguous())
@@ -71,9 +75,7 @@ class _Arena:
         call = self._call(backend, backward)
         try:
             fault = accuracy.compare(backend, self._problem, call(), self._expected).fault
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:
+        except Exception as error:  # running out of memory too, which would befall the real call
             fault = f"raised {error!r}"
         if fault:
             warnings.warn(

@@ -87,14 +87,17 @@ class _TuneFirst:
         self.problem, self._request = problem, request
 
     def forward(self, inputs: Inputs) -> Outputs:
+        return self._tuned_plan(inputs).forward(inputs)
+
+    def backward(self, inputs: Inputs, outputs: Outputs, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
+        return self._tuned_plan(inputs).backward(inputs, outputs, grad_out, grad_lse)
+
+    def _tuned_plan(self, inputs: Inputs) -> Plan:
         problem, device = self.problem, describe_device(self.problem.device)
         with _timing_lock:
             if not is_capturing(problem.device) and tuning.is_due(problem, device):
                 tuning.current_file().add(problem, device, hold_contest(problem, device, self._request, inputs))
-        return _make_plan(problem, self._request).forward(inputs)
-
-    def backward(self, inputs: Inputs, outputs: Outputs, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
-        return _make_plan(self.problem, self._request).backward(inputs, outputs, grad_out, grad_lse)
+        return _make_plan(problem, self._request)
 
 
 def _warn_once_of_math(problem: Problem, selection: Selection) -> None:

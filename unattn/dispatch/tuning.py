@@ -11,7 +11,7 @@ from unattn.dispatch.tuning_file import Timings, TuningFile, default_path, file_
 from unattn.problem import Problem
 
 _chosen_file: TuningFile | None = None
-_open_blocks = 0
+_open_blocks: list[TuningFile] = []
 _lock = threading.Lock()
 
 
@@ -22,20 +22,25 @@ def tune(file: str | os.PathLike[str] | None = None) -> Iterator[None]:
     `auto` follows that file from then on. The default, which later processes follow too, is `UNATTN_TUNING_FILE`, or
     else tuning.json in the cache directory. The block holds for every thread of the process.
     """
-    global _chosen_file, _open_blocks
+    global _chosen_file
     if file is not None and not isinstance(file, str | os.PathLike):
         raise TypeError(f"file must be a path or None, got {file!r}")
     path = default_path() if file is None else resolve(file)
     if path.is_dir():
         raise ValueError(f"file must name a JSON file, got the directory {path}")
     with _lock:
-        _chosen_file, _open_blocks = file_at(path), _open_blocks + 1
+        _chosen_file = own = file_at(path)
+        own.forget()  # it may have been edited or deleted
+        _open_blocks.append(own)
         registry.forget_choices()
     try:
         yield
     finally:
         with _lock:
-            _open_blocks -= 1
+            _open_blocks.remove(own)
+            if _open_blocks and _open_blocks[-1] is not _chosen_file:
+                _chosen_file = _open_blocks[-1]
+                registry.forget_choices()
 
 
 def current_file() -> TuningFile:
@@ -50,7 +55,7 @@ def timings_for(problem: Problem, device: Device) -> Timings | None:
 
 def is_due(problem: Problem, device: Device) -> bool:
     """Whether this call is to be timed. The file is read again, since another rank may have done it."""
-    return _open_blocks > 0 and _can_be_tuned(problem) and not current_file().find(problem, device, reread=True)
+    return bool(_open_blocks) and _can_be_tuned(problem) and not current_file().find(problem, device, reread=True)
 
 
 def _can_be_tuned(problem: Problem) -> bool:

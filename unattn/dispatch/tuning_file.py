@@ -4,6 +4,7 @@ import functools
 import importlib.metadata
 import json
 import os
+import shutil
 import threading
 import uuid
 import warnings
@@ -34,6 +35,10 @@ class TuningFile:
         self._has_warned = False
         self._lock = threading.RLock()
 
+    def forget(self) -> None:
+        with self._lock:
+            self._found, self.fault = {}, None
+
     def find(self, problem: Problem, device: Device, reread: bool = False) -> Timings | None:
         with self._lock:
             if reread or str(device) not in self._found:
@@ -45,12 +50,14 @@ class TuningFile:
         """If another process has saved this kind of call meanwhile, its result stands, so that ranks agree."""
         with self._lock:
             self._found.setdefault(str(device), {})[kind_of(problem)] = timings
+            if not all(timings.values()):  # with every kernel discarded, the fault is likelier in the call's mask
+                return
             try:
-                self.path.parent.mkdir(parents=True, exist_ok=True)
-                with FileLock(f"{self.path}.lock", timeout=_LOCK_SECONDS):
+                target = _writable_target(self.path)
+                with FileLock(f"{target}.lock", timeout=_LOCK_SECONDS):
                     if (document := self._read()) is not None:
                         _section(document, device, create=True).setdefault(kind_of(problem), timings)
-                        self._write(document)
+                        _replace(target, document)
                         self._adopt(document, device)
             except OSError as error:
                 self.fault = f"cannot be written ({error})"
@@ -65,18 +72,6 @@ class TuningFile:
             self.fault = f"cannot be read ({error})"
             self._warn(f"{self.fault}, so it is neither used nor changed")
             return None
-
-    def _write(self, document: dict[str, Any]) -> None:
-        target = self.path.resolve()  # a link to a shared file must stay one
-        draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
-        try:
-            with draft.open("w", encoding="utf-8") as file:
-                json.dump(document, file, indent=1)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
 
     def _adopt(self, document: dict[str, Any] | None, device: Device) -> None:
         saved = _section(document, device) if document else {}
@@ -137,6 +132,28 @@ def _describe(side: Side) -> str:
         **dict.fromkeys(("packed", "gapped"), f" in {next_power_of_two(side.tokens)}"),
     }
     return f"{next_power_of_two(side.longest)} {side.form}{extent.get(side.form, '')}"
+
+
+def _writable_target(path: Path) -> Path:
+    target = path.resolve()  # links to a shared file must stay links, and share its lock
+    if target.exists() and not (target.is_file() and target.stat().st_mode & 0o222):
+        raise PermissionError("it is read-only, or no ordinary file")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    return target
+
+
+def _replace(target: Path, document: dict[str, Any]) -> None:
+    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
+    try:
+        with draft.open("w", encoding="utf-8") as file:
+            json.dump(document, file, indent=1)
+            file.flush()
+            os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, draft)
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def _parse(data: bytes) -> dict[str, Any]:

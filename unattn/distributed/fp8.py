@@ -52,7 +52,7 @@ class ShardedFp8:
 
         def gradient_descale(_: Inputs, grad_out: Tensor) -> Tensor:
             amax = link.gather(largest(token_amax(grad_out))[None]).amax(0)
-            return choose_gradient_descale(amax, fp8.gradient_history, recipe)
+            return choose_gradient_descale(amax, fp8._gradient_history(), recipe)
 
         return _QuantisedBytes(problem, recipe, Plan(passes, passes), self._descales, gradient_descale).as_plan()
 

@@ -69,7 +69,7 @@ def _run_directly(fp8: Fp8, inputs: Inputs, options: Options) -> tuple[Any, ...]
     descales = None if recipe.by_block else fp8._choose_descales(measure_inputs(problem, inputs))
 
     def gradient_descale(saved: Inputs, grad_out: Tensor) -> Tensor:
-        return choose_gradient_descale(measure_gradient(problem, saved, grad_out), fp8.gradient_history, recipe)
+        return choose_gradient_descale(measure_gradient(problem, saved, grad_out), fp8._gradient_history(), recipe)
 
     return run_plan(Quantised(problem, recipe, plan, descales, gradient_descale).as_plan(), inputs, options.backward)
 
@@ -79,7 +79,7 @@ def _run_ops(fp8: Fp8, inputs: Inputs, options: Options) -> tuple[Any, ...]:
     call = fp8_library.as_arguments(recipe, inputs, options)
     fp8._move_state(inputs.query.device, can_move=False)
     descales = None if recipe.by_block else fp8._choose_descales(fp8_library.measure(None, call))
-    return torch.ops.unattn.attention_fp8.default(descales, fp8.gradient_history, *call)
+    return torch.ops.unattn.attention_fp8.default(descales, *fp8._gradient_history() or (None, None), *call)
 
 
 def explain_fp8(fp8: Fp8, problem: Problem, request: Request) -> Explanation:

@@ -40,13 +40,13 @@ class Fp8(torch.nn.Module):
         # They hold integers, which no cast of the model touches.
         self.register_buffer("history", delayed.new_history(3) if scaling == "delayed" else None)
         self.register_buffer("gradient_history", delayed.new_history(1) if scaling == "delayed" else None)
-        # Not a buffer, or DistributedDataParallel would overwrite it with another rank's.
-        self._journal = None if self.history is None else delayed.new_journal(self.history.device)
+        self._start_afresh()
 
     def reset_parameters(self) -> None:
         """Forget the history, as is needed after `to_empty`."""
         for history in self.buffers():
             history.zero_()
+        self._forget_own()
 
     def extra_repr(self) -> str:
         return f"scaling={self._scaling!r}, backward={self._rounds_gradient}, output={self._rounds_output}"
@@ -57,14 +57,19 @@ class Fp8(torch.nn.Module):
     def _choose_descales(self, amaxes: Tensor) -> Tensor:
         """For query, key and value. This is where a forward call moves the history."""
         needed = exponent_for(amaxes, E4M3)
-        if self.history is None or self._journal is None:
+        if self.history is None:
             return descale_of(needed)
+        history = delayed.History(self.history, self._own_history)
         if self.training:
-            return descale_of(delayed.advance_once(needed, self.history, self._journal, amaxes))
-        return descale_of(delayed.recall(needed, self.history))
+            return descale_of(delayed.advance_once(needed, history, self._journal, amaxes))
+        return descale_of(delayed.recall(needed, history))
+
+    def _gradient_history(self) -> delayed.History | None:
+        saved = self.gradient_history
+        return None if saved is None else delayed.History(saved, self._own_gradient_history)
 
     def _move_state(self, device: torch.device, can_move: bool) -> None:
-        if self.history is None or self._journal is None or self.history.device == self._journal.device == device:
+        if self.history is None or self.history.device == self._journal.device == device:
             return
         if self.history.is_meta or not can_move:
             raise ValueError(
@@ -82,7 +87,19 @@ class Fp8(torch.nn.Module):
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)
         self._follow_history()
+        self._forget_own()
 
     def _follow_history(self) -> None:
-        if self.history is not None and self._journal is not None and self._journal.device != self.history.device:
+        if self.history is not None and self._journal.device != self.history.device:
+            self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        """These are not buffers, or DistributedDataParallel would overwrite them with another rank's."""
+        if self.history is not None and self.gradient_history is not None:
             self._journal = delayed.new_journal(self.history.device)
+            self._own_history, self._own_gradient_history = map(torch.zeros_like, (self.history, self.gradient_history))
+
+    def _forget_own(self) -> None:
+        if self.history is not None:
+            self._own_history.zero_()  # in place, since a captured graph holds them
+            self._own_gradient_history.zero_()

@@ -71,7 +71,7 @@ def measure_gradient(problem: Problem, inputs: Inputs, grad_out: Tensor) -> Tens
     return largest(token_amax(grad_out), _inside(problem.q, inputs.q_offsets, inputs.q_lens))[None]
 
 
-def choose_gradient_descale(amax: Tensor, history: Tensor | None, recipe: Recipe) -> Tensor:
+def choose_gradient_descale(amax: Tensor, history: delayed.History | None, recipe: Recipe) -> Tensor:
     exponent = exponent_for(amax, E5M2)
     if history is not None:
         exponent = (delayed.advance if recipe.is_training else delayed.recall)(exponent, history)

@@ -8,6 +8,7 @@ from torch import Tensor
 from unattn.dispatch.plan import Plan
 from unattn.ops import library
 from unattn.ops.call import Options, normalise
+from unattn.ops.delayed import History
 from unattn.ops.eager import DIFFERENTIABLE, load_saved, refuse_second_derivative
 from unattn.ops.fp8 import Quantised, Recipe, choose_gradient_descale, measure_gradient, measure_inputs, plan_passes
 from unattn.problem import Inputs, Outputs, Problem
@@ -42,7 +43,9 @@ def _fake_amax(grad_out: Tensor | None, *call: Any) -> Tensor:
     return call[_RECIPE].new_empty(3 if grad_out is None else 1, dtype=torch.float32)
 
 
-def _forward(descales: Tensor | None, gradient_history: Tensor | None, *call: Any) -> tuple[Tensor, ...]:
+def _forward(
+    descales: Tensor | None, saved_history: Tensor | None, own_history: Tensor | None, *call: Any
+) -> tuple[Tensor, ...]:
     recipe, problem, inputs, plan = _plan(call)
     return library.forward_results(Quantised(problem, recipe, plan, descales).as_plan(), problem, inputs)
 
@@ -63,7 +66,8 @@ def _fake_backward(descales: Tensor | None, gradient_descale: Tensor | None, *re
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     # Not among the saved tensors: other calls move the history before this one's backward.
-    ctx.descales, ctx.gradient_history, *call = inputs
+    ctx.descales, saved, own, *call = inputs
+    ctx.gradient_history = None if saved is None else History(saved, own)
     ctx.recipe = Recipe(*call[:_RECIPE])
     library.setup_context(ctx, tuple(call[_RECIPE:]), output)
 
@@ -81,15 +85,15 @@ def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, *
     grads = backward(ctx.descales, descale, grad_out, grad_lse, out, lse, rng_state, *call)
     sources = library.wanted_gradients(inputs, options)
     wanted = [None if x is None else grad for x, grad in zip(sources, grads, strict=True)]
-    return *[None] * (2 + _RECIPE), *wanted, *[None] * (len(inputs) + len(options) - DIFFERENTIABLE)
+    return *[None] * (3 + _RECIPE), *wanted, *[None] * (len(inputs) + len(options) - DIFFERENTIABLE)
 
 
 library.define("unattn::fp8_amax", f"(Tensor? grad_out, {_CALL}) -> Tensor", _amax, _fake_amax)
 library.define(
     "unattn::attention_fp8",
-    f"(Tensor? descales, Tensor? gradient_history, {_CALL}) -> (Tensor, Tensor, Tensor, Tensor)",
+    f"(Tensor? descales, Tensor? saved_history, Tensor? own_history, {_CALL}) -> (Tensor, Tensor, Tensor, Tensor)",
     _forward,
-    lambda _descales, _history, *call: library.fake_forward(*call[_RECIPE:]),
+    lambda _descales, _saved, _own, *call: library.fake_forward(*call[_RECIPE:]),
     (torch.Tag.nondeterministic_seeded,),
 )
 library.define(

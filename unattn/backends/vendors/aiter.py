@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 from types import ModuleType
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from unattn.backends import flash_style
@@ -53,6 +54,9 @@ class Aiter(Vendor, FlashStyle):
         reasons = super().refusals(problem, device, backward) + flash_style.flash2_refusals(problem, device, backward)
         if problem.left == 0 and problem.right <= 0:
             reasons.append("takes a window with no positive bound for none")
+        is_for_assembly = problem.dtype == torch.bfloat16 and problem.dim_v == 128 and not problem.alibi
+        if is_for_assembly and max(problem.left, problem.right) <= 0 and problem.features & {"softcap", "paged"}:
+            reasons.append("would choose an assembly kernel, which ignores a softcap and a page table")
         return reasons
 
     def locate(self, problem: Problem, inputs: Inputs, backward: bool) -> Inputs:

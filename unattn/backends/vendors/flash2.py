@@ -52,8 +52,7 @@ class Flash2(Vendor, FlashStyle):
     def run_forward(self, problem: Problem, given: Inputs) -> tuple[Tensor, Tensor, Tensor | None]:
         package = _interface()
         forward = package._flash_attn_forward if given.q_offsets is None else package._flash_attn_varlen_forward
-        paging = {} if given.page_table is None else {"block_table": given.page_table}
-        out, lse, _, rng_state = forward(*given[:3], return_softmax=False, **_options(problem, given), **paging)
+        out, lse, _, rng_state = forward(*given[:3], return_softmax=False, **_options(problem, given))
         return out, lse, rng_state
 
     def run_backward(
@@ -71,16 +70,19 @@ class Flash2(Vendor, FlashStyle):
 
 
 class Flash2Cache(Flash2):
-    """Reads a padded or paged cache in place, and splits its keys when the queries are dense."""
+    """Reads a padded or paged cache in place, and splits its keys.
+
+    Its packed function takes pages too, but writes the LSE out of bounds for a query that sees no key.
+    """
 
     kernel = "cache"
-    features = (*_SCORES, "padded", "packed", "paged")
+    features = (*_SCORES, "padded", "paged")
     has_backward = False
 
     def refusals(self, problem: Problem, device: Device, backward: bool) -> list[str]:
         reasons = super().refusals(problem, device, backward)
         q, kv = problem.q, problem.kv
-        if (q.form, kv.form) not in (("dense", "padded"), ("dense", "paged"), ("packed", "paged")):
+        if q.form != "dense" or kv.form == "dense":
             reasons.append(f"does not take {q.form} queries over {kv.form} keys")
         if kv.form == "paged" and kv.tokens % _PAGE_MULTIPLE:
             reasons.append(f"takes page sizes that are multiples of {_PAGE_MULTIPLE}, not {kv.tokens}")
@@ -89,11 +91,9 @@ class Flash2Cache(Flash2):
         return reasons
 
     def locate(self, problem: Problem, inputs: Inputs, backward: bool) -> Inputs:
-        return inputs if problem.q.form == "dense" else by_offsets_alone(problem, inputs)
+        return inputs
 
     def run_forward(self, problem: Problem, given: Inputs) -> tuple[Tensor, Tensor, Tensor | None]:
-        if given.q_offsets is not None:
-            return super().run_forward(problem, given)
         causal, left, right = flash_style.flash2_band(problem)
         out, lse = _interface().flash_attn_with_kvcache(
             *given[:3],
