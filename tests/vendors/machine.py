@@ -117,6 +117,7 @@ def pretend(gpu):
     with pytest.MonkeyPatch.context() as patch, contextlib.ExitStack() as stack:
         for module in (plan, explanation, registry, targets):
             patch.setattr(module, "describe_device", lambda _=None: GPUS[gpu])
+        patch.setattr(torch.backends.cudnn, "version", lambda: None)  # a CUDA build's would make torch's op usable
         for cache in _CACHES:
             cache.cache_clear()
             stack.callback(cache.cache_clear)

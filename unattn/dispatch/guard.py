@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from unattn.backends import Backend
+from unattn.backends.flash_style import FlashStyle
 from unattn.backends.vendors.base import Vendor
 from unattn.device import HOPPER, Device, is_capturing
 from unattn.dispatch.accuracy import measure, takes
@@ -54,7 +55,7 @@ class Guard:
         return None
 
     def _is_proven(self, route: Route) -> bool:
-        has_run_on_hopper = not isinstance(route.backend, Vendor) and not route.problem.neighborhood
+        has_run_on_hopper = not isinstance(route.backend, Vendor | FlashStyle) and not route.problem.neighborhood
         return self.device.type in ("cpu", "meta") or (self.device.arch in HOPPER and has_run_on_hopper)
 
     def _fault(self, backend: Backend, problem: Problem, backward: bool) -> str | None:
