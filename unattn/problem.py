@@ -139,9 +139,14 @@ class Problem(NamedTuple):
         return 0 in (self.sequences, self.q.longest, self.kv.longest, self.kv.batch)
 
     @property
+    def is_causal(self) -> bool:
+        """Whether the band is the causal mask alone."""
+        return (self.left, self.right) == (UNBOUNDED, 0)
+
+    @property
     def features(self) -> frozenset[str]:
         """The entries of FEATURES that this call uses."""
-        causal = (self.left, self.right) == (UNBOUNDED, 0)
+        causal = self.is_causal
         banded = (self.left, self.right) != (UNBOUNDED, UNBOUNDED)
         alignment_matters = (banded or self.alibi) and not self.equal_lengths
         used = {

@@ -144,11 +144,10 @@ def flash2_refusals(problem: Problem, device: Device, backward: bool) -> list[st
 
 def flash2_band(problem: Problem) -> tuple[bool, int, int]:
     """Whether it is causal, and the window."""
-    is_causal = (problem.left, problem.right) == (UNBOUNDED, 0)
-    if is_causal and problem.alibi:
+    if problem.is_causal and problem.alibi:
         # Its causal kernel leaves the query's position out of ALiBi, which shifts the LSE. A window does not.
         return False, problem.kv.longest - 1, 0
-    return is_causal, problem.left, problem.right
+    return problem.is_causal, problem.left, problem.right
 
 
 def flash2_longest(problem: Problem) -> tuple[int, int]:

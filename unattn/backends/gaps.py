@@ -73,6 +73,15 @@ def queried_keys(problem: Problem, inputs: Inputs) -> Extents | None:
     return Extents(keys.offsets, keys.lengths() * (query_extents(problem, inputs).lengths() > 0))
 
 
+def silence_keyless(problem: Problem, lse: Tensor) -> Tensor:
+    """The LSE for a backward pass that may not expect -inf."""
+    return lse.nan_to_num(math.nan, math.inf, SILENT_LSE) if may_have_keyless_queries(problem) else lse
+
+
+def clear_gradients(problem: Problem, inputs: Inputs, dq: Tensor, dk: Tensor, dv: Tensor) -> tuple[Tensor, ...]:
+    return *clear_outside(seeing_queries(problem, inputs), dq), *clear_outside(queried_keys(problem, inputs), dk, dv)
+
+
 def clear_outside(extents: Extents | None, *tensors: Tensor, lse: Tensor | None = None) -> list[Tensor]:
     """One or two [batch, tokens, heads, dim], with 0 outside the extents. Edits them, and `lse`, in place."""
     if extents is None:
@@ -93,7 +102,7 @@ def clear_outside(extents: Extents | None, *tensors: Tensor, lse: Tensor | None 
 
 @functools.cache
 def _gap_kernel() -> Callable[..., None] | None:
-    """masked_fill_ passes over the whole tensor, which costs up to a fifth of a fast attention call."""
+    """It writes only the gaps, whereas masked_fill_ passes over the whole tensor."""
     try:
         from unattn.kernels.clear import clear_gaps
 

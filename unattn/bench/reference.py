@@ -8,10 +8,10 @@ from einops import einsum
 from torch import Tensor
 
 from unattn.bench.workloads import Case
+from unattn.dispatch.accuracy import relative_errors
 
 _NAMES = ("out", "dq", "dk", "dv")
 _SCORES_AT_ONCE = 1 << 27
-_NEGLIGIBLE = 1e-3  # a gradient can cancel to nothing, as dq does over one key
 _TOLERANCE = 0.02  # of a whole sample; bfloat16 gives about 0.003
 _ROW_TOLERANCE = 0.2  # of any one row, which the whole would hide
 
@@ -38,12 +38,8 @@ def check(results: Sequence[Tensor], reference: list[Sample]) -> float:
     errors = []
     for sample in reference:
         for name, result, index, expected in zip(_NAMES, results, *sample, strict=False):
-            misses, sizes = (
-                (result[index].float() - expected).norm(dim=-1),
-                expected.norm(dim=-1).clamp(min=_NEGLIGIBLE),
-            )
-            error = (misses.norm() / sizes.norm()).item()
-            row_error = (misses / sizes.clamp(min=sizes.square().mean().sqrt())).max().item()
+            misses = (result[index].float() - expected).norm(dim=-1)
+            error, row_error = map(float, relative_errors(misses, expected.norm(dim=-1)))
             if not (error <= _TOLERANCE and row_error <= _ROW_TOLERANCE):
                 raise WrongResult(f"{name} has a relative error of {error:.2g}, and {row_error:.2g} in its worst row")
             errors.append(error)

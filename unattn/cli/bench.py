@@ -41,7 +41,11 @@ def run(arguments: argparse.Namespace) -> bool:
     ours = [name for name in contenders if name not in PEERS]
     _check_options(arguments, can_compare=0 < len(ours) < len(contenders))
     effort = Effort(arguments.rounds, arguments.calls, spin_ms=arguments.spin_ms)
-    machine = {"device": str(describe_device(device)), "torch": str(torch.__version__), "dtype": str(dtype)[6:]}
+    machine = {
+        "device": str(describe_device(device)),
+        "torch": str(torch.__version__),
+        "dtype": str(dtype).removeprefix("torch."),
+    }
     title = "{device}, torch {torch}, {dtype}".format(**machine)
     print(title, flush=True)
     if arguments.warm:

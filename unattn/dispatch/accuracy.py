@@ -115,11 +115,16 @@ def _error(name: str, result: Tensor, exact: Tensor) -> float:
     # The LSE is a logarithm, so its absolute error is already a relative one.
     misses = difference.abs() if name == "lse" else difference.norm(dim=-1)
     sizes = torch.ones_like(misses) if name == "lse" else exact.norm(dim=-1)
-    # A gradient can cancel to nothing, as dq does over one key.
-    typical = sizes.square().mean().sqrt().clamp(min=_NEGLIGIBLE)
-    overall, worst_row = misses.square().mean().sqrt() / typical, (misses / sizes.clamp(min=typical)).max()
+    overall, worst_row = relative_errors(misses, sizes)
     error = float(torch.maximum(overall, worst_row / _ROW_ALLOWANCE))
     return math.inf if math.isnan(error) else error
+
+
+def relative_errors(misses: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
+    """Of the whole and of the worst row, given the norms of each row's error and of its right value."""
+    # A gradient can cancel to nothing, as dq does over one key.
+    typical = sizes.square().mean().sqrt().clamp(min=_NEGLIGIBLE)
+    return misses.square().mean().sqrt() / typical, (misses / sizes.clamp(min=typical)).max()
 
 
 def _tolerance(backend: Backend, problem: Problem) -> float:

@@ -15,7 +15,7 @@ from unattn.device import Device
 from unattn.dispatch import accuracy
 from unattn.dispatch.registry import all_backends, label_of
 from unattn.dispatch.routes import route_for
-from unattn.dispatch.selection import Request, declared_reasons
+from unattn.dispatch.selection import Request, declared_reasons, prepare_route
 from unattn.dispatch.tuning_file import Timings, kind_of
 from unattn.problem import Inputs, Outputs, Problem
 from unattn.timing import time_calls
@@ -68,9 +68,7 @@ class _Arena:
 
     def qualify(self, backend: Backend, backward: bool) -> Callable[[], _Results] | None:
         """A function that runs that pass, if the kernel is there and is right."""
-        try:
-            backend.prepare(route_for(backend, self._problem, backward).problem, backward)
-        except Exception:  # a refusal, as in selection
+        if prepare_route(route_for(backend, self._problem, backward), backward):
             return None
         call = self._call(backend, backward)
         try:

@@ -123,7 +123,7 @@ class _Search:
 
     def _get_ready(self, backend: Backend, backward: bool) -> bool:
         route = route_for(backend, self._problem, backward)
-        failure = _prepare(route, backward)
+        failure = prepare_route(route, backward)
         if not failure and self._is_auto and backend.name != _LAST_RESORT:
             failure = self.guard.objection(route, backward)
         if failure:
@@ -158,7 +158,8 @@ def _would_stall(route: Route) -> str | None:
     return route.backend.stall(route.problem) if isinstance(route.backend, Cudnn) else None
 
 
-def _prepare(route: Route, backward: bool) -> str | None:
+def prepare_route(route: Route, backward: bool) -> str | None:
+    """Why its kernel could not be compiled or loaded, or None."""
     try:
         if not route.problem.is_empty:
             route.backend.prepare(route.problem, backward)

@@ -6,7 +6,6 @@ to powers of two, and the true lengths are data.
 
 import functools
 import importlib.metadata
-import math
 import threading
 from collections.abc import Sequence
 from types import ModuleType
@@ -76,16 +75,11 @@ class CudnnGraph(Vendor):
     def backward(
         self, problem: Problem, inputs: Inputs, outputs: Outputs, grad_out: Tensor, grad_lse: Tensor | None
     ) -> tuple[Tensor, ...]:
-        lse = fresh_copy(outputs.lse.transpose(1, 2))
-        if gaps.may_have_keyless_queries(problem):
-            lse.nan_to_num_(math.nan, math.inf, gaps.SILENT_LSE)
+        lse = fresh_copy(gaps.silence_keyless(problem, outputs.lse).transpose(1, 2))
         query, key, value, out, grad_out = map(_dense, (inputs.query, inputs.key, inputs.value, outputs.out, grad_out))
         dq, dk, dv = map(torch.empty_like, (query, key, value))
         _run(problem, inputs, True, [query, key, value, out, lse, grad_out, dq, dk, dv])
-        return (
-            *gaps.clear_outside(gaps.seeing_queries(problem, inputs), dq),
-            *gaps.clear_outside(gaps.queried_keys(problem, inputs), dk, dv),
-        )
+        return gaps.clear_gradients(problem, inputs, dq, dk, dv)
 
 
 class _Bounds(NamedTuple):

@@ -12,7 +12,7 @@ from torch import Tensor
 from unattn.backends.flash_style import FlashStyle, by_offsets_and_lengths, flash3_lengths, new_gradients
 from unattn.backends.vendors.base import Vendor, float8_faults, keywords_among, wants_determinism
 from unattn.device import HOPPER, Device
-from unattn.problem import UNBOUNDED, Inputs, Outputs, Problem
+from unattn.problem import Inputs, Outputs, Problem
 
 _FEATURES = ("causal", "window", "bottom_right", "padded", "packed", "gapped", "paged", "gqa", "dim_v", "softcap")
 _DETERMINISTIC_UP_TO = 192
@@ -87,7 +87,7 @@ class Flash3Fp8(Flash3):
 def _options(problem: Problem, given: Inputs) -> dict[str, Any]:
     return flash3_lengths(problem, given) | {
         "softmax_scale": problem.scale,
-        "is_causal": (problem.left, problem.right) == (UNBOUNDED, 0),
+        "is_causal": problem.is_causal,
         "window_size_left": problem.left,
         "window_size_right": problem.right,
         "softcap": problem.softcap,

@@ -144,11 +144,10 @@ def _with_unit_stride(tensor: Tensor | None) -> Tensor | None:
 
 
 def _options(problem: Problem, given: Inputs) -> dict[str, Any]:
-    is_causal = (problem.left, problem.right) == (UNBOUNDED, 0)
     return flash3_lengths(problem, given) | {
         "softmax_scale": problem.scale,
-        "causal": is_causal,
+        "causal": problem.is_causal,
         "window_size_left": None if problem.left == UNBOUNDED else problem.left,
-        "window_size_right": None if problem.right == UNBOUNDED or is_causal else problem.right,
+        "window_size_right": None if problem.right == UNBOUNDED or problem.is_causal else problem.right,
         "softcap": problem.softcap,
     }

@@ -3,7 +3,6 @@
 import functools
 import importlib
 import importlib.util
-import math
 from collections.abc import Collection, Mapping
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -71,9 +70,8 @@ class Natten(Vendor):
         self, problem: Problem, inputs: Inputs, outputs: Outputs, grad_out: Tensor, grad_lse: Tensor | None
     ) -> tuple[Tensor, ...]:
         """It has no public backward, so its autograd function gets the context that its forward would have left."""
-        spacing, lse = Spacing(problem, inputs, self.hangs_on_empty_sequences), outputs.lse.transpose(1, 2)
-        if gaps.may_have_keyless_queries(problem):
-            lse = lse.nan_to_num(math.nan, math.inf, gaps.SILENT_LSE)
+        spacing = Spacing(problem, inputs, self.hangs_on_empty_sequences)
+        lse = gaps.silence_keyless(problem, outputs.lse).transpose(1, 2)
         query, key, value = (_given(problem, tensor) for tensor in spacing.operands())
         out, grad_out = (_given(problem, spacing.place_queries(tensor)) for tensor in (outputs.out, grad_out))
         lse = spacing.place_queries(lse, gaps.SILENT_LSE).contiguous().view(out.shape[:-1])
@@ -92,10 +90,7 @@ class Natten(Vendor):
             **arguments,
         )
         dq, dk, dv = (grad.flatten(1, -3) for grad in function.backward(context, grad_out, None)[:3])
-        return (
-            *gaps.clear_outside(gaps.seeing_queries(problem, inputs), spacing.take_queries(dq)),
-            *gaps.clear_outside(gaps.queried_keys(problem, inputs), spacing.take_keys(dk), spacing.take_keys(dv)),
-        )
+        return gaps.clear_gradients(problem, inputs, spacing.take_queries(dq), *map(spacing.take_keys, (dk, dv)))
 
     def _name_for(self, problem: Problem) -> str:
         return f"{self.family or 'cutlass'}-{'fna' if problem.neighborhood else 'fmha'}"
