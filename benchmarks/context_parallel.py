@@ -7,6 +7,7 @@ import argparse
 import functools
 import itertools
 import math
+import random
 import statistics
 import time
 from collections.abc import Callable
@@ -84,15 +85,23 @@ class Bench:
         return memory.peak / 2**20
 
     def milliseconds(self, runs: dict[Any, Run], rounds: int) -> dict[Any, float]:
-        """Medians, after a round to warm up. A GPU never rests between runs, or it would favour the short ones."""
+        """Medians, after a round to warm up.
+
+        A GPU never rests between runs, or it would favour the short ones. Its clock lags behind its power, so the
+        order is shuffled.
+        """
+        shuffler = random.Random(0)
+        order = [name for _ in range(1 + rounds) for name in shuffler.sample(list(runs), len(runs))]
         marks = [self._mark()]
-        for run in list(runs.values()) * (1 + rounds):
-            run()
+        for name in order:
+            runs[name]()
             marks.append(self._mark())
         if self.noise.is_cuda:
             torch.cuda.synchronize()
-        times = [a.elapsed_time(b) if self.noise.is_cuda else 1000 * (b - a) for a, b in itertools.pairwise(marks)]
-        return {name: statistics.median(times[index :: len(runs)][1:]) for index, name in enumerate(runs)}
+        times: dict[Any, list[float]] = {name: [] for name in runs}
+        for name, (start, end) in zip(order, itertools.pairwise(marks), strict=True):
+            times[name].append(start.elapsed_time(end) if self.noise.is_cuda else 1000 * (end - start))
+        return {name: statistics.median(each[1:]) for name, each in times.items()}
 
     def _mark(self) -> Any:
         if not self.noise.is_cuda:
@@ -132,7 +141,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--heads", type=int, default=32)
     parser.add_argument("--heads-kv", type=int, default=8)
     parser.add_argument("--dim", type=int, default=128 if has_gpu else 16)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=9 if has_gpu else 3)
     args = parser.parse_args(argv)
     if args.ranks < 2 or args.a2a_size < 1 or args.ranks % args.a2a_size or args.tokens % (8 * args.ranks):
         parser.error("--ranks must be at least 2 and a multiple of --a2a-size, and 8 times it must divide --tokens")

@@ -3,10 +3,11 @@
 #include "params.cuh"
 
 extern "C" __global__ void __launch_bounds__(128) unattn_combine(const __grid_constant__ Params p) {
-  const u32 rows = p.batch * p.q.tokens * p.heads, row = blockIdx.x * 4 + threadIdx.x / 32;
+  const u32 rows = split_units(p) * p.q.tokens * p.pack, row = blockIdx.x * 4 + threadIdx.x / 32;
   if (row >= rows) return;
-  const u32 token = row / p.heads;
-  const u32 lse_index = (token / p.q.tokens * p.heads + row % p.heads) * p.q.tokens + token % p.q.tokens;
+  const u32 token = row / p.pack % p.q.tokens, unit = p.whole_units + row / p.pack / p.q.tokens;
+  const u32 lane = unit * p.pack + row % p.pack;  // a head, counted through the batch
+  Element* const out = p.out + ((i64(lane / p.heads) * p.q.tokens + token) * p.heads + lane % p.heads) * p.dim_v;
   wait_for_previous_kernel();
 
   // Each lane has the weights of this many splits.
@@ -14,14 +15,14 @@ extern "C" __global__ void __launch_bounds__(128) unattn_combine(const __grid_co
   float weights[WORDS], top = -INF, total = 0;
   UNROLL for (int word = 0; word < WORDS; ++word) {
     const int split = 32 * word + lane_id();
-    weights[word] = split < p.splits ? p.partial_lse[i64(split) * rows + lse_index] : -INF;
+    weights[word] = split < p.splits ? p.partial_lse[i64(split) * rows + row] : -INF;
     top = fmaxf(top, weights[word]);
   }
   top = max_lanes<32>(top);
   if (top == -INF) top = 0;
   UNROLL for (int word = 0; word < WORDS; ++word) total += weights[word] = fast_exp(weights[word] - top);
   total = sum_lanes<32>(total);
-  if (p.lse && lane_id() == 0) p.lse[lse_index] = top + __logf(total);
+  if (p.lse && lane_id() == 0) p.lse[i64(lane) * p.q.tokens + token] = top + __logf(total);
 
   UNROLL for (int base = 0; base < DIM_V; base += 128) {
     const int column = min(base + 4 * lane_id(), p.dim_v - 4);
@@ -37,7 +38,6 @@ extern "C" __global__ void __launch_bounds__(128) unattn_combine(const __grid_co
     // The parts of a token that is in no sequence were never written.
     const float factor = __fdividef(1.f, total);
     const uint2 packed = {pack(sum.x * factor, sum.y * factor), pack(sum.z * factor, sum.w * factor)};
-    if (base + 4 * lane_id() < p.dim_v)
-      *reinterpret_cast<uint2*>(p.out + i64(row) * p.dim_v + column) = total == 0 ? uint2{0, 0} : packed;
+    if (base + 4 * lane_id() < p.dim_v) *reinterpret_cast<uint2*>(out + column) = total == 0 ? uint2{0, 0} : packed;
   }
 }

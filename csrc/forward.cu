@@ -18,7 +18,14 @@ class Consumer {
   Fragment<BLOCK_KV> scores;
   Packed<BLOCK_KV> weights;
   Fragment<DIM_V> out;
-  Softmax softmax, ended;  // of the tile being walked, and of the one being written
+#if IS_FLOAT8
+  Float8Softmax softmax;
+  Fragment<DIM_V> product;  // of one block
+  float unit;               // a score is this times an entry of `scores`
+#else
+  Softmax softmax;
+#endif
+  RowTotals ended;  // of the tile being written
   int query_slot;
   int key, clear_begin, clear_end;  // the block being scored, and its tile's range that needs no masking
   float key_biases[ceil_div(BLOCK_KV, 32)];
@@ -30,6 +37,7 @@ class Consumer {
 
   DEVICE void run() {
     if (group == CONSUMERS - 1) pass_turn();
+    if (IS_FLOAT8) out.clear();
     bool has_begun = false;
     int blocks = shared.tiles.receive(0);
     for (u32 n = 0; blocks >= 0; ++n) {
@@ -50,6 +58,7 @@ class Consumer {
       else if (from < to) last_step(to > from + 1);
       skip_blocks(min(blocks - to, 1));
       write_tile(n);
+      if (IS_FLOAT8) out.clear();
       skip_blocks(blocks - to - 1);
       blocks = has_begun ? uniform(shared.tiles[n + 1].blocks) : shared.tiles.receive(n + 1);
     }
@@ -66,26 +75,25 @@ class Consumer {
     start_scores(n);
     pass_turn();
     finish_scores<0>(n);
-    softmax.first_block(p, scores, weights, counts);
+    weigh<true>();
   }
 
   DEVICE void middle_step(u32 n, bool accumulate) {
     run_products(n, accumulate);
-    softmax.next_block(p, scores, weights, out, counts);
+    weigh<false>();
   }
 
   // Ends the walk of the previous tile, and begins that of tile n.
   DEVICE void joining_step(u32 n, bool accumulate) {
     enter_tile(n, 0);
     run_products(n, accumulate);
-    softmax.first_block(p, scores, weights, counts);
+    weigh<true>();
   }
 
   DEVICE void last_step(bool accumulate) {
     shared.value_ring.wait(step - 1);
     start_output(accumulate);
-    wait_products<0>(out, weights);
-    shared.value_ring.release(step - 1);
+    finish_output(step - 1);
   }
 
   DEVICE void run_products(u32 n, bool accumulate) {
@@ -94,8 +102,7 @@ class Consumer {
     start_output(accumulate);
     pass_turn();
     finish_scores<1>(n);
-    wait_products<0>(out, weights);
-    shared.value_ring.release(step - 2);
+    finish_output(step - 2);
   }
 
   // Blocks that only other warpgroups can see.
@@ -134,15 +141,47 @@ class Consumer {
     start_dots(scores, shared.queries[query_slot], 64 * group, keys);
   }
 
+#if IS_FLOAT8
+  DEVICE void start_output(bool) { start_dots(product, weights, shared.values[shared.value_ring.slot(step - 1)]); }
+  DEVICE void finish_output(u32 block) {
+    wait_products<0>(product, weights);
+    shared.value_ring.release(block);
+    softmax.add_product(out, product);
+  }
+  template <bool IsFirst>
+  DEVICE void weigh() {
+    softmax.add_block<IsFirst>(unit, scores, weights, out, counts);
+  }
+
+  // The descales join the exponent's factor, if that stays positive and nothing else touches the scores.
+  DEVICE void descale_scores(const Tile& tile) {
+    unit = p.unit * tile.dot_descale;
+    if (!HAS_BIAS && !HAS_SOFTCAP && __builtin_expect(uniform(unit > 1e-30f), true)) return;
+    UNROLL for (int i = 0; i < scores.SIZE; ++i) scores[i] *= tile.dot_descale;
+    unit = HAS_BIAS ? 1.f : p.unit;
+  }
+#else
   DEVICE void start_output(bool accumulate) {
     start_product(out, weights, shared.values[shared.value_ring.slot(step - 1)], accumulate);
   }
+  DEVICE void finish_output(u32 block) {
+    wait_products<0>(out, weights);
+    shared.value_ring.release(block);
+  }
+  template <bool IsFirst>
+  DEVICE void weigh() {
+    if (IsFirst) softmax.first_block(p, scores, weights, counts);
+    else softmax.next_block(p, scores, weights, out, counts);
+  }
+  DEVICE void descale_scores(const Tile&) {}
+#endif
 
   template <int Pending>
   DEVICE void finish_scores(u32 n) {
     wait_products<Pending>(scores);
     shared.key_ring.release(step);
     const Tile& tile = shared.tiles[n];
+    descale_scores(tile);
     if (HAS_SOFTCAP) {
       UNROLL for (int i = 0; i < scores.SIZE; ++i) scores[i] = fast_tanh(scores[i] * p.scale_over_cap);
     }
@@ -205,8 +244,9 @@ class Consumer {
       float sinks[2] = {-INF, -INF}, lse[2], factor[2];
       if (p.sinks && tile.split == 0) sinks[0] = p.sinks[head_of(tile, 0)], sinks[1] = p.sinks[head_of(tile, 1)];
       ended.finish(p, sinks, lse, factor);
-      if (p.splits > 1) {
-        store_float_rows<false>(p.partial_out, shape(), rows, 16 * warp, out, factor);
+      if (IS_FLOAT8) factor[0] *= tile.value_descale, factor[1] *= tile.value_descale;
+      if (uniform(tile.splits > 1)) {
+        store_float_rows<false>(p.partial_out, {1, p.dim_v}, rows, 16 * warp, out, factor);
       } else {
         u8* own_queries = shared.queries[shared.query_ring.slot(n)].row(16 * warp);
         store_rows(p.out, shape(), rows, 16 * warp, out, factor, *reinterpret_cast<Staging*>(own_queries));
@@ -221,14 +261,14 @@ class Consumer {
   DEVICE void write_statistics(const Tile& tile, const Rows& rows, const float (&lse)[2]) {
     const int half = lane_id() % 2, row = row_of(half);
     const bool speaks = lane_id() % 4 < 2;
-    float* const lses = p.splits > 1 ? p.partial_lse : p.lse;
-    if (lses && speaks && row < rows.written) {
-      const i64 index = tile.lse_origin + i64(shape().head(row)) * p.q.tokens + shape().token(row);
-      lses[index] = row >= rows.live ? -INF : half ? lse[1] : lse[0];
+    if (speaks && row < rows.written) {
+      const float own = row >= rows.live ? -INF : half ? lse[1] : lse[0];
+      if (tile.splits > 1) p.partial_lse[rows.origin + row] = own;
+      else if (p.lse) p.lse[tile.lse_origin + i64(shape().head(row)) * p.q.tokens + shape().token(row)] = own;
     }
     if (HAS_MAX_LOGIT) {
       const float peaks[2] = {max_lanes<4>(ended.peak[0]), max_lanes<4>(ended.peak[1])};
-      const float peak = Softmax::natural(p, half ? peaks[1] : peaks[0]);
+      const float peak = RowTotals::natural(p, half ? peaks[1] : peaks[0]);
       float* const highest = p.max_logit + head_of(tile, half);
       if (speaks && row < rows.live && peak > __ldcg(highest)) atomic_max(highest, peak);
     }
@@ -247,6 +287,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) unattn_forward(const __
     shrink_registers<PRODUCER_REGISTERS>();
     if (warp == 0) schedule_and_load_queries(p, shared);
     if (warp == 1) load_keys_and_values(p, shared);
+#if IS_FLOAT8
+    if (warp >= 2) transpose_all_values(shared, warp - 2);
+#endif
   } else {
     grow_registers<CONSUMER_REGISTERS>();
     Consumer(p, shared, warp - 4).run();

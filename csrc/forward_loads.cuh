@@ -1,5 +1,6 @@
-// The forward pass's shared memory, and the two warps that fill it.
+// The forward pass's shared memory, and the warps that fill it.
 #pragma once
+#include "float8.cuh"
 #include "masking.cuh"
 
 using QueryBlock = Matrix<BLOCK_Q, DIM>;
@@ -9,7 +10,13 @@ using ValueBlock = Matrix<BLOCK_KV, DIM_V>;
 struct Shared {
   QueryBlock queries[TILE_STAGES];
   KeyBlock keys[STAGES];
+#if IS_FLOAT8
+  ValueBlock stored_values[STAGES];
+  Matrix<DIM_V, BLOCK_KV> values[STAGES];
+  Ring<STAGES> stored_ring;
+#else
   ValueBlock values[STAGES];
+#endif
 #if MASK_STAGES
   MaskBlock masks[MASK_STAGES];
   Ring<MASK_STAGES> mask_ring;
@@ -19,11 +26,16 @@ struct Shared {
   TileChannel tiles;
 
   DEVICE void init() {
-    query_ring.init(CONSUMER_WARPS), key_ring.init(CONSUMER_WARPS), value_ring.init(CONSUMER_WARPS);
+    query_ring.init(CONSUMER_WARPS), key_ring.init(CONSUMER_WARPS);
+#if IS_FLOAT8
+    stored_ring.init(TRANSPOSING_WARPS), value_ring.init(CONSUMER_WARPS, TRANSPOSING_WARPS);
+#else
+    value_ring.init(CONSUMER_WARPS);
+#endif
 #if MASK_STAGES
     mask_ring.init(CONSUMER_WARPS);
 #endif
-    tiles.init(1);
+    tiles.init(1, IS_FLOAT8 * TRANSPOSING_WARPS);
   }
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
@@ -61,6 +73,13 @@ DEVICE void load_block(const Params& p, const Tile& tile, const TokenMap& map, i
 }
 
 DEVICE void load_keys_and_values(const Params& p, Shared& shared) {
+#if IS_FLOAT8
+  ValueBlock* values = shared.stored_values;
+  Ring<STAGES>& value_ring = shared.stored_ring;
+#else
+  ValueBlock* values = shared.values;
+  Ring<STAGES>& value_ring = shared.value_ring;
+#endif
   u32 step = 0;
   for (u32 n = 0;; ++n) {
     const int blocks = shared.tiles.receive(n);
@@ -78,9 +97,30 @@ DEVICE void load_keys_and_values(const Params& p, Shared& shared) {
         if (elect_one()) mask.load(p.mask, mask_corner(p, tile, tile.head, tile.first, key), arrived);
 #endif
       }
-      if (block > 0) load_block(p, tile, p.value, key - BLOCK_KV, shared.values, shared.value_ring, step + block - 1);
+      if (block > 0) load_block(p, tile, p.value, key - BLOCK_KV, values, value_ring, step + block - 1);
     }
     step += blocks;
     shared.tiles.release(n);
   }
 }
+
+#if IS_FLOAT8
+DEVICE void transpose_all_values(Shared& shared, int warp) {
+  u32 step = 0;
+  for (u32 n = 0;; ++n) {
+    const int blocks = shared.tiles.receive(n);
+    if (blocks < 0) return;
+    shared.tiles.release(n);
+    for (int block = 0; block < blocks; ++block, ++step) {
+      const u32 slot = shared.value_ring.slot(step);
+      shared.stored_ring.wait(step);
+      Barrier& transposed = shared.value_ring.acquire(step);
+      transpose_values(shared.stored_values[slot], shared.values[slot], warp);
+      fence_async_proxy();
+      __syncwarp();
+      transposed.arrive_as_warp();
+      shared.stored_ring.release(step);
+    }
+  }
+}
+#endif

@@ -8,8 +8,25 @@ constexpr int ROW_BYTES = 128;
 // Where a byte of a panel lies. The copy engine and the tensor cores both use this swizzle.
 DEVICE u32 swizzled(u32 row, u32 byte) { return row * ROW_BYTES + (byte ^ (row % 8 * 16)); }
 
+// Four 8 x 8 matrices of 16 bits, between a warp's registers and the rows that its lanes give the addresses of.
+template <bool Transposed>
+DEVICE void load_matrices(u32* x, u32 row) {
+#define LOAD_MATRICES(how) \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" how ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3]) \
+               : "r"(row) \
+               : "memory")
+  if (Transposed) LOAD_MATRICES(".trans");
+  else LOAD_MATRICES("");
+}
+DEVICE void store_matrices(const u32* x, u32 row) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(x[0]), "r"(x[1]),
+               "r"(x[2]), "r"(x[3])
+               : "memory");
+}
+
 // Rows x Columns, cut into panels whose rows are 128 bytes long.
-template <int Rows, int Columns, class T = Element>
+template <int Rows, int Columns, class T = Operand>
 struct alignas(1024) Matrix {
   static constexpr int PANEL_COLUMNS = ROW_BYTES / sizeof(T);
   static constexpr int PANELS = ceil_div(Columns, PANEL_COLUMNS);
@@ -42,26 +59,18 @@ struct alignas(1024) Matrix {
   DEVICE u32 operand(int r = 0, int panel = 0) const {
     return (shared_address(bytes) + r * ROW_BYTES + panel * PANEL_BYTES) / 16 + (PANEL_BYTES / 16 << 16);
   }
-  // What to add to an operand to advance by k times 16 columns, or rows.
+  // What to add to an operand to advance by k times DEPTH columns, or rows.
   static DEVICE constexpr u32 across(int k) { return (k / 4 * PANEL_BYTES + k % 4 * 32) / 16; }
   static DEVICE constexpr u32 down(int k) { return k * ROW_BYTES; }
 
   // Between a warp's registers and the 16 rows from first_row on.
   DEVICE void read(Packed<Columns>& x, int first_row) const {
-    UNROLL for (int k = 0; k < Columns / 16; ++k)
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(x.at[4 * k]), "=r"(x.at[4 * k + 1]), "=r"(x.at[4 * k + 2]), "=r"(x.at[4 * k + 3])
-                   : "r"(lane_address(first_row, k))
-                   : "memory");
+    UNROLL for (int k = 0; k < Columns / 16; ++k) load_matrices<false>(x.at + 4 * k, lane_address(first_row, k));
   }
   DEVICE void write(const Packed<Columns>& x, int first_row) {
     UNROLL for (int k = 0; k < Columns / 16; ++k) write16(x.at + 4 * k, first_row, k);
   }
-  DEVICE void write16(const u32* x, int first_row, int k) {
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(lane_address(first_row, k)),
-                 "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3])
-                 : "memory");
-  }
+  DEVICE void write16(const u32* x, int first_row, int k) { store_matrices(x, lane_address(first_row, k)); }
 
  private:
   DEVICE u32 lane_address(int first_row, int k) const {
@@ -78,7 +87,7 @@ template <int N, int K, int RowsA, int ColumnsA>
 DEVICE void start_dots(Fragment<N>& d, const Matrix<RowsA, ColumnsA>& a, int first_row, const Matrix<N, K>& b) {
   const u32 left = a.operand(first_row), right = b.operand();
   begin_products();
-  UNROLL for (int k = 0; k < K / 16; ++k) wgmma<false, false>(d, left + a.across(k), right + b.across(k), k > 0);
+  UNROLL for (int k = 0; k < K / DEPTH; ++k) wgmma<false, false>(d, left + a.across(k), right + b.across(k), k > 0);
   commit_products();
 }
 
@@ -88,7 +97,7 @@ DEVICE void start_dots(Fragment<N>& d, Packed<K>& a, const Matrix<N, K>& b) {
   const u32 right = b.operand();
   a.pin();
   begin_products();
-  UNROLL for (int k = 0; k < K / 16; ++k) wgmma<false>(d, a.at + 4 * k, right + b.across(k), k > 0);
+  UNROLL for (int k = 0; k < K / DEPTH; ++k) wgmma<false>(d, a.at + 4 * k, right + b.across(k), k > 0);
   commit_products();
 }
 
@@ -99,7 +108,7 @@ DEVICE void start_product(Fragment<N>& d, Packed<K>& a, const Matrix<K, N>& b, b
   a.pin();
   d.pin();
   begin_products();
-  UNROLL for (int k = 0; k < K / 16; ++k) wgmma<true>(d, a.at + 4 * k, right + b.down(k), accumulate || k > 0);
+  UNROLL for (int k = 0; k < K / DEPTH; ++k) wgmma<true>(d, a.at + 4 * k, right + b.down(k), accumulate || k > 0);
   commit_products();
 }
 
@@ -109,6 +118,6 @@ DEVICE void start_transposed_product(Fragment<N>& d, const Matrix<K, ColumnsA>& 
                                      const Matrix<K, ColumnsB>& b, int panel_b) {
   const u32 left = a.operand(0, panel_a), right = b.operand(0, panel_b);
   begin_products();
-  UNROLL for (int k = 0; k < K / 16; ++k) wgmma<true, true>(d, left + a.down(k), right + b.down(k), k > 0);
+  UNROLL for (int k = 0; k < K / DEPTH; ++k) wgmma<true, true>(d, left + a.down(k), right + b.down(k), k > 0);
   commit_products();
 }

@@ -32,6 +32,16 @@ struct alignas(8) Line {
   u32 placed, done;
 };
 
+// A factor for each sequence and KV head.
+struct Descale {
+  const float* data;  // null for 1
+  i64 sequence_stride, head_stride;
+
+  DEVICE float at(int sequence, int head) const {
+    return data ? data[sequence * sequence_stride + head * head_stride] : 1.f;
+  }
+};
+
 struct Params {
   TokenMap query, key, value, grad_out;
   TensorMap mask;
@@ -47,8 +57,9 @@ struct Params {
   u32* queue;    // two zeros, which the kernel restores; null if there is a block for every tile
   const float* sinks;
   float* max_logit;
-  float* partial_out;  // [splits, ...], if the keys are split
+  float* partial_out;  // [splits, split packs, tokens, pack, ...], if the keys are split
   float* partial_lse;
+  Descale query_descale, key_descale, value_descale;
 
   const Element* grad_out_data;
   i64 grad_out_strides[3];
@@ -81,5 +92,8 @@ struct Params {
   float unit;  // a score is this times the dot product, or times its tanh: the scale, or the softcap
   float scale_over_cap;
   float exponent_scale;  // log2(e), times `unit` unless there is a bias
+  int whole_units;       // forward, this many packs of heads, counted through the batch, are not split
 };
 static_assert(sizeof(Params) == PARAMS_BYTES, "params.py packs another layout");
+
+DEVICE u32 split_units(const Params& p) { return u32(p.heads) / p.pack * p.batch - p.whole_units; }

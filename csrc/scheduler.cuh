@@ -32,7 +32,15 @@ struct Tile {
   int sequence, head, head_kv, split;
   int shift;  // query i is level with key i + shift
   Sequence q, kv;
-  u32 slot, sum_slot;  // of the sequence's first queries, for the first head; the two differ if sums are reused
+  union {
+    struct {               // backward
+      u32 slot, sum_slot;  // of the sequence's first queries, for the first head; the two differ if sums are reused
+    };
+    struct {  // forward
+      int splits;
+      float dot_descale, value_descale;  // of float8 operands
+    };
+  };
 };
 
 // Passes tiles from the scheduling warp to the loading warp and the consumers.
@@ -42,7 +50,9 @@ struct TileChannel {
   Barrier wanted;  // the walk nears its end; claiming the next tile any sooner would unbalance the blocks
   Tile tiles[DEPTH];
 
-  DEVICE void init(int walking_warps) { ring.init(CONSUMER_WARPS + walking_warps), wanted.init(walking_warps); }
+  DEVICE void init(int walking_warps, int other_warps = 0) {
+    ring.init(CONSUMER_WARPS + walking_warps + other_warps), wanted.init(walking_warps);
+  }
   DEVICE const Tile& operator[](u32 n) const { return tiles[ring.slot(n)]; }
   // Returns its number of blocks.
   DEVICE int receive(u32 n) {
@@ -76,6 +86,7 @@ class Scheduler {
       index = uniform(index);
     }
     Place place;
+    place.splits = p.splits;
     const bool found = own_side().offsets ? find_packed(index, place) : find_in_rows(index, place);
     Barrier& published = channel.ring.acquire(n);
     Tile& tile = channel.tiles[channel.ring.slot(n)];
@@ -97,6 +108,7 @@ class Scheduler {
   struct Place {
     int sequence;
     u32 pack, rank, ranks;  // which pack of heads, and which of its tiles, longest first
+    u32 splits;
   };
 
   DEVICE const Side& own_side() const { return IS_BACKWARD ? p.kv : p.q; }
@@ -105,9 +117,14 @@ class Scheduler {
   DEVICE u32 tiles_per_pack(int span) const { return u32(span + p.tile_tokens - 1) / p.tile_tokens * p.splits; }
 
   DEVICE bool find_in_rows(int index, Place& place) const {
-    const u32 each = tiles_per_pack(own_side().tokens), units = packs() * p.sequences;
+    u32 each = tiles_per_pack(own_side().tokens), units = packs() * p.sequences, before = 0;
+    if (!IS_BACKWARD && p.whole_units) {
+      const int whole_tiles = each / p.splits * p.whole_units;
+      if (index < whole_tiles) each /= p.splits, units = p.whole_units, place.splits = 1;
+      else index -= whole_tiles, units -= before = p.whole_units;
+    }
     if (index >= units * each) return false;
-    const u32 unit = order(index, units, place.ranks = each, place.rank);
+    const u32 unit = before + order(index, units, place.ranks = each, place.rank);
     if (p.heads_outermost) place.sequence = unit % p.sequences, place.pack = unit / p.sequences;
     else place.sequence = unit / packs(), place.pack = unit % packs();
     return true;
@@ -152,10 +169,16 @@ class Scheduler {
   DEVICE void locate(Tile& tile, const Place& place) const {
     // Under a causal mask, the last queries and the first keys have the longest walks.
     const u32 position = IS_BACKWARD ? place.rank : place.ranks - 1 - place.rank;
-    tile.nominal_first = position / p.splits * p.tile_tokens, tile.split = position % p.splits;
+    const u32 splits = IS_BACKWARD ? p.splits : tile.splits = place.splits;
+    tile.nominal_first = position / splits * p.tile_tokens, tile.split = position % splits;
     tile.head = place.pack * p.pack, tile.head_kv = place.pack * p.pack / (u32(p.heads) / p.heads_kv);
     tile.sequence = clamp(place.sequence, 0, p.sequences - 1);
     tile.q = find_sequence(p, p.q, place.sequence), tile.kv = find_sequence(p, p.kv, place.sequence);
+    if (IS_FLOAT8) {
+      const int sequence = tile.sequence, head = tile.head_kv;
+      tile.dot_descale = p.query_descale.at(sequence, head) * p.key_descale.at(sequence, head);
+      tile.value_descale = p.value_descale.at(sequence, head);
+    }
   }
 
   DEVICE void cut(Tile& tile) const {
@@ -170,9 +193,13 @@ class Scheduler {
     if (IS_BACKWARD) {
       tile.rows = {(own.first(p.kv) + first) * p.heads_kv + tile.head_kv, live, written};
     } else {
-      const i64 row = i64(tile.split) * p.batch + own.row;  // each split has a batch of its own in the partial results
-      tile.rows = {(row * p.q.tokens + own.start + first) * p.heads + tile.head, live * p.pack, written * p.pack};
-      tile.lse_origin = (row * p.heads + tile.head) * p.q.tokens + own.start + first;
+      i64 origin = (own.first(p.q) + first) * p.heads + tile.head;
+      if (tile.splits > 1) {
+        const int unit = (own.row * p.heads + tile.head) / p.pack - p.whole_units;
+        origin = ((i64(tile.split) * split_units(p) + unit) * p.q.tokens + own.start + first) * p.pack;
+      }
+      tile.rows = {origin, live * p.pack, written * p.pack};
+      tile.lse_origin = (i64(own.row) * p.heads + tile.head) * p.q.tokens + own.start + first;
     }
   }
 
@@ -194,8 +221,8 @@ class Scheduler {
     const bool sees_any = last >= first && end > begin;
     if (IS_BACKWARD || MASK == FULL_MASK || p.page_table) begin -= u32(begin) % WALK_BLOCK;
     const u32 all_blocks = sees_any ? u32(end - begin + WALK_BLOCK - 1) / WALK_BLOCK : 0;
-    const u32 skipped = all_blocks * split / p.splits;
-    const int blocks = tile.blocks = all_blocks * (split + 1) / p.splits - skipped;
+    const u32 splits = IS_BACKWARD ? p.splits : tile.splits, skipped = all_blocks * split / splits;
+    const int blocks = tile.blocks = all_blocks * (split + 1) / splits - skipped;
     tile.begin = begin += skipped * WALK_BLOCK;
 
     const int group = lane_id(), reciprocal = IS_BACKWARD ? 1 << 16 : p.pack_reciprocal;

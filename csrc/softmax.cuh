@@ -3,20 +3,45 @@
 #include "params.cuh"
 #include "ptx/wgmma.cuh"
 
-// Weights are taken against a reference, which need only be near a row's maximum. It is the maximum of the first
-// block. Later blocks are exponentiated without looking for theirs, and done again in the rare case that the sum
-// of their weights shows the reference to be too low.
-struct Softmax {
-  static constexpr float LARGEST_SUM = IS_BFLOAT16 ? 0x1p30f : 0x1p14f;
-
-  float reference[2];
-  float sum[2];   // of this thread's weights
-  float peak[2];  // of this thread's scores, for max_logit
-  bool is_wary;   // some row of the warp has seen no key yet, or has a huge reference
+struct RowTotals {
+  float reference[2];  // the score whose weight is 1
+  float sum[2];        // of this thread's weights
+  float peak[2];       // of this thread's scores, for max_logit
 
   DEVICE void clear() {
     UNROLL for (int half = 0; half < 2; ++half) reference[half] = peak[half] = -INF, sum[half] = 0;
   }
+
+  // Sets each row's LSE, and what its output must be multiplied by.
+  DEVICE void finish(const Params& p, const float (&sinks)[2], float (&lse)[2], float (&factor)[2]) const {
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const float score = natural(p, reference[half]), top = fmaxf(score, sinks[half]);
+      const float base = top == -INF ? 0.f : top, keys = fast_exp(score - base);
+      const float total = sum_lanes<4>(sum[half]) * keys + fast_exp(sinks[half] - base);
+      factor[half] = total == 0 ? 0.f : keys * fast_reciprocal(total);
+      lse[half] = base + fast_log(total);
+    }
+  }
+
+  static DEVICE float natural(const Params& p, float score) {
+    return HAS_BIAS || IS_FLOAT8 ? score : __fmul_rn(score, p.unit);
+  }
+
+  template <int N>
+  static DEVICE float row_max(const Fragment<N>& s, int half) {
+    float even = s[2 * half], odd = s[2 * half + 1];
+    UNROLL for (int i = 4 + 2 * half; i < s.SIZE; i += 4) even = fmaxf(even, s[i]), odd = fmaxf(odd, s[i + 1]);
+    return fmaxf(even, odd);
+  }
+};
+
+// Weights are taken against a reference, which need only be near a row's maximum. It is the maximum of the first
+// block. Later blocks are exponentiated without looking for theirs, and done again in the rare case that the sum
+// of their weights shows the reference to be too low.
+struct Softmax : RowTotals {
+  static constexpr float LARGEST_SUM = IS_BFLOAT16 ? 0x1p30f : 0x1p14f;
+
+  bool is_wary;  // some row of the warp has seen no key yet, or has a huge reference
 
   // `counts` is false for a row that no query was loaded into. What it holds must not sway the others' rounding.
   template <int N>
@@ -51,19 +76,6 @@ struct Softmax {
     sum[0] += added[0], sum[1] += added[1];
   }
 
-  // Sets each row's LSE, and what its output must be multiplied by.
-  DEVICE void finish(const Params& p, const float (&sinks)[2], float (&lse)[2], float (&factor)[2]) const {
-    UNROLL for (int half = 0; half < 2; ++half) {
-      const float score = natural(p, reference[half]), top = fmaxf(score, sinks[half]);
-      const float base = top == -INF ? 0.f : top, keys = fast_exp(score - base);
-      const float total = sum_lanes<4>(sum[half]) * keys + fast_exp(sinks[half] - base);
-      factor[half] = total == 0 ? 0.f : keys * fast_reciprocal(total);
-      lse[half] = base + fast_log(total);
-    }
-  }
-
-  static DEVICE float natural(const Params& p, float score) { return HAS_BIAS ? score : __fmul_rn(score, p.unit); }
-
  private:
   template <int N>
   static DEVICE void weigh(const Params& p, const Fragment<N>& s, const float (&base)[2], Packed<N>& weights,
@@ -95,12 +107,5 @@ struct Softmax {
       base[0] = base[1] = 0;
     }
     weigh(p, s, base, weights, added);
-  }
-
-  template <int N>
-  static DEVICE float row_max(const Fragment<N>& s, int half) {
-    float even = s[2 * half], odd = s[2 * half + 1];
-    UNROLL for (int i = 4 + 2 * half; i < s.SIZE; i += 4) even = fmaxf(even, s[i]), odd = fmaxf(odd, s[i + 1]);
-    return fmaxf(even, odd);
   }
 };

@@ -23,7 +23,7 @@ struct Shape {
 };
 
 // Room for a warp to turn fragments into whole rows, so that it stores 128 bytes of each at once.
-using Staging = Matrix<16, 64>;
+using Staging = Matrix<16, 64, Element>;
 
 template <int N>
 DEVICE void store_rows(Element* tensor, Shape shape, Rows rows, int first_row, const Fragment<N>& x,

@@ -12,7 +12,7 @@ import torch
 from tests.harness.targets import DEVICE, ON_GPU
 
 triton = pytest.importorskip("triton", reason="needs Triton")
-from unattn.kernels import clear  # noqa: E402
+from unattn.kernels.glue import clear  # noqa: E402
 
 CAN_RUN = ON_GPU or os.environ.get("TRITON_INTERPRET") == "1"
 
@@ -33,7 +33,7 @@ def test_only_the_gaps_are_cleared(batch, offsets, lens, kept, monkeypatch):
     first, second = (torch.ones(batch, 12 // batch, 3, dim, dtype=torch.float16, device=DEVICE) for dim in (8, 400))
     lse = torch.ones(3, batch, 12 // batch, device=DEVICE).transpose(0, 1)
     given = [None if x is None else torch.tensor(x, dtype=torch.int32, device=DEVICE) for x in (offsets, lens)]
-    clear.clear_gaps(*given, first, second, lse)
+    clear.clear(first, second, lse, *given)
     is_kept = torch.tensor([token in kept for token in range(12)], device=DEVICE).view(batch, -1, 1, 1)
     assert torch.equal(first, is_kept.half().expand_as(first)) and torch.equal(second, is_kept.half().expand_as(second))
     assert torch.equal(lse, torch.where(is_kept, 1.0, -math.inf).view(batch, 1, -1).expand_as(lse))
@@ -52,7 +52,7 @@ def test_under_the_interpreter():
 def test_it_compiles(gpu, absent):
     types = {"offsets": "*i32", "lens": "*i32", "first": "*bf16", "second": "*bf16", "lse": "*fp32"}
     constants = {"BLOCK": 1024, "heads": 1} | dict.fromkeys(absent)  # Triton makes a constant of an argument of 1
-    names = clear._clear_gaps.arg_names
+    names = clear.clear_kernel.arg_names
     signature = {name: "constexpr" if name in constants else types.get(name, "i32") for name in names}
-    source = triton.compiler.ASTSource(clear._clear_gaps, signature, constants)
+    source = triton.compiler.ASTSource(clear.clear_kernel, signature, constants)
     assert "store" in triton.compile(source, target=triton.backends.compiler.GPUTarget(*gpu)).asm["ttir"]

@@ -1,12 +1,14 @@
 """Paths of the Hopper kernels that the conformance suite's small cases do not reach."""
 
+import itertools
+
 import pytest
 import torch
 
 import unattn
 from tests.harness.case import Case
 from tests.harness.checker import assert_close, check
-from tests.harness.targets import DEVICE, forget_plans
+from tests.harness.targets import DEVICE, forget_plans, problem_of
 from tests.oracle import attend_batch
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not unattn.is_hopper(), reason="needs a Hopper GPU")]
@@ -115,3 +117,64 @@ def test_auto_moves_on_if_a_kernel_does_not_load(monkeypatch):
     assert "could not prepare its kernel" in explanation.refusals["hopper"][0]
     assert_close(unattn.attention(*qkv), attend_batch(*(x.double() for x in qkv))[0], "out")
     forget_plans()
+
+
+@pytest.mark.parametrize("dim, dim_v", [(64, 64), (80, 96), (128, 128), (192, 128)])
+@pytest.mark.parametrize("name", ["dense", "causal-grouped", "window", "gapped-cross", "split-keys", "paged"])
+def test_crowded_in_float8(name, dim, dim_v):
+    case = CROWDED[name].but(dim=dim, dim_v=dim_v, fp8="qkv", descale="heads", lse_grad=False)
+    check(case, "hopper", DEVICE)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"softcap": 3.0, "max_logit": True}, {"alibi": "bh"}, {"mask": "float"}, {"mask": "bool", "mask_axes": "bk"}],
+    ids=str,
+)
+def test_float8_scores_take_every_option(options):
+    case = BASE.but(q_lens=(300, 300), dim=128, causal=True, fp8="qkv", descale="heads", lse_grad=False)
+    check(case.but(**options), "hopper", DEVICE)
+
+
+@pytest.mark.parametrize("descale", [1.0, -1.0, 0.0])
+@pytest.mark.parametrize("lead", [0, 13, -40, 5000])
+def test_float8_sums_stay_exact_over_a_long_walk(lead, descale):
+    """The first key's score leads by `lead`. Values have a mean, which a short accumulator would lose."""
+    query, key, value = (normal(1, tokens, 2, 128).detach() for tokens in (132 * 64, 2**16, 2**16))
+    query[..., 0], key[..., 0], value = 448, 0, value + 1
+    key[:, 0, :, 0], value[:, 0] = lead * 128**0.5 / 448 * descale, 0.25
+    stored = [x.to(torch.float8_e4m3fn) for x in (query, key, value)]
+    options = {"descale": (descale, None, None), "backend": "hopper"}
+    assert unattn.explain(*stored, **options).fp8_products
+    out = unattn.attention(*stored, **options)[:, :64]
+    right, _ = attend_batch(stored[0][:, :64].double() * descale, *(x.double() for x in stored[1:]))
+    assert (out - right).norm() < 0.01 * right.norm()
+
+
+def test_a_tensor_map_depends_on_its_address_only_in_its_first_word(monkeypatch):
+    from unattn.kernels.cuda import driver
+
+    layouts = [
+        ((64, 2, 8, 1, 1), (128, 256, 16, 16)),
+        ((128, 8, 2**30, 999, 2**30 + 1), (256, 2048, 2048, 2**34 - 2048)),
+    ]
+    tensors = [torch.empty(size, dtype=torch.uint8, device=DEVICE) for size in (512, 2**20, 2**28)]
+    for (sizes, strides), tensor, offset in itertools.product(layouts, tensors, (0, 16, 256)):
+        arguments = (DEVICE.index, 2, sizes, strides, (64, 1, 8, 1, 1))
+        usual = driver.map_layout(*arguments)
+        with monkeypatch.context() as patch:
+            patch.setattr(driver, "_ANY_ADDRESS", tensor.data_ptr() + offset)
+            assert driver.map_layout.__wrapped__(*arguments) == usual
+
+
+@pytest.mark.parametrize("batch, heads, heads_kv", [(1, 32, 8), (3, 7, 7)])
+def test_a_last_wave_that_is_split(batch, heads, heads_kv):
+    from unattn.backends.hopper import _forward
+
+    qkv = normal(batch, 4090, heads, 128), *(normal(batch, 9001, heads_kv, 128) for _ in range(2))
+    options = {"return_lse": True, "sinks": normal(heads, dtype=torch.float32)}
+    with torch.no_grad():
+        assert _forward(problem_of(*qkv, **options))._schedule.whole_units
+        results = [unattn.attention(*qkv, backend=backend, **options) for backend in ("hopper", "triton")]
+    for got, right in zip(*results, strict=True):
+        assert_close(got, right)

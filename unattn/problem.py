@@ -144,6 +144,11 @@ class Problem(NamedTuple):
         return (self.left, self.right) == (UNBOUNDED, 0)
 
     @property
+    def shares_bias(self) -> bool:
+        """Whether each head has one full mask for all sequences, so that a kernel should take a head at a time."""
+        return self.mask is not None and self.mask.shape[0] == 1 and min(self.mask.shape[1:3]) > 1
+
+    @property
     def features(self) -> frozenset[str]:
         """The entries of FEATURES that this call uses."""
         causal = self.is_causal

@@ -29,6 +29,13 @@ using Element = Float16;
 #define ELEMENT_PTX "f16"
 #endif
 
+// What the tensor cores multiply.
+#if IS_FLOAT8
+using Operand = u8;  // e4m3
+#else
+using Operand = Element;
+#endif
+
 DEVICE float widen(float x) { return x; }
 DEVICE float widen(BFloat16 x) { return __uint_as_float(u32(x.bits) << 16); }
 DEVICE float widen(Float16 x) {
@@ -42,6 +49,14 @@ DEVICE u32 pack(float low, float high) {
   u32 pair;
   asm("cvt.rn." ELEMENT_PTX "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
+}
+DEVICE u32 pack_e4m3(float a, float b, float c, float d) {
+  u32 four;
+  asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;"
+      " mov.b32 %0, {low, high}; }"
+      : "=r"(four)
+      : "f"(a), "f"(b), "f"(c), "f"(d));
+  return four;
 }
 DEVICE float low_of(u32 pair) { return widen(Element{u16(pair)}); }
 DEVICE float high_of(u32 pair) { return widen(Element{u16(pair >> 16)}); }

@@ -1,6 +1,8 @@
-// The tensor cores (wgmma). A warpgroup of 128 threads multiplies 64 x 16 by 16 x N, asynchronously.
+// The tensor cores (wgmma). A warpgroup of 128 threads multiplies 64 x DEPTH by DEPTH x N, asynchronously.
 #pragma once
 #include "ptx/scalar.cuh"
+
+constexpr int DEPTH = 32 / sizeof(Operand);
 
 // A thread's share of a 64 x N float matrix. Each warp has 16 rows; this thread has two, which are 8 apart.
 template <int N>
@@ -29,21 +31,22 @@ struct Fragment {
 DEVICE int row_in_warp(int half) { return lane_id() / 4 + 8 * half; }
 DEVICE int first_column() { return lane_id() % 4 * 2; }
 
-// The same matrix rounded to Elements, which is how a product takes its left operand from registers.
+// The same matrix rounded to Operands, which is how a product takes its left operand from registers.
 template <int N>
 struct Packed {
-  u32 at[N / 4];
+  static constexpr int SIZE = N / DEPTH * 4;
+  u32 at[SIZE];
 
   DEVICE void set(const Fragment<N>& x) {
-    UNROLL for (int i = 0; i < N / 4; ++i) at[i] = pack(x[2 * i], x[2 * i + 1]);
+    UNROLL for (int i = 0; i < SIZE; ++i) at[i] = pack(x[2 * i], x[2 * i + 1]);
   }
   DEVICE u32 digest() const {
     u32 all = 0;
-    UNROLL for (int i = 0; i < N / 4; ++i) all |= at[i];
+    UNROLL for (int i = 0; i < SIZE; ++i) all |= at[i];
     return all;
   }
   DEVICE void pin() {
-    UNROLL for (int i = 0; i < N / 4; ++i) asm volatile("" : "+r"(at[i])::"memory");
+    UNROLL for (int i = 0; i < SIZE; ++i) asm volatile("" : "+r"(at[i])::"memory");
   }
 };
 
@@ -97,22 +100,31 @@ DEVICE void wait_products(Operands&... done) {
 #define VALUES_240 VALUES_224, EIGHT(112)
 #define VALUES_256 VALUES_240, EIGHT(120)
 
+#if IS_FLOAT8
+#define TYPES "k32.f32.e4m3.e4m3"
+#define TRANSPOSES(operands)  // it has none
+#else
+#define TYPES "k16.f32." ELEMENT_PTX "." ELEMENT_PTX
+#define TRANSPOSES(operands) ", " operands
+#endif
 #define WGMMA(N, accumulate) \
   ".reg .pred add; setp.ne.u32 add, " accumulate ", 0;" \
-  "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." ELEMENT_PTX "." ELEMENT_PTX " {" NAMES_##N "}, "
+  "wgmma.mma_async.sync.aligned.m64n" #N TYPES " {" NAMES_##N "}, "
 
 // d = a b, plus d if `accumulate`. An operand is "transposed" if the axis summed over runs down its rows in memory.
 // i0 to i6 name the operands that follow the accumulator's.
 #define DEFINE_WGMMA(N, i0, i1, i2, i3, i4, i5, i6) \
   template <bool TransposedA, bool TransposedB> \
   DEVICE void wgmma(Fragment<N>& d, u32 a, u32 b, bool accumulate) { \
-    asm volatile("{" DESCRIPTOR("a", i0) DESCRIPTOR("b", i1) WGMMA(N, i2) "a, b, add, 1, 1, " i3 ", " i4 "; }" \
+    asm volatile("{" DESCRIPTOR("a", i0) DESCRIPTOR("b", i1) WGMMA(N, i2) "a, b, add, 1, 1" \
+                 TRANSPOSES(i3 ", " i4) "; }" \
                  : VALUES_##N \
                  : "r"(a), "r"(b), "r"(u32(accumulate)), "n"(int(TransposedA)), "n"(int(TransposedB))); \
   } \
   template <bool TransposedB> \
   DEVICE void wgmma(Fragment<N>& d, const u32* a, u32 b, bool accumulate) { \
-    asm volatile("{" DESCRIPTOR("b", i4) WGMMA(N, i5) "{" i0 "," i1 "," i2 "," i3 "}, b, add, 1, 1, " i6 "; }" \
+    asm volatile("{" DESCRIPTOR("b", i4) WGMMA(N, i5) "{" i0 "," i1 "," i2 "," i3 "}, b, add, 1, 1" \
+                 TRANSPOSES(i6) "; }" \
                  : VALUES_##N \
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b), "r"(u32(accumulate)), "n"(int(TransposedB))); \
   }

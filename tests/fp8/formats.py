@@ -15,7 +15,8 @@ def descale_for(amax, form):
 def rounded(tensor, descale, form):
     bits, lowest, top = form
     scaled = (tensor.detach().double() / descale).clamp(-top, top)
-    step = 2.0 ** ((torch.frexp(scaled).exponent - 1).clamp(min=lowest) - bits).double()
+    exponent = (torch.frexp(scaled).exponent - 1).clamp(min=lowest) - bits
+    step = (2.0 ** exponent.double().cpu()).to(tensor.device)  # a GPU's powers are not exact
     return ((scaled / step).round() * step * descale).to(tensor.dtype)
 
 

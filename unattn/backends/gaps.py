@@ -1,13 +1,12 @@
 """Repairs what other people's kernels leave undefined: tokens in no sequence, and sequences with an empty side."""
 
-import functools
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from unattn.kernels.glue import try_kernel
 from unattn.problem import UNBOUNDED, Inputs, Problem, Side
 from unattn.tokens import locate_tokens
 
@@ -87,8 +86,7 @@ def clear_outside(extents: Extents | None, *tensors: Tensor, lse: Tensor | None 
     if extents is None:
         return list(tensors)
     dense = [tensor.contiguous() for tensor in tensors]
-    if dense[0].is_cuda and (clear_gaps := _gap_kernel()):
-        clear_gaps(*extents, *dense, lse=lse)
+    if try_kernel("clear", dense[0], dense[1] if dense[1:] else None, lse, *extents):
         return dense
     batch, tokens = dense[0].shape[:2]
     row = Side("gapped", 1, batch * tokens, tokens)
@@ -98,15 +96,3 @@ def clear_outside(extents: Extents | None, *tensors: Tensor, lse: Tensor | None 
     if lse is not None:
         lse.masked_fill_(outside[:, None], -math.inf)
     return dense
-
-
-@functools.cache
-def _gap_kernel() -> Callable[..., None] | None:
-    """It writes only the gaps, whereas masked_fill_ passes over the whole tensor."""
-    try:
-        from unattn.kernels.clear import clear_gaps
-
-        clear_gaps(torch.zeros(2, dtype=torch.int32, device="cuda"), None, torch.empty(1, 1, 1, 8, device="cuda"))
-    except Exception:  # no Triton, or no C compiler for its launcher
-        return None
-    return clear_gaps

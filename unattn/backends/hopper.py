@@ -2,15 +2,16 @@
 
 import functools
 import importlib.util
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from unattn.backends.base import Backend
 from unattn.device import Device
 from unattn.kernels.hopper.params import LONGEST
-from unattn.kernels.hopper.variants import MASK_ELEMENTS, backward_tilings, work_of
+from unattn.kernels.hopper.variants import FLOAT8_TILE_DIMS, MASK_ELEMENTS, backward_tilings, work_of
 from unattn.problem import Inputs, Outputs, Problem
 
 _OLDEST_NVRTC = (12, 4)
@@ -19,7 +20,7 @@ _OLDEST_NVRTC = (12, 4)
 class Hopper(Backend):
     name = "hopper"
     device_types = ("cuda",)
-    features = (
+    features: Collection[str] = (
         *("causal", "window", "top_left", "bottom_right", "padded", "packed", "gapped", "paged", "gqa", "dim_v"),
         *("softcap", "alibi", "mask", "sinks", "max_logit", "lse_grad", "deterministic"),
     )
@@ -41,16 +42,7 @@ class Hopper(Backend):
         return "NVRTC {}.{}".format(*nvrtc_version())
 
     def refusals(self, problem: Problem, device: Device, backward: bool) -> list[str]:
-        reasons = super().refusals(problem, device, backward)
-        mask, kv = problem.mask, problem.kv
-        if kv.form == "paged" and kv.tokens % 8:
-            reasons.append(f"takes page sizes that are multiples of 8, not {kv.tokens}")
-        if (longest := max(problem.q.tokens, kv.tokens, kv.longest)) >= LONGEST:
-            reasons.append(f"takes fewer than {LONGEST} tokens in a row, not {longest}")
-        if mask is not None and mask.dtype not in MASK_ELEMENTS:
-            reasons.append(f"does not support an attn_mask of {mask.dtype}")
-        if mask is not None and mask.shape[2] > 1 and mask.shape[3] == 1 and kv.longest > 1:
-            reasons.append("does not support an attn_mask that varies with the query but not with the key")
+        reasons = super().refusals(problem, device, backward) + _shape_refusals(problem)
         if backward and not reasons:
             tilings = backward_tilings(work_of(problem, backward))
             if not tilings:
@@ -71,6 +63,36 @@ class Hopper(Backend):
         self, problem: Problem, inputs: Inputs, outputs: Outputs, grad_out: Tensor, grad_lse: Tensor | None
     ) -> Sequence[Any]:
         return _backward(problem)(inputs, outputs, grad_out, grad_lse)
+
+
+class HopperFp8(Hopper):
+    kernel = "fp8"
+    fp8_products = True
+    has_backward = False
+    features = (*Hopper.features, "fp8")
+    head_dim_multiple = 16
+    max_head_dim = 192
+
+    def refusals(self, problem: Problem, device: Device, backward: bool) -> list[str]:
+        reasons = Backend.refusals(self, problem, device, backward) + _shape_refusals(problem)
+        if {problem.dtype, problem.key_dtype, problem.value_dtype} != {torch.float8_e4m3fn}:
+            reasons.append("takes only a query, key and value that are all float8_e4m3fn")
+        if problem.dim_v > (widest := FLOAT8_TILE_DIMS[-1][1]):
+            reasons.append(f"takes value head dims up to {widest}, not {problem.dim_v}")
+        return reasons
+
+
+def _shape_refusals(problem: Problem) -> list[str]:
+    mask, kv, reasons = problem.mask, problem.kv, []
+    if kv.form == "paged" and kv.tokens % 8:
+        reasons.append(f"takes page sizes that are multiples of 8, not {kv.tokens}")
+    if (longest := max(problem.q.tokens, kv.tokens, kv.longest)) >= LONGEST:
+        reasons.append(f"takes fewer than {LONGEST} tokens in a row, not {longest}")
+    if mask is not None and mask.dtype not in MASK_ELEMENTS:
+        reasons.append(f"does not support an attn_mask of {mask.dtype}")
+    if mask is not None and mask.shape[2] > 1 and mask.shape[3] == 1 and kv.longest > 1:
+        reasons.append("does not support an attn_mask that varies with the query but not with the key")
+    return reasons
 
 
 @functools.lru_cache(maxsize=2048)

@@ -85,7 +85,7 @@ class _Search:
             each = {kernel: [x for p in self._passes for x in self._against(kernel, p)] for kernel in kernels}
             if all(each.values()):
                 shared = set.intersection(*map(set, each.values()))
-                lines = (x if x in shared else f"its {k.kernel} kernel {x}" for k in kernels for x in each[k])
+                lines = (x if x in shared else f"its {k.kernel or 'main'} kernel {x}" for k in kernels for x in each[k])
                 refusals[name] = list(dict.fromkeys(lines))
         return refusals
 

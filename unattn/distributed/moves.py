@@ -80,14 +80,24 @@ class Team:
     def _join(self, shard: Tensor) -> Tensor:
         if self._size == 1:
             return self._real.take(shard, 1)
-        by_member = shard.unflatten(2, (self._size, shard.shape[2] // self._size)).permute(2, 1, 0, 3, 4).flatten(0, 1)
+        by_member = _swap_ends(shard.unflatten(2, (self._size, shard.shape[2] // self._size))).flatten(0, 1)
         return self._real.take(self._trade(by_member), 0).transpose(0, 1)
 
     def _leave(self, joined: Tensor, padding: float = 0) -> Tensor:
         if self._size == 1:
             return self._real.spread(joined, 1, self._tokens, padding)
         by_member = self._real.spread(joined.transpose(0, 1), 0, self._size * self._tokens, padding)
-        return self._trade(by_member).unflatten(0, (self._size, self._tokens)).permute(2, 1, 0, 3, 4).flatten(2, 3)
+        return _swap_ends(self._trade(by_member).unflatten(0, (self._size, self._tokens))).flatten(2, 3)
 
     def _trade(self, by_member: Tensor) -> Tensor:
         return self._link.exchange(by_member, self._counts, self._counts).wait()
+
+
+def _swap_ends(tensor: Tensor) -> Tensor:
+    """A contiguous copy with axes 0 and 2 swapped. torch copies element by element, so wider ones move faster."""
+    steps = (*tensor.stride()[:-1], tensor.shape[-1], tensor.storage_offset())
+    can_widen = (
+        tensor.stride(-1) == 1 and not any(x * tensor.itemsize % 16 for x in steps) and not tensor.data_ptr() % 16
+    )
+    moved = tensor.detach().view(torch.complex128) if can_widen and tensor.numel() else tensor
+    return moved.transpose(0, 2).clone(memory_format=torch.contiguous_format).view(tensor.dtype)

@@ -11,7 +11,7 @@ from unattn.dispatch.plan import Plan
 from unattn.distributed.call import Call
 from unattn.distributed.link import Link, Transfer
 from unattn.distributed.schedule import Round, Schedule
-from unattn.distributed.totals import GradientTotal, SoftmaxTotal
+from unattn.distributed.totals import Total
 from unattn.problem import Gradients, Inputs, Outputs, Problem
 
 
@@ -24,7 +24,7 @@ class Passes:
 
     def forward(self, inputs: Inputs) -> Outputs:
         problem = self.problem
-        total = SoftmaxTotal(problem, len(self._plans))
+        total = Total((*inputs.query.shape[:3], problem.dim_v), problem.out_dtype, problem.device, is_softmax=True)
         max_logit = None
         if problem.max_logit:
             max_logit = inputs.query.new_full((problem.heads,), -math.inf, dtype=torch.float32)
@@ -40,11 +40,17 @@ class Passes:
             for call in calls:
                 run(call, key, value)
             del key, value  # before the next buffers are allocated
-        return Outputs(*total.result(), max_logit)
+        out, lse = total.result()
+        assert lse is not None
+        return Outputs(out, lse, max_logit)
 
     def backward(self, inputs: Inputs, outputs: Outputs, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
         problem, mask, dtype = self.problem, inputs.mask, outputs.out.dtype
-        grad_query, *own = (GradientTotal(x, dtype) for x in (inputs.query, inputs.key, inputs.value))
+
+        def totals_like(*tensors: Tensor) -> list[Total]:
+            return [Total(tensor.shape, dtype, problem.device) for tensor in tensors]
+
+        grad_query, *own = totals_like(inputs.query, inputs.key, inputs.value)
         grad_sinks = None if inputs.sinks is None else torch.zeros_like(inputs.sinks)
         grad_mask = None
         if mask is not None and problem.mask_grad:
@@ -53,7 +59,7 @@ class Passes:
                 mask, dtype=torch.promote_types(mask.dtype, torch.float32) if is_summed else None
             )
 
-        def run(call: Call, key: Tensor, value: Tensor, totals: list[GradientTotal]) -> None:
+        def run(call: Call, key: Tensor, value: Tensor, totals: list[Total]) -> None:
             tile, lse_shift = call.inputs(problem, inputs, key, value)
             rows = call.queries
             lse = rows.take(outputs.lse, 2) if lse_shift is None else rows.take(outputs.lse, 2) - lse_shift
@@ -69,9 +75,9 @@ class Passes:
                 grad_sinks.add_(grads.sinks)
 
         # A round's gradients go home while the next round computes.
-        returning: list[tuple[Round, Transfer, GradientTotal]] = []
+        returning: list[tuple[Round, Transfer, Total]] = []
         for current, calls, key, value in self._arrivals(inputs):
-            totals = own if current is None else [GradientTotal(key, dtype), GradientTotal(value, dtype)]
+            totals = own if current is None else totals_like(key, value)
             for call in calls:
                 run(call, key, value, totals)
             _collect(returning)
@@ -79,7 +85,7 @@ class Passes:
                 returning = [
                     (
                         current,
-                        self._link.exchange(total.result().transpose(0, 1), current.receives, current.sends),
+                        self._link.exchange(total.result()[0].transpose(0, 1), current.receives, current.sends),
                         home,
                     )
                     for total, home in zip(totals, own, strict=True)
@@ -88,7 +94,8 @@ class Passes:
         _collect(returning)
         if mask is not None and grad_mask is not None:
             grad_mask = grad_mask.to(mask.dtype)
-        return Gradients(grad_query.result(), own[0].result(), own[1].result(), grad_mask, grad_sinks)
+        dq, dk, dv = (total.result()[0] for total in (grad_query, *own))
+        return Gradients(dq, dk, dv, grad_mask, grad_sinks)
 
     def _arrivals(self, inputs: Inputs) -> Iterator[tuple[Round | None, list[Call], Tensor, Tensor]]:
         """The rank's own keys and values, then each round's. The next round's are in flight while one is in use."""
@@ -111,7 +118,7 @@ def _as_if_fresh(tensor: Tensor) -> Tensor:
     return tensor if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0 else fresh_copy(tensor)
 
 
-def _collect(returning: list[tuple[Round, Transfer, GradientTotal]]) -> None:
+def _collect(returning: list[tuple[Round, Transfer, Total]]) -> None:
     """Adds the gradients that peers send back, and empties the list."""
     while returning:
         finished, transfer, total = returning.pop(0)

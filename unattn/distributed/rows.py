@@ -1,5 +1,6 @@
 """Picks runs of rows out of a tensor, and puts them back."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -44,6 +45,7 @@ class Rows:
         self.runs = joined
         self.count = sum(map(len, joined))
         self._index = Constant(lambda: enumerate_runs(joined))
+        self._places: dict[int, Constant] = {}
 
     @property
     def is_slice(self) -> bool:
@@ -82,6 +84,15 @@ class Rows:
         tensor = values.new_empty(shape) if self.count == size else values.new_full(shape, fill)
         self.put(tensor, dim, values)
         return tensor
+
+    def locate(self, size: int, device: torch.device) -> tuple[Tensor | None, int]:
+        """None and the first row, if `is_slice`. Otherwise the place of each of `size` rows among these, or -1."""
+        if self.is_slice:
+            return None, self.runs[0].start if self.runs else 0
+        if size not in self._places:
+            places = functools.partial(self.spread, dim=0, size=size, fill=-1)
+            self._places[size] = Constant(lambda: places(torch.arange(self.count, device="cpu")))
+        return self._places[size].on(device), 0
 
     def _pairs(self, tensor: Tensor, dim: int, values: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         done = 0

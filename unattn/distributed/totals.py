@@ -1,102 +1,85 @@
-"""Running totals of the calls' results, in at least float32.
-
-A first part that covers every row is kept as it is, and is widened only if a second one comes.
-"""
+"""The total of the calls' results, each of which holds some of the rows. It is summed in at least float32."""
 
 import math
-import warnings
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from unattn.device import describe_device
-from unattn.dispatch.registry import backends_named, why_unusable
 from unattn.distributed.rows import Rows
-from unattn.problem import Problem, lse_dtype
+from unattn.kernels.glue import runs_on, try_kernel
+from unattn.problem import lse_dtype
 
-_triton_has_failed = False
-
-
-class GradientTotal:
-    def __init__(self, like: Tensor, dtype: torch.dtype) -> None:
-        self._like, self._dtype = like, dtype
-        self._total: Tensor | None = None
-
-    def add(self, rows: Rows, part: Tensor) -> None:
-        like, wide = self._like, lse_dtype(self._dtype)
-        if self._total is None and rows.covers(like.shape[1]):
-            self._total = part
-            return
-        self._total = like.new_zeros(like.shape, dtype=wide) if self._total is None else self._total.to(wide)
-        rows.add(self._total, 1, part)
-
-    def result(self) -> Tensor:
-        return torch.zeros_like(self._like, dtype=self._dtype) if self._total is None else self._total.to(self._dtype)
+# Parts wait, so that one pass over memory adds several. Together they may hold this many times the total's rows.
+_MOST_WAITING, _MOST_ROWS = 4, 3
 
 
-class SoftmaxTotal:
-    """`merge_attentions` in place, for `parts` parts that come one at a time and each hold some of the rows."""
-
-    def __init__(self, problem: Problem, parts: int) -> None:
-        self._problem, self._parts_left = problem, parts
-        self._totals: tuple[Tensor, Tensor] | None = None
-
-    def add(self, rows: Rows, out: Tensor, lse: Tensor) -> None:
-        self._parts_left -= 1
-        is_whole, wide = rows.covers(self._problem.q.tokens), self._problem.lse_dtype
-        if self._totals is None and is_whole:
-            self._totals = out, lse
-            return
-        total_out, total_lse = self._totals or self._nothing()
-        old_lse = rows.take(total_lse, 2)
-        # Where neither side saw a key, the difference is NaN.
-        share = torch.sigmoid(lse - old_lse).masked_fill_(lse == -math.inf, 0).transpose(1, 2)
-        rows.put(total_lse, 2, torch.logaddexp(old_lse, lse))
-        if is_whole:
-            target = out if self._parts_left == 0 else total_out
-            if self._parts_left and total_out.dtype != wide:
-                target = torch.empty_like(total_out, dtype=wide)
-            _blend(total_out, out, share, target)
-            total_out = target
-        else:
-            total_out = total_out.to(wide)
-            old_out = rows.take(total_out, 1)
-            _blend(old_out, out, share, old_out)
-            if not rows.is_slice:
-                rows.put(total_out, 1, old_out)
-        self._totals = total_out, total_lse
-
-    def result(self) -> tuple[Tensor, Tensor]:
-        out, lse = self._totals or self._nothing()
-        return out.to(self._problem.out_dtype), lse
-
-    def _nothing(self) -> tuple[Tensor, Tensor]:
-        problem, q = self._problem, self._problem.q
-        out = torch.zeros(
-            q.batch, q.tokens, problem.heads, problem.dim_v, dtype=problem.lse_dtype, device=problem.device
-        )
-        return out, out.new_full((q.batch, problem.heads, q.tokens), -math.inf)
+class _Part(NamedTuple):
+    rows: Rows
+    values: Tensor  # [batch, rows, heads, dim]
+    lse: Tensor | None  # [batch, heads, rows]
 
 
-def _blend(old: Tensor, new: Tensor, share: Tensor, target: Tensor) -> None:
-    """target = old + share * (new - old), in the dtype of `share`. `target` may be either of the two."""
-    if new.dtype == share.dtype:
-        torch.lerp(old, new, share[..., None], out=target)
-    elif not (new.is_cuda and new.numel() and _blend_in_one_kernel(old, new, share, target)):
-        target.copy_(torch.lerp(old.to(share.dtype), new.to(share.dtype), share[..., None]))
+class Total:
+    """A plain sum; or, if `is_softmax`, `merge_attentions` of parts that each come with an LSE."""
+
+    def __init__(
+        self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, is_softmax: bool = False
+    ) -> None:
+        self._shape, self._dtype, self._device, self._is_softmax = shape, dtype, device, is_softmax
+        self._all_rows, self._wide = Rows([range(shape[1])]), lse_dtype(dtype)
+        self._folded: _Part | None = None
+        self._waiting: list[_Part] = []
+
+    def add(self, rows: Rows, values: Tensor, lse: Tensor | None = None) -> None:
+        held = sum(part.rows.count for part in self._waiting)
+        if len(self._waiting) == _MOST_WAITING or held + rows.count > _MOST_ROWS * self._shape[1]:
+            self._folded = self._fold(self._wide)
+        self._waiting.append(_Part(rows, values, lse))
+
+    def result(self) -> tuple[Tensor, Tensor | None]:
+        is_alone = self._folded is None and len(self._waiting) == 1 and self._waiting[0].rows.covers(self._shape[1])
+        _, values, lse = self._waiting.pop() if is_alone else self._fold(self._dtype)
+        return values.to(self._dtype), lse
+
+    def _fold(self, dtype: torch.dtype) -> _Part:
+        folded, parts, self._folded, self._waiting = self._folded, self._waiting, None, []
+        fits_kernel = runs_on(self._device) and self._wide == torch.float32 and 0 < math.prod(self._shape[:3]) < 2**29
+        if parts and fits_kernel and (total := self._fold_in_one_kernel(folded, parts, dtype)):
+            return total
+        if folded is None:
+            values = torch.zeros(self._shape, dtype=self._wide, device=self._device)
+            folded = _Part(self._all_rows, values, self._new_lse())
+        for part in parts:
+            _add_in_place(folded, part)
+        return folded
+
+    def _fold_in_one_kernel(self, folded: _Part | None, parts: list[_Part], dtype: torch.dtype) -> _Part | None:
+        parts = [
+            _Part(rows, values.contiguous(), lse if lse is None else lse.contiguous()) for rows, values, lse in parts
+        ]
+        spare = folded.values if folded and dtype == self._wide else None
+        values = torch.empty(self._shape, dtype=dtype, device=self._device) if spare is None else spare
+        lse = self._new_lse(is_written=True)
+        located = [(x.values, x.lse, *x.rows.locate(self._shape[1], self._device)) for x in parts]
+        done = try_kernel("merge", values, lse, folded and (folded.values, folded.lse, None, 0), located)
+        return _Part(self._all_rows, values, lse) if done else None
+
+    def _new_lse(self, is_written: bool = False) -> Tensor | None:
+        if not self._is_softmax:
+            return None
+        batch, tokens, heads, _ = self._shape
+        lse = torch.empty(batch, heads, tokens, dtype=self._wide, device=self._device)
+        return lse if is_written else lse.fill_(-math.inf)
 
 
-def _blend_in_one_kernel(old: Tensor, new: Tensor, share: Tensor, target: Tensor) -> bool:
-    """Returns whether it could."""
-    global _triton_has_failed
-    if _triton_has_failed or why_unusable(backends_named("triton")[0], describe_device(new.device)):
-        return False
-    try:
-        from unattn.distributed.blend import blend
-
-        with torch.cuda.device(new.device):
-            blend(old, new, share.contiguous(), target)
-    except Exception as error:  # Triton needs a C compiler, which the attention kernel may have done without
-        _triton_has_failed = True
-        warnings.warn(f"unattn merges partial outputs more slowly, because Triton failed: {error!r}", stacklevel=2)
-    return not _triton_has_failed
+def _add_in_place(total: _Part, part: _Part) -> None:
+    rows, values, lse = part
+    if lse is None or total.lse is None:
+        rows.add(total.values, 1, values)
+        return
+    old_lse = rows.take(total.lse, 2)
+    # Where neither side saw a key, the difference is NaN.
+    share = torch.sigmoid(lse - old_lse).masked_fill_(lse == -math.inf, 0).transpose(1, 2)
+    rows.put(total.lse, 2, torch.logaddexp(old_lse, lse))
+    rows.put(total.values, 1, torch.lerp(rows.take(total.values, 1), values.to(share.dtype), share[..., None]))

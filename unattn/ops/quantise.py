@@ -10,6 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from unattn.device import describe_device
+from unattn.kernels.glue import try_kernel
+
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 BLOCK = 32  # values that share a scale in mxfp8
 _TOP_EXPONENT = {E4M3: 8, E5M2: 15}  # the largest value of each is 1.75 times this power of two
@@ -38,13 +41,20 @@ def descale_of(exponent: Tensor) -> Tensor:
 
 def quantise(tensor: Tensor, descale: Tensor, fp8: torch.dtype) -> Tensor:
     """Finite values saturate. An infinity becomes NaN, so that an overflow upstream still shows."""
-    # float16 cannot hold every descale.
-    wide = torch.bfloat16 if tensor.dtype == torch.bfloat16 else torch.float32
-    scaled = tensor.nan_to_num(math.nan, math.nan, math.nan).to(wide).div_(descale.to(wide))
     # Nor may a value round up past the range of its own dtype.
     widest = 2.0 ** (15 if tensor.dtype == torch.float16 else 127) * (2 - torch.finfo(fp8).eps)
-    limit = (torch.full_like(descale, widest) / descale).clamp(max=torch.finfo(fp8).max).to(wide)
-    return scaled.clamp_(-limit, limit).to(fp8)
+    limit = (torch.full_like(descale, widest) / descale).clamp(max=torch.finfo(fp8).max)
+    if descale.ndim == 0 and tensor.numel() and _converts_float8(tensor.device):
+        stored = tensor.new_empty(tensor.shape, dtype=fp8)
+        if try_kernel("narrow", tensor, descale, limit, stored):
+            return stored
+    wide = torch.bfloat16 if tensor.dtype == torch.bfloat16 else torch.float32  # float16 cannot hold every descale
+    scaled = tensor.nan_to_num(math.nan, math.nan, math.nan).to(wide).div_(descale.to(wide))
+    return scaled.clamp_(-limit.to(wide), limit.to(wide)).to(fp8)
+
+
+def _converts_float8(device: torch.device) -> bool:
+    return not torch.compiler.is_compiling() and describe_device(device).capability >= 89
 
 
 def dequantise(stored: Tensor, descale: Tensor, dtype: torch.dtype) -> Tensor:

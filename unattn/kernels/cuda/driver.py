@@ -3,13 +3,17 @@
 import contextlib
 import ctypes
 import functools
+import struct
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from cuda.bindings import driver
 
+MAP_ADDRESS = struct.Struct("Q")
 _DEFAULT_SHARED_LIMIT = 48 * 1024
 _TENSOR_MAP_BYTES = 128
+_ANY_ADDRESS = 0x7ABC_DEF0_1230
 _Pointers = ctypes.c_char_p * 1
 _TYPES_BY_SIZE = {
     1: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
@@ -36,7 +40,6 @@ class Kernel:
 
     def __init__(self, module: Module, name: str, threads: int, shared_bytes: int = 0) -> None:
         self._device, self._threads, self._shared_bytes = module.device, threads, shared_bytes
-        self._context = int(_primary_context(module.device))
         with _current(module.device):
             self._function = _check(driver.cuModuleGetFunction(module.handle, name.encode()))
             if shared_bytes > _DEFAULT_SHARED_LIMIT:
@@ -45,35 +48,23 @@ class Kernel:
 
     def launch(self, blocks: int, params: bytes, stream: int, early: bool = False) -> None:
         """If `early`, it may start before the previous kernel ends, and must wait for that itself."""
-        if int(driver.cuCtxGetCurrent()[1]) != self._context:  # another GPU is current, or this thread is new
+        config, arguments = _config(blocks, self._threads, self._shared_bytes, stream, early), _Pointers(params)
+        call = (config, self._function, ctypes.addressof(arguments), 0)
+        # Another GPU may be current, and a new thread has no context yet.
+        if torch._C._cuda_getDevice() != self._device or driver.cuLaunchKernelEx(*call)[0]:
             with _current(self._device):
-                return self.launch(blocks, params, stream, early)
-        arguments = _Pointers(params)
-        address = ctypes.addressof(arguments)
-        if early:
-            config = _early_launch(blocks, self._threads, self._shared_bytes, stream)
-            result = driver.cuLaunchKernelEx(config, self._function, address, 0)
-        else:
-            result = driver.cuLaunchKernel(
-                self._function, blocks, 1, 1, self._threads, 1, 1, self._shared_bytes, _stream(stream), address, 0
-            )
-        if result[0]:
-            _check(result)
-
-
-def tensor_map(
-    device: int, address: int, itemsize: int, sizes: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...]
-) -> bytes:
-    """Axes are fastest first. `strides` are in bytes, and leave out the first. Boxes get the 128-byte swizzle."""
-    layout = _tensor_map_layout(sizes, strides, box)
-    with _current(device):
-        encoded = _check(driver.cuTensorMapEncodeTiled(_TYPES_BY_SIZE[itemsize], len(sizes), address, *layout))
-    return ctypes.string_at(encoded.getPtr(), _TENSOR_MAP_BYTES)
+                _check(driver.cuLaunchKernelEx(*call))
 
 
 @functools.lru_cache(maxsize=256)
-def _tensor_map_layout(sizes: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...]) -> tuple[Any, ...]:
-    return (
+def map_layout(
+    device: int, itemsize: int, sizes: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...]
+) -> bytes:
+    """All of a tensor map after its MAP_ADDRESS, since encoding one for each call would double the host's time.
+
+    Axes are fastest first. `strides` are in bytes, and leave out the first. Boxes get the 128-byte swizzle.
+    """
+    layout = (
         [driver.cuuint64_t(size) for size in sizes],
         [driver.cuuint64_t(stride) for stride in strides],
         [driver.cuuint32_t(size) for size in box],
@@ -83,23 +74,25 @@ def _tensor_map_layout(sizes: tuple[int, ...], strides: tuple[int, ...], box: tu
         driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
+    with _current(device):
+        encoded = _check(driver.cuTensorMapEncodeTiled(_TYPES_BY_SIZE[itemsize], len(sizes), _ANY_ADDRESS, *layout))
+    whole = ctypes.string_at(encoded.getPtr(), _TENSOR_MAP_BYTES)
+    if not whole.startswith(MAP_ADDRESS.pack(_ANY_ADDRESS)):
+        raise RuntimeError("this CUDA driver's tensor maps do not begin with their address")
+    return whole[MAP_ADDRESS.size :]
 
 
-@functools.lru_cache(maxsize=256)
-def _stream(handle: int) -> Any:
-    return driver.CUstream(handle)
-
-
-@functools.lru_cache(maxsize=256)
-def _early_launch(blocks: int, threads: int, shared_bytes: int, stream: int) -> Any:
-    attribute = driver.CUlaunchAttribute()
-    attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-    attribute.value.programmaticStreamSerializationAllowed = 1
+@functools.lru_cache(maxsize=1024)
+def _config(blocks: int, threads: int, shared_bytes: int, stream: int, early: bool) -> Any:
     config = driver.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
-    config.sharedMemBytes, config.hStream = shared_bytes, _stream(stream)
-    config.attrs, config.numAttrs = [attribute], 1
+    config.sharedMemBytes, config.hStream = shared_bytes, driver.CUstream(stream)
+    if early:
+        attribute = driver.CUlaunchAttribute()
+        attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+        config.attrs, config.numAttrs = [attribute], 1
     return config
 
 

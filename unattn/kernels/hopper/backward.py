@@ -5,7 +5,7 @@ from torch import Tensor
 
 from unattn.device import describe_device
 from unattn.kernels.hopper.operands import TokenMaps
-from unattn.kernels.hopper.params import GRADIENTS, RESULTS, address, pack_scalars
+from unattn.kernels.hopper.params import GRADIENTS, NO_DESCALES, RESULTS, address, pack_scalars
 from unattn.kernels.hopper.program import SequenceParams, load_programs
 from unattn.kernels.hopper.schedule import FREELY, plan_backward
 from unattn.kernels.hopper.variants import backward_tilings, work_of
@@ -26,10 +26,10 @@ class Backward:
         self._relays = schedule.dq_order != FREELY
         self._blocks = min(schedule.most_tiles(problem, kv), processors)
         self._shares_keys = schedule.splits > 1 or schedule.pack * problem.heads_kv < problem.heads
-        self._query_map = TokenMaps(device, (q.batch, q.tokens, problem.heads, problem.dim), block_q)
-        self._grad_out_map = TokenMaps(device, (q.batch, q.tokens, problem.heads, problem.dim_v), block_q)
-        self._key_map = TokenMaps(device, (kv.batch, kv.tokens, problem.heads_kv, problem.dim), block_kv)
-        self._value_map = TokenMaps(device, (kv.batch, kv.tokens, problem.heads_kv, problem.dim_v), block_kv)
+        self._query_map = TokenMaps(device, (q.batch, q.tokens, problem.heads, problem.dim), 2, block_q)
+        self._grad_out_map = TokenMaps(device, (q.batch, q.tokens, problem.heads, problem.dim_v), 2, block_q)
+        self._key_map = TokenMaps(device, (kv.batch, kv.tokens, problem.heads_kv, problem.dim), 2, block_kv)
+        self._value_map = TokenMaps(device, (kv.batch, kv.tokens, problem.heads_kv, problem.dim_v), 2, block_kv)
         self._sequence_params = SequenceParams(problem, block_q)
         slots = q.tokens // block_q + problem.sequences + 2 if q.is_packed else -(-q.tokens // block_q)
         self._scalars = pack_scalars(problem, schedule, slots=slots)
@@ -67,7 +67,8 @@ class Backward:
         scratches = (statistics, scratch.data_ptr(), statistics + 4 * self._statistics_floats)
 
         def params(*gradients: Tensor | None) -> bytes:
-            return opening + GRADIENTS.pack(*sources, *scratches, *map(address, gradients)) + self._scalars
+            section = GRADIENTS.pack(*sources, *scratches, *map(address, gradients))
+            return opening + NO_DESCALES + section + self._scalars
 
         dq = query.new_empty(query.shape) if self._relays else None
         main_params = params(dq, dk, dv, grad_sinks)

@@ -1,5 +1,6 @@
 """Launches the forward pass."""
 
+import functools
 import math
 
 import torch
@@ -7,14 +8,21 @@ from torch import Tensor
 
 from unattn.device import describe_device
 from unattn.kernels.hopper.operands import TokenMaps
-from unattn.kernels.hopper.params import GRADIENTS, RESULTS, TOKEN_MAP, address, pack_scalars
+from unattn.kernels.hopper.params import (
+    GRADIENTS,
+    NO_DESCALES,
+    NO_TOKEN_MAP,
+    RESULTS,
+    address,
+    pack_descales,
+    pack_scalars,
+)
 from unattn.kernels.hopper.program import SequenceParams, load_programs
 from unattn.kernels.hopper.schedule import plan_forward
 from unattn.kernels.hopper.variants import forward_tilings, work_of
 from unattn.problem import Inputs, Problem
 
 _ROWS_PER_COMBINING_BLOCK = 4
-_NO_GRAD_OUT = bytes(TOKEN_MAP.size)
 
 
 class Forward:
@@ -25,22 +33,22 @@ class Forward:
         work, processors = work_of(problem, backward=False), describe_device(device).multiprocessors
         tilings = forward_tilings(work)
         tiling, schedule = plan_forward(problem, tilings, processors)
-        self._problem, self._schedule = problem, schedule
+        self._problem, self._schedule, self._is_float8 = problem, schedule, work.is_float8
         self._program = load_programs(work, tilings, device)[tiling]
         tiles = schedule.most_tiles(problem, q)
         self._blocks, self._needs_queue = min(tiles, processors), tiles > processors
-        self._box = box = math.gcd(kv.tokens, tiling.block_kv) if kv.form == "paged" else tiling.block_kv
-        query_shape = (q.batch, q.tokens, problem.heads, problem.dim)
-        self._query_map = TokenMaps(device, query_shape, schedule.tile_tokens, schedule.pack)
-        self._key_map = TokenMaps(device, (kv.batch, kv.tokens, problem.heads_kv, problem.dim), box)
-        self._value_map = TokenMaps(device, (kv.batch, kv.tokens, problem.heads_kv, problem.dim_v), box)
+        box = math.gcd(kv.tokens, tiling.block_kv) if kv.form == "paged" else tiling.block_kv
+        query_shape, size = (q.batch, q.tokens, problem.heads, problem.dim), problem.dtype.itemsize
+        self._query_map = TokenMaps(device, query_shape, size, schedule.tile_tokens, schedule.pack)
+        self._key_map = TokenMaps(device, (kv.batch, kv.tokens, problem.heads_kv, problem.dim), size, box)
+        self._value_map = TokenMaps(device, (kv.batch, kv.tokens, problem.heads_kv, problem.dim_v), size, box)
         self._sequence_params = SequenceParams(problem, tiling.block_q)
         self._out_shape = (q.batch, q.tokens, problem.heads, problem.dim_v)
-        self._rows = q.batch * q.tokens * problem.heads
-        self._ending = self._pack_ending(0)
-
-    def _pack_ending(self, table_width: int) -> bytes:
-        return bytes(GRADIENTS.size) + pack_scalars(self._problem, self._schedule, table_width, self._box)
+        self._out_dtype = problem.out_dtype
+        self._rows = schedule.split_units(problem, q) * schedule.pack * q.tokens  # that have partial results
+        self._ending = functools.lru_cache(maxsize=1)(
+            lambda table_width: bytes(GRADIENTS.size) + pack_scalars(problem, schedule, table_width, box)
+        )
 
     def __call__(self, inputs: Inputs) -> tuple[Tensor, Tensor | None, Tensor | None]:
         problem, program, splits = self._problem, self._program, self._schedule.splits
@@ -52,7 +60,7 @@ class Forward:
         queue, _queue = program.queue(stream) if self._needs_queue else (0, None)
         sinks = inputs.sinks if inputs.sinks is None else inputs.sinks.contiguous()
 
-        out = query.new_empty(self._out_shape)
+        out = query.new_empty(self._out_shape, dtype=self._out_dtype)
         lse = max_logit = None
         if problem.needs_lse:
             lse = query.new_empty((problem.q.batch, problem.heads, problem.q.tokens), dtype=torch.float32)
@@ -67,8 +75,9 @@ class Forward:
         results = RESULTS.pack(
             out.data_ptr(), address(lse), queue, address(sinks), address(max_logit), partial_out, partial_lse
         )
-        ending = self._ending if inputs.page_table is None else self._pack_ending(inputs.page_table.shape[1])
-        params = b"".join((query_map, key_map, value_map, _NO_GRAD_OUT, sequences, results, ending))
+        ending = self._ending(0 if inputs.page_table is None else inputs.page_table.shape[1])
+        descales = pack_descales(inputs) if self._is_float8 else NO_DESCALES
+        params = b"".join((query_map, key_map, value_map, NO_TOKEN_MAP, sequences, results, descales, ending))
         program.main.launch(self._blocks, params, stream)
         if splits > 1:
             program.after.launch(-(-self._rows // _ROWS_PER_COMBINING_BLOCK), params, stream, early=True)

@@ -6,8 +6,8 @@ import math
 import torch
 from torch import Tensor
 
-from unattn.kernels.cuda.driver import tensor_map
-from unattn.kernels.hopper.params import TOKEN_MAP
+from unattn.kernels.cuda.driver import MAP_ADDRESS, map_layout
+from unattn.kernels.hopper.params import MAP_STEPS
 
 _PANEL_BYTES = 128
 _ALIGNMENT = 16
@@ -18,21 +18,29 @@ _WRAPPING_STRIDE = 2**64 // _CLIPPED_AXIS
 class TokenMaps:
     """Makes the maps of [batch, tokens, heads, dim] tensors of one shape, as `clipped_corner` in csrc/ reads them."""
 
-    def __init__(self, device: int, shape: tuple[int, int, int, int], box_tokens: int, box_heads: int = 1) -> None:
-        self._layout = (device, shape, (_PANEL_BYTES // 2, box_heads, box_tokens, 1, 1))
+    def __init__(
+        self, device: int, shape: tuple[int, int, int, int], itemsize: int, box_tokens: int, box_heads: int = 1
+    ) -> None:
+        box = (_PANEL_BYTES // itemsize, box_heads, box_tokens, 1, 1)
+        self._layout_for = functools.lru_cache(maxsize=16)(
+            functools.partial(_token_layout, device, shape, itemsize, box)
+        )
 
     def __call__(self, tensor: Tensor) -> tuple[bytes, Tensor]:
         """Also returns the tensor that the map describes, which must outlive the launch."""
-        encoded = _token_map(self._layout, tensor.data_ptr(), tensor.stride())
-        return (encoded, tensor) if encoded else self(tensor.clone(memory_format=torch.contiguous_format))
+        layout, address = self._layout_for(tensor.stride()), tensor.data_ptr()
+        if not layout or address % _ALIGNMENT:
+            return self(tensor.clone(memory_format=torch.contiguous_format))
+        return MAP_ADDRESS.pack(address) + layout, tensor
 
 
-@functools.lru_cache(maxsize=4096)
-def _token_map(layout: tuple[int, tuple[int, ...], tuple[int, ...]], address: int, strides: tuple[int, ...]) -> bytes:
-    """Empty if the tensor must be copied."""
-    device, (batch, tokens, heads, dim), box = layout
-    row_stride, token_stride, head_stride = steps = _byte_strides((batch, tokens, heads), strides, 2)
-    if strides[3] != 1 or not _is_addressable(address, steps):
+def _token_layout(
+    device: int, shape: tuple[int, ...], itemsize: int, box: tuple[int, ...], strides: tuple[int, ...]
+) -> bytes:
+    """All of a TokenMap after its address; or nothing if the tensor must be copied."""
+    batch, tokens, heads, dim = shape
+    row_stride, token_stride, head_stride = steps = _byte_strides((batch, tokens, heads), strides, itemsize)
+    if strides[3] != 1 or not _is_addressable(0, steps):
         return b""
     row_stride = row_stride if batch > 1 else 0
     if tokens == 1:
@@ -44,7 +52,7 @@ def _token_map(layout: tuple[int, tuple[int, ...], tuple[int, ...]], address: in
         return b""
     sizes = (dim, heads, _CLIPPED_AXIS, farthest + 1, _CLIPPED_AXIS + 1)
     axis_strides = (head_stride, token_stride, slide, _WRAPPING_STRIDE - token_stride)
-    return TOKEN_MAP.pack(tensor_map(device, address, 2, sizes, axis_strides, box), row_step, token_step)
+    return map_layout(device, itemsize, sizes, axis_strides, box) + MAP_STEPS.pack(row_step, token_step)
 
 
 def mask_map(mask: Tensor, block_q: int) -> tuple[bytes, Tensor]:
@@ -57,7 +65,7 @@ def mask_map(mask: Tensor, block_q: int) -> tuple[bytes, Tensor]:
         return mask_map(padded[..., :keys].copy_(mask), block_q)
     sizes, box = (keys, queries, heads, sequences, 1), (_PANEL_BYTES // mask.itemsize, block_q, 1, 1, 1)
     strides = (*reversed(steps), _ALIGNMENT)
-    return tensor_map(mask.device.index, mask.data_ptr(), mask.itemsize, sizes, strides, box), mask
+    return MAP_ADDRESS.pack(mask.data_ptr()) + map_layout(mask.device.index, mask.itemsize, sizes, strides, box), mask
 
 
 def _byte_strides(sizes: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> list[int]:

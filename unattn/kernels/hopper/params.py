@@ -6,19 +6,23 @@ import struct
 import torch
 from torch import Tensor
 
-from unattn.kernels.hopper.schedule import Schedule, shares_bias
+from unattn.kernels.hopper.schedule import Schedule
 from unattn.kernels.hopper.variants import MASK_ELEMENTS, BackwardTiling, Tiling, Work
 from unattn.problem import UNBOUNDED, Inputs, Problem
 
 LONGEST = 2**29  # no sequence may be this long, so that sums of three positions fit in an int
 QUEUES = 1024
 NO_MAP = bytes(128)
-TOKEN_MAP = struct.Struct("128s 2i 56x")
+MAP_STEPS = struct.Struct("2i 56x")  # what a TokenMap adds to a map
+NO_TOKEN_MAP = NO_MAP + bytes(MAP_STEPS.size)
 SEQUENCES = struct.Struct("2Q2i 2Q2i 3Q 3q")  # from q to mask_strides
 RESULTS = struct.Struct("7Q")  # from out to partial_lse
+DESCALES = struct.Struct("Q2q" * 3)
 GRADIENTS = struct.Struct("Q 3q 8Q")  # from grad_out_data to grad_sinks
-_SCALARS = struct.Struct("23i 4f")
-_USED_BYTES = 4 * TOKEN_MAP.size + len(NO_MAP) + SEQUENCES.size + RESULTS.size + GRADIENTS.size + _SCALARS.size
+_SCALARS = struct.Struct("23i 4f i")
+_SECTIONS = (SEQUENCES, RESULTS, DESCALES, GRADIENTS, _SCALARS)
+_USED_BYTES = 4 * len(NO_TOKEN_MAP) + len(NO_MAP) + sum(section.size for section in _SECTIONS)
+NO_DESCALES = bytes(DESCALES.size)
 PARAMS_BYTES = -(-_USED_BYTES // 64) * 64
 
 
@@ -59,6 +63,13 @@ def pack_sequences(problem: Problem, inputs: Inputs | None = None) -> bytes:
     )  # fmt: skip
 
 
+def pack_descales(inputs: Inputs) -> bytes:
+    descales = (inputs.q_descale, inputs.k_descale, inputs.v_descale)
+    return DESCALES.pack(
+        *(field for x in descales for field in ((0, 0, 0) if x is None else (x.data_ptr(), *x.stride())))
+    )
+
+
 def pack_scalars(
     problem: Problem, schedule: Schedule, table_width: int = 0, box_tokens: int = 0, slots: int = 0
 ) -> bytes:
@@ -69,9 +80,9 @@ def pack_scalars(
     scalars = _SCALARS.pack(
         problem.sequences, problem.q.batch, problem.heads, problem.heads_kv, problem.dim, problem.dim_v,
         left, right, problem.bottom_right,
-        schedule.pack, -(-(2**16) // schedule.pack), schedule.tile_tokens, schedule.splits, schedule.final_tiles,
-        schedule.interleaved, shares_bias(problem), schedule.pack_outermost, schedule.dq_order,
-        slots, schedule.sum_heads, problem.kv.batch, table_width, box_tokens,
-        problem.scale, unit, problem.scale / unit, exponent_scale,
+        schedule.pack, -(-(2**16) // schedule.pack), schedule.tile_tokens, schedule.splits,
+        schedule.final_tiles, schedule.interleaved, problem.shares_bias, schedule.pack_outermost,
+        schedule.dq_order, slots, schedule.sum_heads, problem.kv.batch, table_width, box_tokens,
+        problem.scale, unit, problem.scale / unit, exponent_scale, schedule.whole_units,
     )  # fmt: skip
     return scalars + bytes(PARAMS_BYTES - _USED_BYTES)

@@ -19,6 +19,8 @@ _BYTES_PER_STEP = 4e6
 _STEP_OVERHEAD_ROWS = 170  # a step with fewer rows is shorter, as if every step had this many more
 _WARPGROUP_GAIN = 0.075  # in speed, from each further warpgroup that a forward tiling has
 _LONG_WALK_TOKENS = 768  # from here on, a backward pass gains from wider blocks
+# Splitting a last wave takes scratch memory, so it is kept for walks this long, and must gain this much.
+_VERY_LONG_WALK_TOKENS, _WORTH_ITS_MEMORY = 8192, 1.015
 # Under a causal mask, backward tiles drift apart by a few steps for each head that they walk over. L2 covers that for
 # short tiles, and for a few heads.
 _CACHED_STEPS, _DRIFTING_HEADS = 192, 4
@@ -33,10 +35,14 @@ class Schedule(NamedTuple):
     pack_outermost: bool = False  # a backward tile finishes one head before it starts the next
     dq_order: int = FREELY
     sum_heads: int = 0  # if not 0, how many heads' sums of dq there is room for
+    whole_units: int = 0  # packs of heads, counted through the batch, that come first and are not split
+
+    def split_units(self, problem: Problem, own: Side) -> int:
+        return own.batch * problem.heads // self.pack - self.whole_units
 
     def most_tiles(self, problem: Problem, own: Side) -> int:
         per_row = ceil_div(own.tokens, self.tile_tokens) + (problem.sequences + 1 if own.is_packed else 0)
-        return own.batch * per_row * (problem.heads // self.pack) * self.splits
+        return per_row * (self.whole_units + self.split_units(problem, own) * self.splits)
 
 
 def plan_forward(problem: Problem, tilings: Sequence[ForwardTiling], processors: int) -> tuple[ForwardTiling, Schedule]:
@@ -52,11 +58,6 @@ def plan_backward(problem: Problem, tilings: Sequence[Launches], processors: int
     walked_tokens = _likely_walk(problem, problem.q, tilings[0][0].block_kv, 1) / (1 + _is_triangular(problem))
     launches = tilings[-1] if walked_tokens >= _LONG_WALK_TOKENS else tilings[0]
     return launches, _backward_schedule(problem, launches[0], processors)
-
-
-def shares_bias(problem: Problem) -> bool:
-    """Whether each head has a full mask for all sequences, so that the queue should take them one head at a time."""
-    return problem.mask is not None and problem.mask.shape[0] == 1 and min(problem.mask.shape[1:3]) > 1
 
 
 def _forward_options(
@@ -82,8 +83,47 @@ def _forward_options(
         step = full_step * (rows + _STEP_OVERHEAD_ROWS) / (block_q + _STEP_OVERHEAD_ROWS)
         for splits in _splits_that_fill(counts[pack], min(walk, _MOST_SPLITS), processors):
             merging = _LAUNCH_OVERHEAD + splits * partial_bytes / _BYTES_PER_STEP if splits > 1 else 0
-            steps = _duration(problem, counts[pack] * splits, ceil_div(walk, splits), processors)
-            yield steps * step + merging, Schedule(pack, rows // pack, splits, final_tiles)
+            tiles, steps = counts[pack] * splits, ceil_div(walk, splits)
+            computing = _duration(problem, tiles, steps, processors) * step
+            loading = _loading(problem, tiles, steps * step, processors) + _TILE_OVERHEAD * step
+            yield max(computing, loading) + merging, Schedule(pack, rows // pack, splits, final_tiles)
+        if rows == block_q and counts[pack] > processors and _may_split_last_wave(problem):
+            for steps, schedule in _last_wave_options(problem, Schedule(pack, rows // pack, 1, 0), walk, processors):
+                yield steps * step * _WORTH_ITS_MEMORY, schedule
+
+
+def _loading(problem: Problem, tiles: int, walk_time: float, processors: int) -> float:
+    """The time of the tiles if each wave must wait for its keys and values, or 0 if their number is unknown."""
+    if problem.kv.form != "dense" or (problem.left, problem.right) not in ((UNBOUNDED, UNBOUNDED), (UNBOUNDED, 0)):
+        return 0
+    keys = problem.kv.batch * problem.kv.tokens * problem.heads_kv
+    per_tile = keys * (problem.dim + problem.dim_v) * problem.key_dtype.itemsize / _BYTES_PER_STEP / tiles
+    full_waves, rest = divmod(tiles, processors)
+    shortest = 0 if _is_triangular(problem) else walk_time
+    return full_waves * max(shortest, per_tile * processors) + (max(shortest, per_tile * rest) if rest else 0)
+
+
+def _may_split_last_wave(problem: Problem) -> bool:
+    is_even = problem.q.form == problem.kv.form == "dense" and problem.left == problem.right == UNBOUNDED
+    is_long = problem.kv.tokens >= _VERY_LONG_WALK_TOKENS and problem.q.tokens >= _LONG_WALK_TOKENS
+    return is_even and is_long and not problem.shares_bias
+
+
+def _last_wave_options(
+    problem: Problem, whole: Schedule, walk: int, processors: int
+) -> Iterator[tuple[float, Schedule]]:
+    """Splits the walks of the last few heads alone, to fill a wave that would leave most processors idle."""
+    units, each = whole.split_units(problem, problem.q), ceil_div(problem.q.tokens, whole.tile_tokens)
+    split_units = ceil_div(units * each % processors, each)
+    if 0 < split_units < units:
+        waves, busy = divmod((units - split_units) * each, processors)
+        partial_bytes = 8 * split_units * whole.pack * problem.q.tokens * problem.dim_v
+        for splits in (2, 3, 4):
+            tile, piece = walk + _TILE_OVERHEAD, walk / splits + _TILE_OVERHEAD
+            rest = (busy * tile + split_units * each * splits * piece) / processors + piece / 2
+            steps = waves * tile + max(rest, tile if busy else 0)
+            merging = _LAUNCH_OVERHEAD + splits * partial_bytes / _BYTES_PER_STEP
+            yield steps + merging, whole._replace(splits=splits, whole_units=units - split_units)
 
 
 def _backward_schedule(problem: Problem, tiling: BackwardTiling, processors: int) -> Schedule:
@@ -130,7 +170,7 @@ def _share_keys(problem: Problem, tiling: BackwardTiling, walk: int, processors:
 
 def _heads_in_flight(problem: Problem, schedule: Schedule, processors: int) -> int:
     """A generous count, or 0 if sums cannot be reused. A head's sum must go to one in a later section of the queue."""
-    if not problem.q.form == problem.kv.form == "dense" or shares_bias(problem):
+    if not problem.q.form == problem.kv.form == "dense" or problem.shares_bias:
         return 0
     tiles = ceil_div(problem.kv.tokens, schedule.tile_tokens) * schedule.splits
     longest_section = max(schedule.final_tiles // tiles + 1, schedule.interleaved) + schedule.interleaved - 1

@@ -10,13 +10,14 @@ SHARED_BYTES = 227 * 1024
 MASK_ELEMENTS = {torch.bool: "bool", torch.float16: "Float16", torch.bfloat16: "BFloat16", torch.float32: "float"}
 # A call takes the first pair that holds its head dims.
 TILE_DIMS = ((64, 64), (80, 80), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256))
+FLOAT8_TILE_DIMS = ((64, 64), (96, 96), (128, 128), (192, 128))
 _BARRIER_BYTES = 2048
 
 
 class Work(NamedTuple):
     """What a kernel computes."""
 
-    dtype: torch.dtype
+    dtype: torch.dtype  # of the output
     dim: int
     dim_v: int
     has_softcap: bool = False
@@ -24,6 +25,7 @@ class Work(NamedTuple):
     has_max_logit: bool = False
     mask: str = "NO_MASK"  # or KEY_MASK, which is the same for every query, or FULL_MASK
     mask_dtype: torch.dtype = torch.bool
+    is_float8: bool = False  # query, key and value are e4m3
 
     @property
     def modifies_scores(self) -> bool:
@@ -45,9 +47,11 @@ class ForwardTiling(NamedTuple):
         return {2: 232, 3: 160, 4: 112}[self.consumers]
 
     def shared_bytes(self, work: Work) -> int:
-        queries = self.tile_stages * _matrix_bytes(self.block_q, work.dim)
-        keys = self.stages * (_matrix_bytes(self.block_kv, work.dim) + _matrix_bytes(self.block_kv, work.dim_v))
-        return queries + keys + _mask_bytes(self, work) + _BARRIER_BYTES
+        size = 1 if work.is_float8 else 2
+        queries = self.tile_stages * _matrix_bytes(self.block_q, work.dim, size)
+        stage = _matrix_bytes(self.block_kv, work.dim, size) + _matrix_bytes(self.block_kv, work.dim_v, size)
+        transposed = work.is_float8 * _matrix_bytes(work.dim_v, self.block_kv, size)
+        return queries + self.stages * (stage + transposed) + _mask_bytes(self, work) + _BARRIER_BYTES
 
 
 class BackwardTiling(NamedTuple):
@@ -92,6 +96,13 @@ _FORWARD = {
     (192, 192): [ForwardTiling(2, 112, 1, 2), ForwardTiling(2, 64, 1, 2)],
     (256, 256): [ForwardTiling(2, 80, 1, 2), ForwardTiling(2, 64, 1, 2), ForwardTiling(2, 32, 1, 2)],
 }
+# A block's product has registers of its own here.
+_FLOAT8_FORWARD = {
+    (64, 64): [ForwardTiling(2, 128, 3, 4), ForwardTiling(2, 64, 2, 3)],
+    (96, 96): [ForwardTiling(2, 128, 3, 3), ForwardTiling(2, 64, 2, 3)],
+    (128, 128): [ForwardTiling(2, 128, 3, 3), ForwardTiling(2, 64, 2, 3)],
+    (192, 128): [ForwardTiling(2, 128, 2, 2), ForwardTiling(2, 64, 2, 2)],
+}
 _BACKWARD = {
     (64, 64): BackwardTiling(64, 64, 2, 4, holds_operands=True),
     (80, 80): BackwardTiling(64, 80, 1, 3),
@@ -107,8 +118,10 @@ _SECOND_BACKWARD = {(64, 64): BackwardTiling(128, 64, 2, 2)}
 
 
 def work_of(problem: Problem, backward: bool) -> Work:
-    dim, dim_v = next(dims for dims in TILE_DIMS if problem.dim <= dims[0] and problem.dim_v <= dims[1])
-    work = Work(problem.dtype, dim, dim_v, problem.softcap > 0, problem.alibi, problem.max_logit and not backward)
+    is_float8, has_max_logit = problem.dtype.itemsize == 1, problem.max_logit and not backward
+    sizes = FLOAT8_TILE_DIMS if is_float8 else TILE_DIMS
+    dims = next(dims for dims in sizes if problem.dim <= dims[0] and problem.dim_v <= dims[1])
+    work = Work(problem.out_dtype, *dims, problem.softcap > 0, problem.alibi, has_max_logit, is_float8=is_float8)
     if problem.mask is None:
         return work
     return work._replace(mask="KEY_MASK" if problem.mask.shape[2] == 1 else "FULL_MASK", mask_dtype=problem.mask.dtype)
@@ -117,12 +130,13 @@ def work_of(problem: Problem, backward: bool) -> Work:
 def forward_tilings(work: Work) -> tuple[ForwardTiling, ...]:
     """Those that a call chooses from."""
     dims = work.dim, work.dim_v
-    tilings = _FORWARD[dims]
+    tilings = (_FLOAT8_FORWARD if work.is_float8 else _FORWARD)[dims]
     if not work.modifies_scores:
-        return (tilings[0], _SECOND_FORWARD[dims]) if dims in _SECOND_FORWARD else (tilings[0],)
+        has_second = dims in _SECOND_FORWARD and not work.is_float8
+        return (tilings[0], _SECOND_FORWARD[dims]) if has_second else (tilings[0],)
     if work.mask == "FULL_MASK":
         tilings = [tiling._replace(mask_stages=2) for tiling in tilings[1:]]
-    elif tilings[0].consumers > 2:  # biases need the registers
+    elif tilings[0].consumers > 2 or work.is_float8:  # biases need the registers
         tilings = tilings[1:]
     return (next(tiling for tiling in tilings if tiling.shared_bytes(work) <= SHARED_BYTES),)
 

@@ -17,7 +17,10 @@ DROPOUT_BITS = 24
 
 
 class Rows(NamedTuple):
-    """A [batch, tokens, heads, dim] tensor whose rows are contiguous and start on a vector's boundary."""
+    """A [batch, tokens, heads, dim] tensor whose rows are contiguous and start on a vector's boundary.
+
+    Strides are in bytes, and the last two have 32 bits, so that a row's address is one widening multiply-add for each.
+    """
 
     data: Any
     batch_stride: Any
@@ -81,6 +84,7 @@ class Schedule(NamedTuple):
     tiles: Any  # in each lane
     together: Any  # lanes that advance side by side
     splits: Any  # programs that share one tile's loop
+    batch_innermost: Any  # neighbouring lanes have one head, and share its mask through L2
 
 
 class GridAxis(NamedTuple):
@@ -129,7 +133,7 @@ def parameter_types(variant: Variant) -> dict[str, Any]:
     side, per_head = Side(ints, ints, _INT, _INT), PerHead(floats, _LONG, _LONG)
     mask = Mask(Type(variant.mask_dtype), _LONG, _LONG, _LONG, _LONG, _INT)
     if variant.mask == "aligned":
-        data, stride, _, _ = _rows_type(variant.mask_dtype)
+        data, stride = Type(variant.mask_dtype, VECTOR_BYTES), Type("i64", VECTOR_BYTES // variant.mask_dtype.itemsize)
         mask = Mask(data, stride, stride, stride, _LONG, Type("i32", stride.multiple_of))
     call = Call(
         **dict.fromkeys(("q", "kv"), side),
@@ -147,7 +151,7 @@ def parameter_types(variant: Variant) -> dict[str, Any]:
     return {
         "call": call,
         "grid": Grid(axis, axis, axis, _INT, _INT, _INT, _FLOAT),
-        "schedule": Schedule(_INT, _INT, _INT, _INT),
+        "schedule": Schedule._make([_INT] * len(Schedule._fields)),
         "query": _rows_type(variant.query_dtype),
         "key": _rows_type(variant.key_dtype),
         "value": _rows_type(variant.value_dtype),
@@ -172,8 +176,7 @@ def output_types(dtype: torch.dtype) -> dict[str, Any]:
 
 
 def _rows_type(dtype: torch.dtype) -> Rows:
-    stride = Type("i64", VECTOR_BYTES // dtype.itemsize)
-    return Rows(Type(dtype, VECTOR_BYTES), stride, stride, stride)
+    return Rows(*(Type(kind, VECTOR_BYTES) for kind in (dtype, "i64", "i32", "i32")))
 
 
 def is_aligned(tensor: Tensor) -> bool:
@@ -187,10 +190,10 @@ def mask_is_aligned(mask: Tensor | None) -> bool:
 
 
 def input_rows(tensor: Tensor, dtype: torch.dtype) -> Rows:
-    """Copies the rare tensor that is not aligned, which spares every kernel a second variant."""
+    """Copies the rare tensor that Rows cannot describe, which spares every kernel a second variant."""
     if tensor.dtype != dtype:
         tensor = tensor.view(dtype)
-    if not is_aligned(tensor):
+    if not is_aligned(tensor) or max(_strides(tensor)[1:]) * tensor.itemsize >= 2**31:
         dim = tensor.shape[3]
         padding = -dim % (VECTOR_BYTES // tensor.itemsize)
         tensor = tensor.new_empty((*tensor.shape[:3], dim + padding))[..., :dim].copy_(tensor)
@@ -198,7 +201,9 @@ def input_rows(tensor: Tensor, dtype: torch.dtype) -> Rows:
 
 
 def rows_of(tensor: Tensor) -> Rows:
-    return Rows(tensor, *_strides(tensor)[:3])
+    batch, token, head, _ = _strides(tensor)
+    size = tensor.itemsize
+    return Rows(tensor, batch * size, token * size, head * size)
 
 
 def call_of(problem: Problem, inputs: Inputs, variant: Variant) -> Call:

@@ -16,18 +16,19 @@ from unattn.kernels.triton.rows import (
 from unattn.kernels.triton.scores import differentiate
 from unattn.kernels.triton.sequences import (
     Sequence,
-    count_tiles,
     find_tile,
+    is_edge,
     load_keys,
     load_queries,
-    nth_tile,
     open_sequence,
+    positions_to_load,
     queries_in_reach,
     statistic_index,
 )
 
 # Registers hold both gradients up to this many columns in all. Beyond it, a program sums one and then the other.
 WIDEST_IN_ONE_SWEEP = tl.constexpr(320)
+_TENSOR_CORE_ROWS = tl.constexpr(64)
 
 
 @triton.jit
@@ -59,33 +60,39 @@ def differentiate_keys(
     SWEEPS: tl.constexpr = 1 if V.dim + V.dim_v <= WIDEST_IN_ONE_SWEEP else 2
     for SWEEP in tl.static_range(SWEEPS):
         # Loaded for each sweep, so that the store between the sweeps can reuse their shared memory.
-        k = load_keys(key, call, sequence, tile * T.keys, dtype, V.dim, T.keys, 0, EDGE=True)
-        v = load_keys(value, call, sequence, tile * T.keys, dtype, V.dim_v, T.keys, 0, EDGE=True)
+        k = load_keys(key, call, sequence, position, dtype, V.dim, wanted=position < sequence.kv.length)
+        v = load_keys(value, call, sequence, position, dtype, V.dim_v, wanted=position < sequence.kv.length)
         dk = zero_rows(T.keys, V.dim)
         dv = zero_rows(T.keys, V.dim_v)
-        for EDGE in tl.static_range(2):
-            # One loop over heads and tiles keeps the pipeline full from each head to the next.
-            steps = call.group * count_tiles(reach, EDGE)
-            tiles = tl.maximum(count_tiles(reach, EDGE), 1)  # the pipeline divides by it even if there is no step
-            for step in range(steps):
-                head = head_kv * call.group + step // tiles
-                first = nth_tile(reach, step % tiles, EDGE) * T.queries
-                token = first + tl.arange(0, T.queries)
-                # A query past the end is all zeros, so it adds nothing.
-                live = token < sequence.q.length if EDGE else None
-                q = load_queries(query, sequence, first, head, live, V.dim, T.queries)
-                do = load_queries(grad_out, sequence, first, head, live, V.dim_v, T.queries)
-                index = statistic_index(call, sequence.q.batch, sequence.q.start + first, head)
-                query_statistics = tl.load(statistics + index + tl.arange(0, T.queries), live, 0 if EDGE else None)
-
+        # One loop over heads and tiles keeps the pipeline full from each head to the next.
+        head, visited = head_kv * call.group, reach.start
+        for _step in range(call.group * (reach.end - reach.start)):
+            token = visited * T.queries + tl.arange(0, T.queries)
+            loaded = positions_to_load(sequence.q, visited * T.queries, T.queries)
+            q = load_queries(query, sequence, loaded, head, V.dim)
+            do = load_queries(grad_out, sequence, loaded, head, V.dim_v)
+            # Clamping these addresses would take more instructions than the rest of the loads.
+            index = statistic_index(call, sequence.q.batch, sequence.q.start + visited * T.queries, head)
+            query_statistics = tl.load(statistics + index + tl.arange(0, T.queries))
+            on_edge = is_edge(reach, visited)
+            if V.mask == "aligned" and T.queries >= _TENSOR_CORE_ROWS:  # a mask is prefetched only as it lies in memory
+                weights, grad_scores, cap_slope = differentiate(
+                    all_products(q, k), all_products(do, v), query_statistics[:, None],
+                    call, sequence, seed, head, token[:, None], position[None, :], on_edge, V,
+                )  # fmt: skip
+                weights, grad_products = tl.trans(weights.to(dtype)), tl.trans((grad_scores * cap_slope).to(dtype))
+            else:
                 weights, grad_scores, cap_slope = differentiate(
                     all_products(k, q), all_products(v, do), query_statistics[None, :],
-                    call, sequence, seed, head, token[None, :], position[:, None], V, EDGE,
+                    call, sequence, seed, head, token[None, :], position[:, None], on_edge, V,
                 )  # fmt: skip
-                if SWEEP == 0:
-                    dv = add_weighted(dv, weights, do)
-                if SWEEP == SWEEPS - 1:
-                    dk = add_weighted(dk, grad_scores * cap_slope, q)
+                grad_products = grad_scores * cap_slope
+            if SWEEP == 0:
+                dv = add_weighted(dv, weights, do)
+            if SWEEP == SWEEPS - 1:
+                dk = add_weighted(dk, grad_products, q)
+            is_last = visited + 1 == reach.end
+            head, visited = head + is_last.to(tl.int32), tl.where(is_last, reach.start, visited + 1)
 
         if SWEEP == 0:
             dv = scale_rows(dv, call.keep_scale)

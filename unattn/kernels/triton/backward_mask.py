@@ -7,7 +7,14 @@ from unattn.kernels.triton.arguments import Call, Rows
 from unattn.kernels.triton.dropout import load_seed
 from unattn.kernels.triton.rows import all_products
 from unattn.kernels.triton.scores import differentiate
-from unattn.kernels.triton.sequences import band, load_keys, load_queries, open_sequence, statistic_index
+from unattn.kernels.triton.sequences import (
+    band,
+    load_keys,
+    load_queries,
+    open_sequence,
+    positions_to_load,
+    statistic_index,
+)
 
 
 @triton.jit
@@ -42,21 +49,23 @@ def differentiate_mask(
         sequence = open_sequence(call, plane // heads + sharer // heads_sharing, head // call.group, V)
         for first_query in range(first_row, _end(first_row, rows, sequence.q.length), T.queries):
             token = first_query + tl.arange(0, T.queries)
-            live = token < sequence.q.length
-            q = load_queries(query, sequence, first_query, head, live, V.dim, T.queries)
-            do = load_queries(grad_out, sequence, first_query, head, live, V.dim_v, T.queries)
-            index = statistic_index(call, sequence.q.batch, sequence.q.start + token, head)
-            row_statistics = tl.load(statistics + index, live, 0)
+            loaded = positions_to_load(sequence.q, first_query, T.queries)
+            q = load_queries(query, sequence, loaded, head, V.dim)
+            do = load_queries(grad_out, sequence, loaded, head, V.dim_v)
+            row_statistics = tl.load(
+                statistics + statistic_index(call, sequence.q.batch, sequence.q.start + loaded, head)
+            )
             level = first_query + sequence.shift
             reach = band(level, level + T.queries - 1, call.left, call.right, sequence.kv.length)
             start = tl.maximum(first_column, reach.start // T.keys * T.keys)
             for first_key in range(start, _end(first_column, columns, reach.end), T.keys):
                 position = first_key + tl.arange(0, T.keys)
-                k = load_keys(key, call, sequence, first_key, dtype, V.dim, T.keys, 0, EDGE=True)
-                v = load_keys(value, call, sequence, first_key, dtype, V.dim_v, T.keys, 0, EDGE=True)
+                loaded_keys = positions_to_load(sequence.kv, first_key, T.keys)
+                k = load_keys(key, call, sequence, loaded_keys, dtype, V.dim)
+                v = load_keys(value, call, sequence, loaded_keys, dtype, V.dim_v)
                 sums += differentiate(
                     all_products(q, k), all_products(do, v), row_statistics[:, None],
-                    call, sequence, seed, head, token[:, None], position[None, :], V, EDGE=True,
+                    call, sequence, seed, head, token[:, None], position[None, :], True, V,
                 )[1]  # fmt: skip
 
     row = first_row + tl.arange(0, T.queries)[:, None]

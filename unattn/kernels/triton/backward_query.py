@@ -16,14 +16,14 @@ from unattn.kernels.triton.rows import (
 )
 from unattn.kernels.triton.scores import INF, differentiate, pack_statistics
 from unattn.kernels.triton.sequences import (
-    count_tiles,
     find_tile,
+    is_edge,
     is_given,
     keys_in_reach,
     load_keys,
     load_per_head,
-    nth_tile,
     open_sequence,
+    positions_to_load,
     query_pointers,
     query_tile,
     statistic_index,
@@ -71,17 +71,16 @@ def differentiate_query(
     reach = keys_in_reach(call, sequence, tile, 1, V, T)
     seed = load_seed(call, V)
     dq = zero_rows(T.queries, V.dim)
-    for EDGE in tl.static_range(2):
-        for step in range(count_tiles(reach, EDGE)):
-            first = nth_tile(reach, step, EDGE) * T.keys
-            position = first + tl.arange(0, T.keys)[None, :]
-            k = load_keys(key, call, sequence, first, dtype, V.dim, T.keys, 0, EDGE)
-            v = load_keys(value, call, sequence, first, dtype, V.dim_v, T.keys, 0, EDGE)
-            _weights, grad_scores, cap_slope = differentiate(
-                all_products(q, k), all_products(do, v), row_statistics[:, None],
-                call, sequence, seed, head, token, position, V, EDGE,
-            )  # fmt: skip
-            dq = add_weighted(dq, grad_scores * cap_slope, k)
+    for visited in range(reach.start, reach.end):
+        position = visited * T.keys + tl.arange(0, T.keys)[None, :]
+        loaded = positions_to_load(sequence.kv, visited * T.keys, T.keys)
+        k = load_keys(key, call, sequence, loaded, dtype, V.dim)
+        v = load_keys(value, call, sequence, loaded, dtype, V.dim_v)
+        _weights, grad_scores, cap_slope = differentiate(
+            all_products(q, k), all_products(do, v), row_statistics[:, None],
+            call, sequence, seed, head, token, position, is_edge(reach, visited), V,
+        )  # fmt: skip
+        dq = add_weighted(dq, grad_scores * cap_slope, k)
 
     pointers = query_pointers(grad_query, sequence, queries)
     store_rows(pointers, scale_rows(dq, sequence.scale), queries.owned, queries.live, V.dim)

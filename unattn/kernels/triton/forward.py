@@ -14,16 +14,25 @@ from unattn.kernels.triton.rows import (
     store_rows,
     zero_rows,
 )
-from unattn.kernels.triton.scores import INF, LOG2_E, advance_softmax, finite_or_zero, score, score_unit
+from unattn.kernels.triton.scores import (
+    INF,
+    LOG2_E,
+    advance_softmax,
+    finite_or_zero,
+    is_visible,
+    score,
+    score_unit,
+    true_weight,
+)
 from unattn.kernels.triton.sequences import (
-    count_tiles,
     find_tile,
+    is_edge,
     is_given,
     keys_in_reach,
     load_keys,
     load_per_head,
-    nth_tile,
     open_sequence,
+    positions_to_load,
     query_pointers,
     query_tile,
     statistic_index,
@@ -55,30 +64,33 @@ def attend(
     if tile * T.queries >= sequence.q.room * call.group:
         return
     dtype: tl.constexpr = out.data.dtype.element_ty
+    value_dtype: tl.constexpr = tl.float16 if V.fp8 and dtype == tl.bfloat16 else dtype  # the cheapest to widen to
     queries = query_tile(call, sequence, tile, T.queries)
     head, token = queries.head[:, None], queries.token[:, None]
     q = load_rows(query_pointers(query, sequence, queries), queries.live, V.dim, dtype)
     reach = keys_in_reach(call, sequence, tile, schedule.splits, V, T)
     seed = load_seed(call, V)
-    to_base_2 = score_unit(sequence, V) * LOG2_E
+    to_base_2 = tl.full((), LOG2_E, tl.float32) * score_unit(sequence, V)
 
     peak = tl.full((T.queries,), -INF, tl.float32)
     total = tl.full((T.queries,), 0.0, tl.float32)
     sums = zero_rows(T.queries, V.dim_v)
-    for EDGE in tl.static_range(2):
-        for step in range(count_tiles(reach, EDGE)):
-            first = nth_tile(reach, step, EDGE) * T.keys
-            position = first + tl.arange(0, T.keys)[None, :]
-            k = load_keys(key, call, sequence, first, dtype, V.dim, T.keys, V.page_size, EDGE)
-            scores = score(all_products(q, k), call, sequence, head, token, position, V, EDGE)[0]
-            weights, decay, peak, total = advance_softmax(scores, peak, total, to_base_2)
-            if V.dropout:
-                weights = tl.where(is_kept(call, sequence, seed, head, token, position), weights, 0.0)
-            v = load_keys(value, call, sequence, first, dtype, V.dim_v, T.keys, V.page_size, EDGE)
-            sums = add_weighted(scale_rows(sums, decay[:, None]), weights, v)
+    for visited in range(reach.start, reach.end):
+        position = visited * T.keys + tl.arange(0, T.keys)[None, :]
+        loaded = positions_to_load(sequence.kv, visited * T.keys, T.keys)
+        k = load_keys(key, call, sequence, loaded, dtype, V.dim, V.page_size)
+        scores = score(all_products(q, k), call, sequence, head, token, position, V)[0]
+        if is_edge(reach, visited):
+            scores = tl.where(is_visible(call, sequence, token, position, V), scores, -INF)
+        weights, decay, peak, total = advance_softmax(scores, peak, total, to_base_2)
+        if V.dropout:
+            weights = tl.where(is_kept(call, sequence, seed, head, token, position), weights, 0.0)
+        v = load_keys(value, call, sequence, loaded, value_dtype, V.dim_v, V.page_size)
+        sums = add_weighted(scale_rows(sums, decay[:, None]), weights, v)
 
     batch = tl.program_id(1) * (schedule.lanes // call.heads_kv) + sequence.q.batch
     index = statistic_index(call, batch, sequence.q.start + queries.token, queries.head)
+    correction = true_weight(peak, to_base_2)
     peak = tl.where(queries.live, peak * score_unit(sequence, V), -INF)
     if is_given(max_logits):
         tl.store(max_logits + index, peak, queries.owned)
@@ -87,7 +99,7 @@ def attend(
     sink = load_per_head(call.sinks, sequence.number, queries.head, -INF)
     sink = tl.where(queries.live & (tl.program_id(1) == 0), sink, -INF)
     new_peak = tl.maximum(peak, sink)
-    decay = tl.exp(peak - finite_or_zero(new_peak))
+    decay = tl.exp(peak - finite_or_zero(new_peak)) * correction
     total = tl.where(queries.live, total * decay + tl.exp(sink - finite_or_zero(new_peak)), 0.0)
     factor = decay * call.keep_scale
     if V.fp8:

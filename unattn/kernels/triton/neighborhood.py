@@ -15,7 +15,15 @@ from unattn.kernels.triton.rows import (
     store_rows,
     zero_rows,
 )
-from unattn.kernels.triton.scores import INF, LOG2_E, advance_softmax, pack_statistics, redo_softmax, unpack_statistics
+from unattn.kernels.triton.scores import (
+    INF,
+    LOG2_E,
+    advance_softmax,
+    pack_statistics,
+    redo_softmax,
+    true_weight,
+    unpack_statistics,
+)
 from unattn.kernels.triton.sequences import is_given
 from unattn.kernels.triton.windows import (
     Box,
@@ -39,6 +47,7 @@ def attend_nearby(
     batch, head, head_kv = _heads_of_queries(grid, box, T.queries)
     q = _load(query, batch, box.token, head, box.live, V.dim)
     unit = grid.scale if V.defers_scale else 1.0
+    to_base_2 = tl.full((), LOG2_E, tl.float32) * unit
 
     peak = tl.full((T.queries,), -INF, tl.float32)
     total = tl.full((T.queries,), 0.0, tl.float32)
@@ -48,13 +57,14 @@ def attend_nearby(
         token = visited_tokens(grid, box, visit)
         k = _load(key, batch, token, head_kv, None, V.dim)
         scores = _score(all_products(q, k), grid, box, visit, V)
-        weights, decay, peak, total = advance_softmax(scores, peak, total, unit * LOG2_E)
+        weights, decay, peak, total = advance_softmax(scores, peak, total, to_base_2)
         v = _load(value, batch, token, head_kv, None, V.dim_v)
         sums = add_weighted(scale_rows(sums, decay[:, None]), weights, v)
         visit = next_visit(box, visit)
 
     total = tl.where(total == 0, 1.0, total)
-    tl.store(lse + _statistic_index(grid, batch, box.token, head), peak * unit + tl.log(total), box.live)
+    row_lse = peak * unit + tl.log(total * true_weight(peak, to_base_2))
+    tl.store(lse + _statistic_index(grid, batch, box.token, head), row_lse, box.live)
     _store(out, batch, box, head, scale_rows(sums, (1 / total)[:, None]), V.dim_v)
 
 

@@ -18,7 +18,7 @@ from unattn.kernels.triton.arguments import (
 from unattn.kernels.triton.boxes import lay_out
 from unattn.kernels.triton.forward import MAX_SPLITS, MERGED_COLUMNS
 from unattn.kernels.triton.loader import Kernel, load, load_merge
-from unattn.kernels.triton.tiles import is_decode
+from unattn.kernels.triton.tiles import LARGEST_TILE, is_decode
 from unattn.kernels.triton.variant import VECTOR_BYTES, Variant, variant_of
 from unattn.problem import UNBOUNDED, Gradients, Inputs, Outputs, Problem, Side
 from unattn.rounding import ceil_div
@@ -79,7 +79,7 @@ def backward(
         return _neighborhood_backward(problem, inputs, outputs, grad_out, grad_lse, device)
     variant = variant_of(problem, device, mask_is_aligned(inputs.mask))
     call, lse, dtype = call_of(problem, inputs, variant), outputs.lse, problem.out_dtype
-    statistics = torch.empty_like(lse, dtype=torch.int64)
+    statistics = lse.new_empty(lse.numel() + LARGEST_TILE, dtype=torch.int64)  # whole tiles of them are read
     operands = (*_operands(inputs, variant), input_rows(grad_out, dtype), statistics)
 
     kernel = load("grad_query", variant, device, problem.device.index)
@@ -167,7 +167,8 @@ def _schedule(problem: Problem, side: Side, rows_per_token: int, tile: int, rows
     # See find_tile for the spare tiles of a packed side.
     tiles = rows // tile + problem.sequences + 2 if side.is_packed else ceil_div(rows, tile)
     lane_bytes = rows_visited * (problem.dim + problem.dim_v) * problem.key_dtype.itemsize
-    return Schedule(lanes, tiles, max(1, min(lanes, L2_SHARE_BYTES // lane_bytes)), 1)
+    together = max(1, min(lanes, L2_SHARE_BYTES // lane_bytes))
+    return Schedule(lanes, tiles, together, 1, int(problem.shares_bias))
 
 
 def _wanted_programs(kernel: str, device: Device) -> int:

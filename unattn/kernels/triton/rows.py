@@ -18,8 +18,15 @@ def part_width(dim: int, part: int) -> int:
 
 @triton.jit
 def row_pointers(rows: Rows, batch: tl.tensor, token: tl.tensor, head: tl.tensor) -> tl.tensor:
-    offset = batch.to(tl.int64) * rows.batch_stride + head.to(tl.int64) * rows.head_stride
-    return rows.data + offset + token.to(tl.int64) * rows.token_stride
+    first = rows.data.to(tl.pointer_type(tl.int8)) + batch.to(tl.int64) * rows.batch_stride
+    pointers = first + _wide_product(head, rows.head_stride) + _wide_product(token, rows.token_stride)
+    return pointers.to(rows.data.dtype)
+
+
+@triton.jit
+def _wide_product(index: tl.tensor, stride: tl.tensor) -> tl.tensor:
+    """Only if both are unsigned does it compile to one instruction inside a loop."""
+    return index.to(tl.uint32).to(tl.int64) * stride.to(tl.uint32).to(tl.int64)
 
 
 @triton.jit
@@ -52,6 +59,8 @@ def _widen(stored: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
         bits = stored.to(tl.int32)
         moved = tl.where((bits & 0x7F) == 0x7F, 0x7FFF, ((bits & 0x80) << 8) | ((bits & 0x7F) << 7))
         return (moved.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256).to(dtype)
+    elif stored.dtype.is_fp8() and dtype == tl.bfloat16:  # the direct conversion runs on a slow unit
+        return stored.to(tl.float16).to(tl.float32).to(dtype)
     else:
         return stored.to(dtype)
 

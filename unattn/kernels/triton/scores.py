@@ -10,10 +10,12 @@ import triton.language as tl
 
 from unattn.kernels.triton.arguments import Call
 from unattn.kernels.triton.dropout import is_kept
-from unattn.kernels.triton.sequences import Sequence, is_shown, load_per_head
+from unattn.kernels.triton.sequences import Sequence, Span, is_shown, load_per_head
 
 INF = tl.constexpr(math.inf)
 LOG2_E = tl.constexpr(math.log2(math.e))
+_HUGE_EXPONENT = tl.constexpr(2.0**26)
+_EXPONENT_BITS = tl.constexpr(0x7F800000)
 _LOWEST_FLOAT32 = tl.constexpr(-3.4e38)
 
 
@@ -26,35 +28,48 @@ def score(
     token: tl.tensor,
     key: tl.tensor,
     V: tl.constexpr,
-    EDGE: tl.constexpr,
 ) -> tl.tuple:
-    """The scores, in units of `score_unit` and -inf where hidden, and the derivative of the softcap."""
+    """The scores, in units of `score_unit` and -inf where a full mask hides them, and the derivative of the softcap."""
     scores = products
     cap_slope = 1.0
     if V.softcap:
         squashed = _tanh(products * (sequence.scale / call.softcap), V.hardware_tanh)
         scores = squashed * call.softcap
         cap_slope = tl.fma(-squashed, squashed, 1.0)
-    elif not V.defers_scale:
+    elif not V.defers_scale and not V.additive_mask:
         scores = products * sequence.scale
 
-    level = token + sequence.shift
+    if V.additive_mask:
+        bias = _to_float32(_load_mask(call, sequence, head, token, key, V))
+        scores = scores + bias if V.softcap else tl.fma(products, sequence.scale, bias)
     if V.alibi:
         slope = load_per_head(call.slopes, sequence.number, head, 0.0)
-        scores -= slope * tl.abs((key - level).to(tl.float32))
-    if V.additive_mask:
-        scores += _to_float32(_load_mask(call, sequence, head, token, key, V))
-    elif V.mask == "aligned" or V.mask == "strided":
+        scores -= slope * tl.abs((key - (token + sequence.shift)).to(tl.float32))
+    if not V.additive_mask and (V.mask == "aligned" or V.mask == "strided"):
         scores = tl.where(_load_mask(call, sequence, head, token, key, V) != 0, scores, -INF)
-
-    if EDGE:
-        start = level - call.left
-        width = tl.maximum(tl.minimum(level + call.right + 1, sequence.kv.length) - start, 0)
-        visible = (key - start).to(tl.uint32) < width.to(tl.uint32)  # one comparison tests both ends
-        if V.mask == "keys" and not V.additive_mask:
-            visible &= is_shown(call, sequence, key, sequence.kv.length)
-        scores = tl.where(visible, scores, -INF)
     return scores, cap_slope
+
+
+@triton.jit
+def is_visible(call: Call, sequence: Sequence, token: tl.tensor, key: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """By the lengths, the band and a bool mask over the keys. Only a tile on an edge needs to ask."""
+    if key.shape[1] == 1:  # the bounds are worked out for the rows, of which a thread has few
+        visible = _is_in_band(token, sequence.q, key, sequence.kv, -sequence.shift, call.right, call.left)
+    else:
+        visible = _is_in_band(key, sequence.kv, token, sequence.q, sequence.shift, call.left, call.right)
+    if V.mask == "keys" and not V.additive_mask:
+        visible &= is_shown(call, sequence, key, sequence.kv.length)
+    return visible
+
+
+@triton.jit
+def _is_in_band(
+    column: tl.tensor, columns: Span, row: tl.tensor, rows: Span, shift: tl.tensor, before: tl.tensor, after: tl.tensor
+) -> tl.tensor:
+    start = row + shift - before
+    end = tl.minimum(row + shift + after + 1, columns.length)
+    width = tl.where(row < rows.length, tl.maximum(end - start, 0), 0)
+    return (column - start).to(tl.uint32) < width.to(tl.uint32)  # one comparison tests both ends
 
 
 @triton.jit
@@ -72,11 +87,29 @@ def finite_or_zero(peak: tl.tensor) -> tl.tensor:
 def advance_softmax(scores: tl.tensor, peak: tl.tensor, total: tl.tensor, to_base_2: tl.tensor) -> tl.tuple:
     """One tile of an online softmax: its weights, the decay of the earlier ones, and the new peak and total."""
     new_peak = tl.maximum(peak, tl.max(scores, 1))
-    base = finite_or_zero(new_peak)
-    # Subtract, then scale: a fused multiply-add would leave a huge peak's rounding error in the exponent.
-    weights = tl.exp2((scores - base[:, None]) * to_base_2)
-    decay = tl.exp2((peak - base) * to_base_2)
+    factor, offset, excess = _exponent_from(new_peak, to_base_2)
+    weights = tl.exp2(tl.fma(scores, factor[:, None], -offset[:, None]))
+    shift = excess - _exponent_from(peak, to_base_2)[2]
+    decay = tl.exp2(tl.fma(peak - finite_or_zero(new_peak), to_base_2, shift))
     return weights, decay, new_peak, tl.fma(total, decay, tl.sum(weights, 1))
+
+
+@triton.jit
+def true_weight(peak: tl.tensor, to_base_2: tl.tensor) -> tl.tensor:
+    """What the weights of `advance_softmax` must be multiplied by, for the peak's to be exactly 1."""
+    return tl.exp2(-_exponent_from(peak, to_base_2)[2])
+
+
+@triton.jit
+def _exponent_from(peak: tl.tensor, to_base_2: tl.tensor) -> tl.tuple:
+    """An exponent is score * factor - offset, in one instruction. The offset's rounding leaves `excess` in each.
+
+    Where that could overflow, float32 cannot tell scores apart anyway, and a power of two as the factor leaves none.
+    """
+    base = finite_or_zero(peak)
+    power_of_two = (to_base_2.to(tl.int32, bitcast=True) & _EXPONENT_BITS).to(tl.float32, bitcast=True)
+    factor = tl.where(tl.abs(base * to_base_2) < _HUGE_EXPONENT, to_base_2, power_of_two)
+    return factor, base * factor, tl.fma(base, factor, -(base * factor))
 
 
 @triton.jit
@@ -111,19 +144,23 @@ def differentiate(
     head: tl.tensor,
     token: tl.tensor,
     key: tl.tensor,
+    on_edge: tl.tensor,
     V: tl.constexpr,
-    EDGE: tl.constexpr,
 ) -> tl.tuple:
     """The values' weights (less dropout's scale), the scores' gradient, and the derivative of the softcap."""
     normaliser, delta = unpack_statistics(statistics)
-    scores, cap_slope = score(products, call, sequence, head, token, key, V, EDGE)
+    scores, cap_slope = score(products, call, sequence, head, token, key, V)
     probabilities = redo_softmax(scores, normaliser, sequence.scale, V)
     weights = probabilities
     if V.dropout:
         kept = is_kept(call, sequence, seed, head, token, key)
         weights = tl.where(kept, probabilities, 0.0)
         grad_weights = tl.where(kept, grad_weights * call.keep_scale, 0.0)
-    return weights, probabilities * (grad_weights - delta), cap_slope
+    grad_scores = probabilities * (grad_weights - delta)
+    if on_edge:  # last, since the statistics of a query past the end may be anything
+        visible = is_visible(call, sequence, token, key, V)
+        weights, grad_scores = tl.where(visible, weights, 0.0), tl.where(visible, grad_scores, 0.0)
+    return weights, grad_scores, cap_slope
 
 
 @triton.jit
@@ -135,12 +172,12 @@ def _load_mask(
     if V.mask == "keys":
         return tl.load(row + key.to(tl.int64) * mask.key_stride, key < sequence.kv.length, 0.0)
     else:
+        token = tl.minimum(token, sequence.q.length - 1).to(tl.uint32)
         rows = row + head.to(tl.int64) * mask.head_stride + token.to(tl.int64) * mask.query_stride
-        live = token < sequence.q.length
         if V.mask == "aligned":  # a bound that is a multiple of the vector keeps the load vectorised
-            return tl.load(rows + key, live & (key < mask.columns), 0.0)
+            return tl.load(rows + key, key < mask.columns, 0.0)
         else:
-            return tl.load(rows + key.to(tl.int64) * mask.key_stride, live & (key < sequence.kv.length), 0.0)
+            return tl.load(rows + key.to(tl.int64) * mask.key_stride, key < sequence.kv.length, 0.0)
 
 
 @triton.jit

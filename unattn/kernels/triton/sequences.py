@@ -62,6 +62,13 @@ def clamp(number: tl.tensor, lowest: tl.tensor, highest: tl.tensor) -> tl.tensor
 
 
 @triton.jit
+def _divide(number: tl.tensor, divisor: tl.tensor) -> tl.tuple:
+    """Quotient and remainder. Neither operand is negative, and saying so halves the instructions."""
+    quotient = (number.to(tl.uint32) // divisor.to(tl.uint32)).to(tl.int32)
+    return quotient, number - quotient * divisor
+
+
+@triton.jit
 def load_per_head(table: PerHead, sequence: tl.tensor, head: tl.tensor, absent: tl.constexpr) -> tl.tensor:
     offset = sequence.to(tl.int64) * table.sequence_stride + head.to(tl.int64) * table.head_stride
     return tl.load(table.data + offset, is_given(table.data), absent)
@@ -75,16 +82,20 @@ def find_tile(
 
     Neighbouring lanes advance together: few enough to stay in L2, yet enough that the longest causal tiles start early.
     """
-    section_size = schedule.together * schedule.tiles
-    first_lane = tl.program_id(0) // section_size * schedule.together
-    place = tl.program_id(0) % section_size
-    width = tl.minimum(schedule.together, schedule.lanes - first_lane)
-    lane = first_lane + place % width
-    tile = place // width
+    section, place = _divide(tl.program_id(0), schedule.together * schedule.tiles)
+    first_lane = section * schedule.together
+    tile, lane = _divide(place, tl.minimum(schedule.together, schedule.lanes - first_lane))
+    lane += first_lane
     if LAST_FIRST:
         tile = schedule.tiles - 1 - tile
 
-    number = lane // call.heads_kv
+    batch = schedule.lanes // call.heads_kv
+    inner_size = tl.where(schedule.batch_innermost != 0, batch, call.heads_kv)
+    outer, inner = _divide(lane, inner_size)
+    number, head_kv = (
+        tl.where(schedule.batch_innermost != 0, inner, outer),
+        tl.where(schedule.batch_innermost != 0, outer, inner),
+    )
     if is_given(side.offsets):
         # The tokens before the first sequence and after the last are the padding of sequences -1 and n.
         number = tl.full((), -1, tl.int32)
@@ -97,7 +108,7 @@ def find_tile(
             number += skipped
             remaining = tl.minimum(step, remaining - skipped)
         tile -= _first_tile(call, side, number, rows_per_token, TILE)
-    return number, lane % call.heads_kv, tile
+    return number, head_kv, tile
 
 
 @triton.jit
@@ -137,10 +148,8 @@ def open_sequence(call: Call, number: tl.tensor, head_kv: tl.tensor, V: tl.const
 
 @triton.jit
 def query_tile(call: Call, sequence: Sequence, tile: tl.tensor, TILE: tl.constexpr) -> Queries:
-    row = tile * TILE + tl.arange(0, TILE)
-    token = row // call.group
-    head = sequence.head_kv * call.group + row % call.group
-    return Queries(token, head, token < sequence.q.length, token < sequence.q.room)
+    token, head = _divide(tile * TILE + tl.arange(0, TILE), call.group)
+    return Queries(token, sequence.head_kv * call.group + head, token < sequence.q.length, token < sequence.q.room)
 
 
 @triton.jit
@@ -155,18 +164,16 @@ def statistic_index(call: Call, batch: tl.tensor, token: tl.tensor, head: tl.ten
 
 
 @triton.jit
-def load_queries(
-    rows: Rows,
-    sequence: Sequence,
-    first: tl.tensor,
-    head: tl.tensor,
-    live: tl.tensor,
-    DIM: tl.constexpr,
-    TILE: tl.constexpr,
-) -> tl.tuple:
+def positions_to_load(span: Span, first: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    """Padding may hold NaN, so the last token stands in for it, to be hidden like any other. No load needs a mask."""
+    return tl.minimum(first + tl.arange(0, TILE), span.length - 1)
+
+
+@triton.jit
+def load_queries(rows: Rows, sequence: Sequence, token: tl.tensor, head: tl.tensor, DIM: tl.constexpr) -> tl.tuple:
     """A tile of one head's queries, or of their output's gradient."""
-    pointer = row_pointers(rows, sequence.q.batch, sequence.q.start + first, head)
-    return load_rows(pointer + tl.arange(0, TILE).to(tl.int64) * rows.token_stride, live, DIM, pointer.dtype.element_ty)
+    pointers = row_pointers(rows, sequence.q.batch, sequence.q.start + token, head)
+    return load_rows(pointers, None, DIM, rows.data.dtype.element_ty)
 
 
 @triton.jit
@@ -174,24 +181,20 @@ def load_keys(
     rows: Rows,
     call: Call,
     sequence: Sequence,
-    first: tl.tensor,
+    position: tl.tensor,
     dtype: tl.constexpr,
     DIM: tl.constexpr,
-    TILE: tl.constexpr,
-    PAGE_SIZE: tl.constexpr,
-    EDGE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr = 0,
+    wanted: tl.tensor = None,
 ) -> tl.tuple:
-    """A tile of keys or values. On an edge, padding is never read, since it may hold NaN."""
-    position = first + tl.arange(0, TILE)
-    inside = position < sequence.kv.length if EDGE else None
+    """A tile of keys or values."""
     if PAGE_SIZE:
         entries = call.page_table + sequence.number.to(tl.int64) * call.page_table_stride
-        page = clamp(tl.load(entries + position // PAGE_SIZE, inside), 0, call.pages - 1)
-        pointers = row_pointers(rows, page, position % PAGE_SIZE, sequence.head_kv)
+        entry, slot = _divide(position, tl.full((), PAGE_SIZE, tl.int32))
+        pointers = row_pointers(rows, clamp(tl.load(entries + entry), 0, call.pages - 1), slot, sequence.head_kv)
     else:
-        pointers = row_pointers(rows, sequence.kv.batch, sequence.kv.start + first, sequence.head_kv)
-        pointers = pointers + tl.arange(0, TILE).to(tl.int64) * rows.token_stride
-    return load_rows(pointers, inside, DIM, dtype)
+        pointers = row_pointers(rows, sequence.kv.batch, sequence.kv.start + position, sequence.head_kv)
+    return load_rows(pointers, wanted, DIM, dtype)
 
 
 @triton.jit
@@ -199,8 +202,8 @@ def keys_in_reach(
     call: Call, sequence: Sequence, tile: tl.tensor, splits: tl.tensor, V: tl.constexpr, T: tl.constexpr
 ) -> Reach:
     """The key tiles that a tile of queries visits in this split."""
-    first = tile * T.queries // call.group
-    last = tl.minimum((tile * T.queries + T.queries - 1) // call.group, sequence.q.length - 1)
+    first = _divide(tile * T.queries, call.group)[0]
+    last = tl.minimum(_divide(tile * T.queries + T.queries - 1, call.group)[0], sequence.q.length - 1)
     reach = band(first + sequence.shift, last + sequence.shift, call.left, call.right, sequence.kv.length)
     reach = _own_split(reach, splits, T.keys)
     if V.mask == "keys" and not V.additive_mask:
@@ -272,16 +275,5 @@ def _in_tiles(reach: Reach, TILE: tl.constexpr) -> Reach:
 
 
 @triton.jit
-def count_tiles(reach: Reach, EDGE: tl.constexpr) -> tl.tensor:
-    clear = reach.clear_end - reach.clear_start
-    return reach.end - reach.start - clear if EDGE else clear
-
-
-@triton.jit
-def nth_tile(reach: Reach, step: tl.tensor, EDGE: tl.constexpr) -> tl.tensor:
-    """One loop serves both edges, by jumping over the clear tiles."""
-    if EDGE:
-        tile = reach.start + step
-        return tl.where(tile < reach.clear_start, tile, tile + reach.clear_end - reach.clear_start)
-    else:
-        return reach.clear_start + step
+def is_edge(reach: Reach, tile: tl.tensor) -> tl.tensor:
+    return (tile < reach.clear_start) | (tile >= reach.clear_end)

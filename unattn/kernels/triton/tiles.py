@@ -10,6 +10,7 @@ from unattn.kernels.triton.variant import Variant
 from unattn.problem import Problem
 
 MAX_HEAD_DIM = 576
+LARGEST_TILE = 256
 SMALLEST_TILE = 16  # of tl.dot, and the query rows of the decode kernel
 
 
@@ -37,11 +38,12 @@ SHARED_MEMORY = {
 # family -> kernel -> the largest head dim that an entry serves -> the fields of Tiles
 TABLE: dict[str, dict[str, dict[int, tuple[int, ...]]]] = {
     "hopper": {
-        "forward": {80: (128, 64, 8, 3, 128), 128: (128, 128, 8, 3), 192: (128, 64, 8, 3), 256: (128, 32, 8, 4),
-                    576: (32, 32, 8, 2)},
+        "forward": {64: (128, 64, 4, 3), 80: (128, 64, 8, 3, 128), 128: (128, 128, 8, 3), 192: (128, 64, 8, 3),
+                    256: (128, 64, 8, 2), 576: (32, 32, 8, 2)},
         "decode": {128: (16, 64, 4, 3), 256: (16, 32, 4, 3), 576: (16, 32, 4, 2)},
-        "grad_query": {80: (64, 64, 4, 3, 168), 192: (128, 64, 8, 3), 256: (128, 32, 8, 3), 576: (32, 32, 8, 1)},
-        "grad_keys": {80: (64, 64, 4, 3), 128: (64, 128, 8, 3), 256: (32, 128, 8, 3), 576: (32, 32, 8, 1)},
+        "grad_query": {64: (64, 32, 4, 3, 128), 80: (64, 64, 4, 3, 168), 192: (128, 64, 8, 3), 256: (128, 32, 8, 3),
+                       576: (32, 32, 8, 1)},
+        "grad_keys": {80: (32, 64, 4, 3, 168), 128: (64, 128, 8, 3), 256: (32, 128, 8, 3), 576: (32, 32, 8, 1)},
     },
     "blackwell": {
         "forward": {128: (128, 64, 8, 3), 256: (64, 32, 4, 3), 576: (32, 32, 8, 2)},
@@ -82,6 +84,8 @@ TABLE: dict[str, dict[str, dict[int, tuple[int, ...]]]] = {
     },
 }  # fmt: skip
 
+# Smaller boxes hug a neighborhood more closely. Entries of TABLE, and what takes their place.
+_FOR_NEIGHBORHOODS = {("forward", (128, 128, 8, 3)): (64, 64, 4, 3), ("grad_keys", (64, 128, 8, 3)): (32, 128, 8, 3)}
 _NVIDIA_FAMILIES = {"sm80": "ampere", "sm90": "hopper", "sm100": "blackwell", "sm103": "blackwell"}
 
 
@@ -114,17 +118,18 @@ def _first_choice(kernel: str, variant: Variant, device: Device) -> Tiles:
         side = 64 if dim * variant.out_dtype.itemsize <= 256 and variant.out_dtype != torch.float32 else SMALLEST_TILE
         return Tiles(side, side, 4, 1)
     entries = TABLE[_family(variant, device)][kernel]
-    tiles = Tiles(*entries[min(largest for largest in entries if largest >= dim)])
+    entry = entries[min(largest for largest in entries if largest >= dim)]
+    tiles = Tiles(*_FOR_NEIGHBORHOODS.get((kernel, entry), entry) if variant.neighborhood else entry)
     if variant.mask != "none" or variant.dropout or variant.page_size or not variant.defers_scale:
         tiles = dataclasses.replace(tiles, registers=None)
     # These take registers for every score, so the tile that the loop steps by is narrower.
-    if variant.mask in ("aligned", "strided") or variant.dropout or variant.alibi:
-        if kernel == "grad_keys":
-            tiles = dataclasses.replace(tiles, queries=min(tiles.queries, 32))
-        else:
-            tiles = dataclasses.replace(tiles, keys=min(tiles.keys, 32 if variant.mask == "strided" else 64))
-    if variant.neighborhood and kernel == "grad_keys" and dim > 80:  # each query's address takes registers too
+    is_hungry = variant.mask == "strided" or variant.dropout or variant.alibi
+    if kernel == "grad_keys" and (is_hungry or (variant.mask == "aligned" and tiles.warps < 8)):
         tiles = dataclasses.replace(tiles, queries=min(tiles.queries, 32))
+    elif kernel != "grad_keys" and (is_hungry or variant.mask == "aligned"):
+        tiles = dataclasses.replace(tiles, keys=min(tiles.keys, 32 if variant.mask == "strided" else 64))
+    if kernel == "decode" and variant.fp8 and variant.out_dtype != torch.float32:  # as many bytes in flight
+        tiles = dataclasses.replace(tiles, keys=2 * tiles.keys)
     if variant.page_size:
         # Triton shares the stages between the page table and the loads that depend on it.
         tiles = dataclasses.replace(tiles, stages=2 * tiles.stages - 1)

@@ -1,6 +1,5 @@
 """Fills in the results of the tokens that lie between sequences, without a pass over all the others."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -10,23 +9,20 @@ _MOST_PER_GAP = 128
 _BLOCK = 1024
 
 
-def clear_gaps(
-    offsets: Tensor, lens: Tensor | None, first: Tensor, second: Tensor | None = None, lse: Tensor | None = None
-) -> None:
+def clear(first: Tensor, second: Tensor | None, lse: Tensor | None, offsets: Tensor, lens: Tensor | None) -> None:
     """`first` and `second` are contiguous [batch, tokens, heads, dim], and get 0; `lse` gets -inf."""
     batch, tokens, heads, _ = first.shape
     sequences = len(offsets) - 1
     gaps = 2 if lens is None else sequences + 1
-    with torch.cuda.device_of(first):
-        _clear_gaps[gaps, min(max(_PROGRAMS // gaps, 1), _MOST_PER_GAP)](
-            offsets, lens, first, second, lse, sequences, batch * tokens, tokens, heads,
-            heads * first.shape[3], 0 if second is None else heads * second.shape[3],
-            *((0, 0, 0) if lse is None else lse.stride()), BLOCK=_BLOCK,
-        )  # fmt: skip
+    clear_kernel[gaps, min(max(_PROGRAMS // gaps, 1), _MOST_PER_GAP)](
+        offsets, lens, first, second, lse, sequences, batch * tokens, tokens, heads,
+        heads * first.shape[3], 0 if second is None else heads * second.shape[3],
+        *((0, 0, 0) if lse is None else lse.stride()), BLOCK=_BLOCK,
+    )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["sequences", "total", "tokens", "batch_stride", "head_stride", "token_stride"])
-def _clear_gaps(
+def clear_kernel(
     offsets: tl.tensor, lens: tl.tensor, first: tl.tensor, second: tl.tensor, lse: tl.tensor, sequences: tl.tensor,
     total: tl.tensor, tokens: tl.tensor, heads: tl.tensor, first_width: tl.tensor, second_width: tl.tensor,
     batch_stride: tl.tensor, head_stride: tl.tensor, token_stride: tl.tensor, BLOCK: tl.constexpr,
