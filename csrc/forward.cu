@@ -8,6 +8,7 @@
 #include "store.cuh"
 
 static_assert(BLOCK_Q == 64 * CONSUMERS);
+constexpr bool DEFERS_DESCALE = IS_FLOAT8 && !HAS_BIAS && !HAS_SOFTCAP;  // to the exponent
 
 class Consumer {
   const Params& p;
@@ -20,8 +21,6 @@ class Consumer {
   Fragment<DIM_V> out;
 #if IS_FLOAT8
   Float8Softmax softmax;
-  Fragment<DIM_V> product;  // of one block
-  float unit;               // a score is this times an entry of `scores`
 #else
   Softmax softmax;
 #endif
@@ -37,7 +36,6 @@ class Consumer {
 
   DEVICE void run() {
     if (group == CONSUMERS - 1) pass_turn();
-    if (IS_FLOAT8) out.clear();
     bool has_begun = false;
     int blocks = shared.tiles.receive(0);
     for (u32 n = 0; blocks >= 0; ++n) {
@@ -50,21 +48,23 @@ class Consumer {
         skip_blocks(from);
         first_step(n, from);
       }
-      for (int block = from + 1; block < to; ++block) middle_step(n, block > from + 1);
+      for (int walked = 1; walked < to - from; ++walked) middle_step(n, walked);
       ended = softmax;
 
       has_begun = TILE_STAGES > 1 && to == blocks && from < to && begins_at_once(n + 1);
-      if (has_begun) joining_step(n + 1, to > from + 1);
-      else if (from < to) last_step(to > from + 1);
+      if (has_begun) joining_step(n + 1, has_output(to - from));
+      else if (from < to) last_step(has_output(to - from));
       skip_blocks(min(blocks - to, 1));
-      write_tile(n);
-      if (IS_FLOAT8) out.clear();
+      write_tile(n, to - from);
       skip_blocks(blocks - to - 1);
       blocks = has_begun ? uniform(shared.tiles[n + 1].blocks) : shared.tiles.receive(n + 1);
     }
   }
 
  private:
+  // Whether `out` holds a sum when the last of so many blocks is added to it.
+  static DEVICE bool has_output(u32 walked) { return IS_FLOAT8 ? walked % STRETCH_BLOCKS != 1 : walked > 1; }
+
   DEVICE bool begins_at_once(u32 n) {
     const Share& share = shared.tiles[n].shares[group];
     return shared.tiles.receive(n) > 0 && uniform(share.from == 0 && share.to > 0);
@@ -75,25 +75,34 @@ class Consumer {
     start_scores(n);
     pass_turn();
     finish_scores<0>(n);
-    weigh<true>();
+    weigh_first_block();
   }
 
-  DEVICE void middle_step(u32 n, bool accumulate) {
-    run_products(n, accumulate);
-    weigh<false>();
+  DEVICE void middle_step(u32 n, u32 walked) {
+    run_products(n, has_output(walked));
+#if IS_FLOAT8
+    if (__builtin_expect(walked % STRETCH_BLOCKS, true)) return softmax.next_block(scores, weights, out, counts);
+    float lse[2], factor[2];
+    finish_rows(shared.tiles[n], softmax, walked, lse, factor);
+    shared.carries[warp].store(out, factor, lse);
+    softmax.first_block<false>(scores, weights, counts);
+#else
+    softmax.next_block(p, scores, weights, out, counts);
+#endif
   }
 
   // Ends the walk of the previous tile, and begins that of tile n.
   DEVICE void joining_step(u32 n, bool accumulate) {
     enter_tile(n, 0);
     run_products(n, accumulate);
-    weigh<true>();
+    weigh_first_block();
   }
 
   DEVICE void last_step(bool accumulate) {
     shared.value_ring.wait(step - 1);
     start_output(accumulate);
-    finish_output(step - 1);
+    wait_products<0>(out, weights);
+    shared.value_ring.release(step - 1);
   }
 
   DEVICE void run_products(u32 n, bool accumulate) {
@@ -102,7 +111,8 @@ class Consumer {
     start_output(accumulate);
     pass_turn();
     finish_scores<1>(n);
-    finish_output(step - 2);
+    wait_products<0>(out, weights);
+    shared.value_ring.release(step - 2);
   }
 
   // Blocks that only other warpgroups can see.
@@ -125,6 +135,11 @@ class Consumer {
     const Tile& tile = shared.tiles[n];
     key = uniform(tile.begin) + block * BLOCK_KV;
     clear_begin = uniform(tile.shares[group].clear_begin), clear_end = uniform(tile.shares[group].clear_end);
+#if IS_FLOAT8
+    // The exponent's factor must stay positive, so a negative descale takes every block through the masking.
+    softmax.unit = DEFERS_DESCALE ? fabsf(p.unit * tile.dot_descale) + 1e-30f : HAS_BIAS ? 1.f : p.unit;
+    if (DEFERS_DESCALE && uniform(tile.dot_descale < 0)) clear_end = 0;
+#endif
     query_slot = uniform(shared.query_ring.slot(n));
     shared.query_ring.wait(n);
   }
@@ -141,57 +156,48 @@ class Consumer {
     start_dots(scores, shared.queries[query_slot], 64 * group, keys);
   }
 
+  DEVICE void start_output(bool accumulate) {
+    const auto& values = shared.values[shared.value_ring.slot(step - 1)];
 #if IS_FLOAT8
-  DEVICE void start_output(bool) { start_dots(product, weights, shared.values[shared.value_ring.slot(step - 1)]); }
-  DEVICE void finish_output(u32 block) {
-    wait_products<0>(product, weights);
-    shared.value_ring.release(block);
-    softmax.add_product(out, product);
-  }
-  template <bool IsFirst>
-  DEVICE void weigh() {
-    softmax.add_block<IsFirst>(unit, scores, weights, out, counts);
+    out.pin();
+    start_dots(out, weights, values, accumulate);
+#else
+    start_product(out, weights, values, accumulate);
+#endif
   }
 
-  // The descales join the exponent's factor, if that stays positive and nothing else touches the scores.
-  DEVICE void descale_scores(const Tile& tile) {
-    unit = p.unit * tile.dot_descale;
-    if (!HAS_BIAS && !HAS_SOFTCAP && __builtin_expect(uniform(unit > 1e-30f), true)) return;
-    UNROLL for (int i = 0; i < scores.SIZE; ++i) scores[i] *= tile.dot_descale;
-    unit = HAS_BIAS ? 1.f : p.unit;
-  }
+  DEVICE void weigh_first_block() {
+#if IS_FLOAT8
+    softmax.first_block<true>(scores, weights, counts);
 #else
-  DEVICE void start_output(bool accumulate) {
-    start_product(out, weights, shared.values[shared.value_ring.slot(step - 1)], accumulate);
-  }
-  DEVICE void finish_output(u32 block) {
-    wait_products<0>(out, weights);
-    shared.value_ring.release(block);
-  }
-  template <bool IsFirst>
-  DEVICE void weigh() {
-    if (IsFirst) softmax.first_block(p, scores, weights, counts);
-    else softmax.next_block(p, scores, weights, out, counts);
-  }
-  DEVICE void descale_scores(const Tile&) {}
+    softmax.first_block(p, scores, weights, counts);
 #endif
+  }
+
+  DEVICE void scale_scores(float factor) {
+    UNROLL for (int i = 0; i < scores.SIZE; ++i) scores[i] *= factor;
+  }
 
   template <int Pending>
   DEVICE void finish_scores(u32 n) {
     wait_products<Pending>(scores);
     shared.key_ring.release(step);
     const Tile& tile = shared.tiles[n];
-    descale_scores(tile);
+    if (IS_FLOAT8 && !DEFERS_DESCALE) scale_scores(tile.dot_descale);
     if (HAS_SOFTCAP) {
       UNROLL for (int i = 0; i < scores.SIZE; ++i) scores[i] = fast_tanh(scores[i] * p.scale_over_cap);
     }
     if (HAS_BIAS) add_biases(tile);
     if (key < clear_begin || key + BLOCK_KV > clear_end) {
+      if (DEFERS_DESCALE && uniform(tile.dot_descale < 0)) scale_scores(-1);
       UNROLL for (int half = 0; half < 2; ++half) {
         const int diagonal = diagonal_of(tile, half);
         hide_outside(scores, half, diagonal - p.left, min(diagonal + p.right + 1, tile.kv.len - key));
       }
     }
+#if IS_FLOAT8
+    shared.anchor.after(softmax.scan(scores));
+#endif
     key += BLOCK_KV, ++step;
   }
 
@@ -216,7 +222,7 @@ class Consumer {
     __syncwarp();
     shared.mask_ring.release(step);
 #else
-    UNROLL for (int i = 0; i < scores.SIZE; ++i) scores[i] *= p.unit;
+    scale_scores(p.unit);
 #endif
     if (MASK == KEY_MASK) {
       UNROLL for (int word = 0; 32 * word < BLOCK_KV; ++word) {
@@ -237,13 +243,22 @@ class Consumer {
     }
   }
 
-  DEVICE void write_tile(u32 n) {
+  // Sets each row's LSE over the blocks walked, and what `out` must be multiplied by.
+  DEVICE void finish_rows(const Tile& tile, const RowTotals& totals, int walked, float (&lse)[2], float (&factor)[2]) {
+#if IS_FLOAT8
+    if (walked > STRETCH_BLOCKS) return shared.carries[warp].finish(p, totals, out, lse, factor);
+#endif
+    float sinks[2] = {-INF, -INF}, share[2];
+    if (p.sinks && tile.split == 0) sinks[0] = p.sinks[head_of(tile, 0)], sinks[1] = p.sinks[head_of(tile, 1)];
+    totals.finish(p, sinks, lse, factor, share);
+  }
+
+  DEVICE void write_tile(u32 n, int walked) {
     const Tile& tile = shared.tiles[n];
     const Rows rows = tile.rows;
     if (uniform(16 * warp < rows.written)) {
-      float sinks[2] = {-INF, -INF}, lse[2], factor[2];
-      if (p.sinks && tile.split == 0) sinks[0] = p.sinks[head_of(tile, 0)], sinks[1] = p.sinks[head_of(tile, 1)];
-      ended.finish(p, sinks, lse, factor);
+      float lse[2], factor[2];
+      finish_rows(tile, ended, walked, lse, factor);
       if (IS_FLOAT8) factor[0] *= tile.value_descale, factor[1] *= tile.value_descale;
       if (uniform(tile.splits > 1)) {
         store_float_rows<false>(p.partial_out, {1, p.dim_v}, rows, 16 * warp, out, factor);

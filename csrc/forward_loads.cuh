@@ -13,7 +13,9 @@ struct Shared {
 #if IS_FLOAT8
   ValueBlock stored_values[STAGES];
   Matrix<DIM_V, BLOCK_KV> values[STAGES];
+  Carry carries[CONSUMER_WARPS];
   Ring<STAGES> stored_ring;
+  Anchor anchor;
 #else
   ValueBlock values[STAGES];
 #endif

@@ -91,13 +91,13 @@ DEVICE void start_dots(Fragment<N>& d, const Matrix<RowsA, ColumnsA>& a, int fir
   commit_products();
 }
 
-// d = a b^T.
+// d = a b^T, plus d if `accumulate`.
 template <int N, int K>
-DEVICE void start_dots(Fragment<N>& d, Packed<K>& a, const Matrix<N, K>& b) {
+DEVICE void start_dots(Fragment<N>& d, Packed<K>& a, const Matrix<N, K>& b, bool accumulate = false) {
   const u32 right = b.operand();
   a.pin();
   begin_products();
-  UNROLL for (int k = 0; k < K / DEPTH; ++k) wgmma<false>(d, a.at + 4 * k, right + b.across(k), k > 0);
+  UNROLL for (int k = 0; k < K / DEPTH; ++k) wgmma<false>(d, a.at + 4 * k, right + b.across(k), accumulate || k > 0);
   commit_products();
 }
 

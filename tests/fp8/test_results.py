@@ -13,7 +13,7 @@ from tests.harness.doubles import Double
 from tests.harness.running import results_of
 from tests.harness.targets import DEVICE, built_in
 from tests.oracle import attend_batch
-from unattn.ops.quantise import quantise
+from unattn.ops.quantise import quantise, token_amax
 
 BASE = Case(q_lens=(45, 45), heads=4, heads_kv=2, dim=40, dtype=torch.bfloat16)
 PADDED = BASE.but(q_lens=(40, 0, 7), q_form="padded", kv_lens=(33, 70, 0), kv_form="padded", causal=True)
@@ -236,6 +236,7 @@ def test_over_a_stored_cache_only_the_query_is_quantised():
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_a_gpu_quantises_every_value_as_the_cpu_does(dtype, fp8):
     every = torch.arange(-(2**15), 2**15).short().view(dtype).view(4, 16, 16, 64).transpose(1, 2)
+    assert torch.equal(token_amax(every.cuda()).cpu(), token_amax(every))
     for descale in map(torch.tensor, (2.0**-20, 2.0**-3, 1.0, 2.0**8, 2.0**119)):
         got, right = quantise(every.cuda(), descale.cuda(), fp8), quantise(every, descale, fp8)
         torch.testing.assert_close(got.cpu().float(), right.float(), rtol=0, atol=0, equal_nan=True)

@@ -1,7 +1,7 @@
 """What a backend is: limits as data, a forward and a backward."""
 
 import abc
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -84,6 +84,10 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def forward(self, problem: Problem, inputs: Inputs) -> Sequence[Any]:
         """Return the leading fields of `Outputs`, at least `(out, lse)`, in memory of their own."""
+
+    def _bind_forward(self, problem: Problem) -> Callable[[Inputs], Sequence[Any]]:
+        """For a backend that would otherwise look its problem up in every call."""
+        return lambda inputs: self.forward(problem, inputs)
 
     def backward(
         self, problem: Problem, inputs: Inputs, outputs: Outputs, grad_out: Tensor, grad_lse: Tensor | None

@@ -86,7 +86,7 @@ def clear_outside(extents: Extents | None, *tensors: Tensor, lse: Tensor | None 
     if extents is None:
         return list(tensors)
     dense = [tensor.contiguous() for tensor in tensors]
-    if try_kernel("clear", dense[0], dense[1] if dense[1:] else None, lse, *extents):
+    if try_kernel("clear.clear", dense[0], dense[1] if dense[1:] else None, lse, *extents):
         return dense
     batch, tokens = dense[0].shape[:2]
     row = Side("gapped", 1, batch * tokens, tokens)

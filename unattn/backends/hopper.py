@@ -59,6 +59,9 @@ class Hopper(Backend):
     def forward(self, problem: Problem, inputs: Inputs) -> Sequence[Any]:
         return _forward(problem)(inputs)
 
+    def _bind_forward(self, problem: Problem) -> Callable[[Inputs], Sequence[Any]]:
+        return _forward(problem)
+
     def backward(
         self, problem: Problem, inputs: Inputs, outputs: Outputs, grad_out: Tensor, grad_lse: Tensor | None
     ) -> Sequence[Any]:

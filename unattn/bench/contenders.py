@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from unattn.bench.cudnn_peer import cudnn_forward
 from unattn.bench.workloads import Case
 from unattn.frontend.attention import attention
 
@@ -22,6 +23,7 @@ _PACKAGES = {
     "fa3": "flash_attn_3._C",
     "fa4": "flash_attn.cute.interface",
     "natten": "natten.libnatten",
+    "cudnn": "cudnn",
 }
 
 
@@ -133,6 +135,11 @@ def _natten(case: Case) -> Forward:
     return functools.partial(natten.attention, case.query, case.key, case.value, w.causal, **lengths)
 
 
+def _cudnn(case: Case) -> Forward:
+    _refuse(case, "softcap", "sinks", "bias")
+    return cudnn_forward(case)
+
+
 class _Flash3(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], num_splits: int) -> Tensor:
@@ -211,6 +218,7 @@ PEERS: dict[str, Callable[[Case], Forward]] = {
     "fa2": _flash2,
     "flash-attn": _flash2_package,
     "natten": _natten,
+    "cudnn": _cudnn,
     "flex": _flex,
     "fa3": _flash3,
     "fa4": _flash4,

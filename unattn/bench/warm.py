@@ -12,7 +12,7 @@ import torch
 from unattn.bench.contenders import make_call, make_forward, why_missing
 from unattn.bench.workloads import Workload, make_case
 
-_PRECOMPILED = ("sdpa", "fa2", "flash-attn", "natten", "fa3")
+_PRECOMPILED = ("sdpa", "fa2", "flash-attn", "natten", "cudnn", "fa3")
 
 
 def warm_caches(

@@ -9,11 +9,14 @@ from unattn.device import Device
 from unattn.dispatch.guard import Guard
 from unattn.dispatch.order import in_order
 from unattn.dispatch.registry import all_backends, backends_named, label_of, relevant_kernels, why_unusable
+from unattn.dispatch.rewrites import Dequantise
 from unattn.dispatch.routes import Route, route_for
+from unattn.dispatch.rules import leaders
 from unattn.dispatch.tuning import timings_for
 from unattn.problem import Problem
 
 _LAST_RESORT = "math"
+_MANY_QUERIES = 1024  # for each KV head of a sequence
 
 
 class Request(NamedTuple):
@@ -100,7 +103,8 @@ class _Search:
     def _routes(self, among: list[Backend], backward: bool, needed: tuple[bool, ...]) -> Iterator[Route]:
         """Of the backends that take the call: those with no drawback, then those with one, then the last resort."""
         later = []
-        for backend in among:
+        first = leaders(self._problem, self._device, backward) if self._is_auto else []
+        for backend in in_order(among, self._device, bool(self._problem.neighborhood), first):
             if any(self._against(backend, each) for each in needed):
                 continue
             route = route_for(backend, self._problem, backward)
@@ -149,9 +153,15 @@ def declared_reasons(backend: Backend, problem: Problem, device: Device, request
 
 def _drawback(route: Route, device: Device, backward: bool) -> str | None:
     for rewrite, _ in route.rewrites:
-        if rewrite.copies_keys:
+        if rewrite.copies_keys and not (rewrite is Dequantise and _rereads_keys_often(route.problem)):
             return f"would {rewrite.description}"
     return _would_stall(route) or route.backend.drawback(route.problem, device, backward)
+
+
+def _rereads_keys_often(problem: Problem) -> bool:
+    """Then one pass to widen them beats widening them again for every tile of queries."""
+    queries = problem.q.batch * problem.q.tokens * problem.heads // (problem.sequences * problem.heads_kv)
+    return problem.kv.form in ("dense", "packed") and queries >= _MANY_QUERIES
 
 
 def _would_stall(route: Route) -> str | None:

@@ -62,7 +62,7 @@ class Total:
         values = torch.empty(self._shape, dtype=dtype, device=self._device) if spare is None else spare
         lse = self._new_lse(is_written=True)
         located = [(x.values, x.lse, *x.rows.locate(self._shape[1], self._device)) for x in parts]
-        done = try_kernel("merge", values, lse, folded and (folded.values, folded.lse, None, 0), located)
+        done = try_kernel("merge.merge", values, lse, folded and (folded.values, folded.lse, None, 0), located)
         return _Part(self._all_rows, values, lse) if done else None
 
     def _new_lse(self, is_written: bool = False) -> Tensor | None:

@@ -21,7 +21,12 @@ _CARRIES_ABOVE_1_75 = (1 << 21) - 1
 
 def token_amax(tensor: Tensor) -> Tensor:
     """[batch, tokens, heads, dim] -> each token's largest magnitude, leaving out the heads that are not finite."""
-    return torch.linalg.vector_norm(tensor.detach(), math.inf, dim=3).nan_to_num(0, 0).amax(2).float()
+    tensor = tensor.detach()
+    if tensor.numel() and _converts_float8(tensor.device):
+        amaxes = tensor.new_empty(tensor.shape[:3], dtype=torch.float32)
+        if try_kernel("float8.measure", tensor, amaxes):
+            return amaxes.amax(2)
+    return torch.linalg.vector_norm(tensor, math.inf, dim=3).nan_to_num(0, 0).amax(2).float()
 
 
 def largest(amaxes: Tensor, inside: Tensor | None = None) -> Tensor:
@@ -46,7 +51,7 @@ def quantise(tensor: Tensor, descale: Tensor, fp8: torch.dtype) -> Tensor:
     limit = (torch.full_like(descale, widest) / descale).clamp(max=torch.finfo(fp8).max)
     if descale.ndim == 0 and tensor.numel() and _converts_float8(tensor.device):
         stored = tensor.new_empty(tensor.shape, dtype=fp8)
-        if try_kernel("narrow", tensor, descale, limit, stored):
+        if try_kernel("float8.narrow", tensor, descale, limit, stored):
             return stored
     wide = torch.bfloat16 if tensor.dtype == torch.bfloat16 else torch.float32  # float16 cannot hold every descale
     scaled = tensor.nan_to_num(math.nan, math.nan, math.nan).to(wide).div_(descale.to(wide))

@@ -39,8 +39,8 @@ def attention_forward(
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     """Takes [B, H, S, D] and returns [B, S, H, Dv]."""
-    for name in kwargs:
-        if name in _REFUSED and kwargs[name] is not None and kwargs[name] is not False:
+    for name in kwargs.keys() & _REFUSED.keys():
+        if kwargs[name] is not None and kwargs[name] is not False:
             raise UnsupportedError(
                 f"unattn cannot honour {name}, which {type(module).__name__} passed: {_REFUSED[name]}. "
                 "Use attn_implementation='eager'"

@@ -1,8 +1,10 @@
 """Small Triton kernels for the steps around attention. Each saves passes over memory, and torch can stand in for it."""
 
-import importlib
+import functools
 import os
+import pkgutil
 import warnings
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -17,14 +19,19 @@ def runs_on(device: torch.device) -> bool:
 
 
 def try_kernel(name: str, first: Tensor, *arguments: object) -> bool:
-    """Runs the function `name` of the module `name`, if `first` is on a GPU. Returns whether it did."""
+    """Runs "module.function", if `first` is on a GPU. Returns whether it did."""
     if not runs_on(first.device) or name in _failed or is_fake(first):
         return False
     try:
         with torch.cuda.device_of(first):
-            getattr(importlib.import_module(f"{__name__}.{name}"), name)(first, *arguments)
+            _function(name)(first, *arguments)
     except Exception as error:  # Triton needs a C compiler, which the attention kernel may have done without
         _failed.add(name)
         if not isinstance(error, ImportError):
             warnings.warn(f"unattn does without its {name} kernel, and is slower for it: {error!r}", stacklevel=2)
     return name not in _failed
+
+
+@functools.cache
+def _function(name: str) -> Callable[..., None]:
+    return pkgutil.resolve_name(f"{__name__}.{name.replace('.', ':')}")

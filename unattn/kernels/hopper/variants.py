@@ -51,7 +51,8 @@ class ForwardTiling(NamedTuple):
         queries = self.tile_stages * _matrix_bytes(self.block_q, work.dim, size)
         stage = _matrix_bytes(self.block_kv, work.dim, size) + _matrix_bytes(self.block_kv, work.dim_v, size)
         transposed = work.is_float8 * _matrix_bytes(work.dim_v, self.block_kv, size)
-        return queries + self.stages * (stage + transposed) + _mask_bytes(self, work) + _BARRIER_BYTES
+        carries = work.is_float8 * self.block_q * (2 * work.dim_v + 16)
+        return queries + self.stages * (stage + transposed) + carries + _mask_bytes(self, work) + _BARRIER_BYTES
 
 
 class BackwardTiling(NamedTuple):
@@ -96,12 +97,11 @@ _FORWARD = {
     (192, 192): [ForwardTiling(2, 112, 1, 2), ForwardTiling(2, 64, 1, 2)],
     (256, 256): [ForwardTiling(2, 80, 1, 2), ForwardTiling(2, 64, 1, 2), ForwardTiling(2, 32, 1, 2)],
 }
-# A block's product has registers of its own here.
 _FLOAT8_FORWARD = {
-    (64, 64): [ForwardTiling(2, 128, 3, 4), ForwardTiling(2, 64, 2, 3)],
-    (96, 96): [ForwardTiling(2, 128, 3, 3), ForwardTiling(2, 64, 2, 3)],
-    (128, 128): [ForwardTiling(2, 128, 3, 3), ForwardTiling(2, 64, 2, 3)],
-    (192, 128): [ForwardTiling(2, 128, 2, 2), ForwardTiling(2, 64, 2, 2)],
+    (64, 64): [ForwardTiling(3, 128, 2, 3), ForwardTiling(2, 64, 2, 3)],
+    (96, 96): [ForwardTiling(3, 96, 2, 3), ForwardTiling(2, 64, 2, 2)],
+    (128, 128): [ForwardTiling(3, 96, 2, 3), ForwardTiling(2, 64, 2, 2)],
+    (192, 128): [ForwardTiling(3, 96, 1, 2), ForwardTiling(2, 64, 1, 2)],
 }
 _BACKWARD = {
     (64, 64): BackwardTiling(64, 64, 2, 4, holds_operands=True),
@@ -136,7 +136,7 @@ def forward_tilings(work: Work) -> tuple[ForwardTiling, ...]:
         return (tilings[0], _SECOND_FORWARD[dims]) if has_second else (tilings[0],)
     if work.mask == "FULL_MASK":
         tilings = [tiling._replace(mask_stages=2) for tiling in tilings[1:]]
-    elif tilings[0].consumers > 2 or work.is_float8:  # biases need the registers
+    elif tilings[0].consumers > 2:  # biases need the registers
         tilings = tilings[1:]
     return (next(tiling for tiling in tilings if tiling.shared_bytes(work) <= SHARED_BYTES),)
 
