@@ -26,11 +26,6 @@ PASSES = ("fwd", "train")
 Run = Callable[[], object]
 
 
-class _Finished:
-    def wait(self) -> None:
-        pass
-
-
 class LoneLink(Link):
     """Counts what is sent, and delivers noise at once."""
 
@@ -40,11 +35,14 @@ class LoneLink(Link):
         self.bytes_sent = 0
         self.allocates = False  # whether to make a buffer for what arrives, which costs a copy
 
-    def exchange(self, rows: Tensor, sends: list[int], receives: list[int]) -> Transfer:
-        row = math.prod(rows.shape[1:])
-        self.bytes_sent += (sum(sends) - sends[self.rank]) * row * rows.itemsize
-        received = self._noise[: sum(receives) * row].view(-1, *rows.shape[1:])
-        return Transfer(_Finished(), rows.contiguous(), received.clone() if self.allocates else received, rows.device)
+    def exchange(self, rows: Tensor, sends: list[int], receives: list[int], into: Tensor | None = None) -> Transfer:
+        self.bytes_sent += (sum(sends) - sends[self.rank]) * math.prod(rows.shape[1:]) * rows.itemsize
+        received = self._buffer(rows, sum(receives)) if into is None else into
+        return Transfer([], [rows.contiguous()], received, rows.device)
+
+    def _buffer(self, like: Tensor, rows: int) -> Tensor:
+        noise = self._noise[: rows * math.prod(like.shape[1:])].view(rows, *like.shape[1:])
+        return noise.clone() if self.allocates else noise
 
 
 class Bench:
@@ -117,7 +115,7 @@ def report_speed(bench: Bench, modes: dict[str, Mode], ranks: int, rounds: int) 
         runs: dict[Any, Run] = {"whole": bench.one_device(which)}
         for comm, rank in itertools.product(modes, range(ranks)):
             runs[comm, rank] = bench.one_rank(LoneLink(rank, ranks, bench.noise), modes[comm], which)
-        times = bench.milliseconds(runs, rounds)
+        times = bench.milliseconds(runs, rounds * (3 if which == "fwd" else 1))
         print(f"{which:6}{'one device':12}{times['whole']:11.2f}{bench.peak_mib(runs['whole']):38.1f}")
         for comm, mode in modes.items():
             fastest, *_, slowest = sorted(times[comm, rank] for rank in range(ranks))
@@ -141,7 +139,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--heads", type=int, default=32)
     parser.add_argument("--heads-kv", type=int, default=8)
     parser.add_argument("--dim", type=int, default=128 if has_gpu else 16)
-    parser.add_argument("--rounds", type=int, default=9 if has_gpu else 3)
+    parser.add_argument("--rounds", type=int, default=7 if has_gpu else 1, help="three times as many for forward")
     args = parser.parse_args(argv)
     if args.ranks < 2 or args.a2a_size < 1 or args.ranks % args.a2a_size or args.tokens % (8 * args.ranks):
         parser.error("--ranks must be at least 2 and a multiple of --a2a-size, and 8 times it must divide --tokens")

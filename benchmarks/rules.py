@@ -20,7 +20,7 @@ from unattn.bench.warm import warm_caches
 from unattn.bench.workloads import Workload, make_case, read_workload
 from unattn.device import describe_device
 from unattn.dispatch import rules
-from unattn.dispatch.registry import all_backends
+from unattn.dispatch.registry import backends_named
 from unattn.dispatch.routes import route_for
 from unattn.dispatch.selection import Request, declared_reasons
 from unattn.frontend.attention import _read_call
@@ -28,7 +28,12 @@ from unattn.ops.call import normalise
 from unattn.timing import Effort, time_calls
 
 FIRST = "hopper"  # a rule names the backends that beat it
-_LEAST_GAIN = 1.03  # on every shape of the kind
+# The geometric mean of a backend's speed over a kind's shapes must reach this, and it may lose on none. cuDNN plans for
+# each new size, and the last two compile, so those must gain more.
+_LEAST_GAIN = {"flash3": 1.02, "sdpa": 1.02, "cudnn": 1.1, "flash4": 1.04, "triton": 1.1}
+_TIE, _GAIN_OF_ONE_SHAPE = 0.99, 1.1
+# About what the host spends on a call. The rest of a layer is taken to hide twice the call's time on the GPU.
+_HOST_MICROSECONDS = {"flash3": 50, "sdpa": 35, "cudnn": 45, "flash4": 150, "triton": 80}
 _MOST_SCORES = 3 * 2**30  # in one call, to keep the sweep short
 _DIMS = ((64, 64), (80, 80), (128, 128), (192, 128), (256, 256))
 _LENGTHS = ((64, 128), (200, 512), (800, 2048), (3000, 8192), (12000, 20000))
@@ -38,7 +43,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.rules", description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
     sweep = commands.add_parser("sweep", help="print the times, a line of JSON for each shape and pass")
-    sweep.add_argument("--backends", nargs="+", default=[FIRST, "flash3", "flash4", "cudnn", "sdpa", "triton"])
+    sweep.add_argument("--backends", nargs="+", default=[FIRST, *_LEAST_GAIN])
+    sweep.add_argument("--skip", type=int, default=0, metavar="SHAPES", help="resume after this many")
     sweep.add_argument("--warm", type=int, default=0, metavar="PROCESSES", help="only fill the compile caches")
     commands.add_parser("fit", help="write the rules from a sweep's times").add_argument("times", type=Path)
     draw = commands.add_parser("draw", help="print random workloads, to test the rules with `unattn bench --file`")
@@ -58,7 +64,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             [*variants.values()], compiling, ["train", "fwd"], torch.device("cuda"), torch.bfloat16, arguments.warm
         )
     else:
-        for workload in grid():
+        for workload in itertools.islice(grid(), arguments.skip, None):
             for record in time_passes(workload, arguments.backends):
                 print(json.dumps(record), flush=True)
 
@@ -100,7 +106,7 @@ def grid() -> Iterator[Workload]:
 def random_shape(rng: random.Random) -> dict[str, Any]:
     mask = rng.choice(("none", "none", "causal", "causal", "window", "packed", "decoding"))
     length = round(2 ** rng.uniform(9 if mask in ("window", "decoding") else 6.5, 14))
-    rows = round(2 ** rng.uniform(14, 20 if mask == "decoding" else 18.5))
+    rows = round(2 ** (rng.uniform(17, 20) if mask == "decoding" else rng.uniform(15.5, 18.5)))
     entry = shape(mask, rng.choice((*_DIMS, _DIMS[0], _DIMS[2], _DIMS[2])), length, rows, rng)
     if mask == "none" and rng.random() < 0.3:
         entry["seq_kv"] = round(2 ** rng.uniform(6, 12))
@@ -117,15 +123,11 @@ def time_passes(workload: Workload, names: Sequence[str]) -> Iterator[dict[str, 
     device, outputs = describe_device(problem.device), None
 
     def bind(name: str, backward: bool) -> Callable[[], Any] | None:
-        for kernel in all_backends():
-            # cuDNN's graphs plan for up to a second, so no rule could name them.
-            is_named = kernel.name == name and kernel.kernel != "graph"
-            if is_named and not declared_reasons(kernel, problem, device, Request(), backward):
-                chain = route_for(kernel, problem, backward).chain()
-                if backward:
-                    return lambda: chain.backward(inputs, outputs, case.grad_out, None)[:3]
-                return lambda: chain.forward(inputs)
-        return None
+        kernel = backends_named(name)[0]
+        if declared_reasons(kernel, problem, device, Request(), backward):
+            return None
+        chain = route_for(kernel, problem, backward).chain()
+        return lambda: chain.backward(inputs, outputs, case.grad_out, None)[:3] if backward else chain.forward(inputs)
 
     with torch.no_grad():
         for backward in (False, True)[: 1 + workload.backward]:
@@ -152,16 +154,24 @@ def fit(records: Sequence[dict[str, Any]]) -> str:
         by_kind[tuple(record["kind"] or ())].append(record["microseconds"])
     table = [(*rules.Kind._fields, "backends", "speed")]
     for kind, shapes in by_kind.items():
-        speeds = {name: [each[FIRST] / each.get(name, float("inf")) for each in shapes] for name in shapes[0]}
-        gains = {name: statistics.geometric_mean(each) for name, each in speeds.items() if min(each) >= _LEAST_GAIN}
-        if kind and gains and len(shapes) > 1:
-            names = sorted(gains, key=gains.__getitem__, reverse=True)
+        gains = {name: gain for name in _LEAST_GAIN if kind and (gain := _gain(name, rules.Kind(*kind), shapes))}
+        if names := sorted(gains, key=lambda name: gains[name] / _LEAST_GAIN[name], reverse=True):
             table.append((*kind, " ".join(names), f"{gains[names[0]]:.2f}"))
     widths = [max(map(len, column)) + 2 for column in zip(*table, strict=True)]
     rows = [table[0], *sorted(table[1:], key=lambda row: row[0])]
     return "".join(
         "".join(f"{x + ',':{n}}" for x, n in zip(row, widths, strict=True)).rstrip(", ") + "\n" for row in rows
     )
+
+
+def _gain(name: str, kind: rules.Kind, shapes: Sequence[dict[str, float]]) -> float | None:
+    """Over the first backend, if that earns it a rule."""
+    speeds = [each[FIRST] / each.get(name, float("inf")) for each in shapes]
+    is_hidden = all(2 * each[FIRST] >= _HOST_MICROSECONDS[name] for each in shapes)
+    if min(speeds) < _TIE or not is_hidden or (name == "cudnn" and kind.mask == "decoding"):  # whose lengths all differ
+        return None
+    gain = statistics.geometric_mean(speeds)
+    return gain if gain >= max(_LEAST_GAIN[name], _GAIN_OF_ONE_SHAPE * (len(shapes) == 1)) else None
 
 
 if __name__ == "__main__":

@@ -19,11 +19,7 @@ class Consumer {
   Fragment<BLOCK_KV> scores;
   Packed<BLOCK_KV> weights;
   Fragment<DIM_V> out;
-#if IS_FLOAT8
-  Float8Softmax softmax;
-#else
   Softmax softmax;
-#endif
   RowTotals ended;  // of the tile being written
   int query_slot;
   int key, clear_begin, clear_end;  // the block being scored, and its tile's range that needs no masking
@@ -49,7 +45,7 @@ class Consumer {
         first_step(n, from);
       }
       for (int walked = 1; walked < to - from; ++walked) middle_step(n, walked);
-      ended = softmax;
+      ended = softmax.totals();
 
       has_begun = TILE_STAGES > 1 && to == blocks && from < to && begins_at_once(n + 1);
       if (has_begun) joining_step(n + 1, has_output(to - from));
@@ -75,27 +71,27 @@ class Consumer {
     start_scores(n);
     pass_turn();
     finish_scores<0>(n);
-    weigh_first_block();
+    softmax.first_block<true>(p, scores, weights, counts);
   }
 
   DEVICE void middle_step(u32 n, u32 walked) {
     run_products(n, has_output(walked));
 #if IS_FLOAT8
-    if (__builtin_expect(walked % STRETCH_BLOCKS, true)) return softmax.next_block(scores, weights, out, counts);
-    float lse[2], factor[2];
-    finish_rows(shared.tiles[n], softmax, walked, lse, factor);
-    shared.carries[warp].store(out, factor, lse);
-    softmax.first_block<false>(scores, weights, counts);
-#else
-    softmax.next_block(p, scores, weights, out, counts);
+    if (__builtin_expect(walked % STRETCH_BLOCKS == 0, false)) {
+      float lse[2], factor[2];
+      finish_rows(shared.tiles[n], softmax.totals(), walked, lse, factor);
+      shared.carries[warp].store(out, factor, lse);
+      return softmax.first_block<false>(p, scores, weights, counts);
+    }
 #endif
+    softmax.next_block(p, scores, weights, out, counts);
   }
 
   // Ends the walk of the previous tile, and begins that of tile n.
   DEVICE void joining_step(u32 n, bool accumulate) {
     enter_tile(n, 0);
     run_products(n, accumulate);
-    weigh_first_block();
+    softmax.first_block<true>(p, scores, weights, counts);
   }
 
   DEVICE void last_step(bool accumulate) {
@@ -135,11 +131,9 @@ class Consumer {
     const Tile& tile = shared.tiles[n];
     key = uniform(tile.begin) + block * BLOCK_KV;
     clear_begin = uniform(tile.shares[group].clear_begin), clear_end = uniform(tile.shares[group].clear_end);
-#if IS_FLOAT8
     // The exponent's factor must stay positive, so a negative descale takes every block through the masking.
     softmax.unit = DEFERS_DESCALE ? fabsf(p.unit * tile.dot_descale) + 1e-30f : HAS_BIAS ? 1.f : p.unit;
     if (DEFERS_DESCALE && uniform(tile.dot_descale < 0)) clear_end = 0;
-#endif
     query_slot = uniform(shared.query_ring.slot(n));
     shared.query_ring.wait(n);
   }
@@ -166,14 +160,6 @@ class Consumer {
 #endif
   }
 
-  DEVICE void weigh_first_block() {
-#if IS_FLOAT8
-    softmax.first_block<true>(scores, weights, counts);
-#else
-    softmax.first_block(p, scores, weights, counts);
-#endif
-  }
-
   DEVICE void scale_scores(float factor) {
     UNROLL for (int i = 0; i < scores.SIZE; ++i) scores[i] *= factor;
   }
@@ -195,9 +181,6 @@ class Consumer {
         hide_outside(scores, half, diagonal - p.left, min(diagonal + p.right + 1, tile.kv.len - key));
       }
     }
-#if IS_FLOAT8
-    shared.anchor.after(softmax.scan(scores));
-#endif
     key += BLOCK_KV, ++step;
   }
 

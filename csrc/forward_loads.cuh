@@ -15,7 +15,6 @@ struct Shared {
   Matrix<DIM_V, BLOCK_KV> values[STAGES];
   Carry carries[CONSUMER_WARPS];
   Ring<STAGES> stored_ring;
-  Anchor anchor;
 #else
   ValueBlock values[STAGES];
 #endif

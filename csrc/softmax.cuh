@@ -40,15 +40,33 @@ struct RowTotals {
 // Weights are taken against a reference, which need only be near a row's maximum. It is the maximum of the first
 // block. Later blocks are exponentiated without looking for theirs, and done again in the rare case that the sum
 // of their weights shows the reference to be too low.
+//
+// e4m3 spans only 18 doublings, so there the reference's weight is lifted to 2^4 and the sum must not be too low
+// either. A warp that has to redo a block looks for maxima in the rest of its tile, and lifts them to 2^8.
 struct Softmax : RowTotals {
-  static constexpr float LARGEST_SUM = IS_BFLOAT16 ? 0x1p30f : 0x1p14f;
+  static constexpr float LARGEST_SUM = IS_FLOAT8 ? 448.f : IS_BFLOAT16 ? 0x1p30f : 0x1p14f;
+  static constexpr float SMALLEST_SUM = 0x1p-3f, LAZY_LIFT = 4, EXACT_LIFT = 8;
 
   bool is_wary;  // some row of the warp has seen no key yet, or has a huge reference
+  float unit, lift;  // for float8; a score is `unit` times an entry of s
+
+  DEVICE void clear() { RowTotals::clear(), unit = lift = 1; }
+
+  DEVICE RowTotals totals() const {
+    RowTotals totals = *this;
+    UNROLL for (int half = 0; half < 2 * IS_FLOAT8; ++half)
+      totals.reference[half] = fmaf(reference[half], unit, lift * (-1 / LOG2E)), totals.peak[half] *= unit;
+    return totals;
+  }
 
   // `counts` is false for a row that no query was loaded into. What it holds must not sway the others' rounding.
-  template <int N>
+  template <bool OfTile, int N>
   DEVICE void first_block(const Params& p, Fragment<N>& s, Packed<N>& weights, const bool (&counts)[2]) {
-    UNROLL for (int half = 0; half < 2; ++half) reference[half] = max_lanes<4>(peak[half] = row_max(s, half));
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const float top = row_max(s, half);
+      reference[half] = max_lanes<4>(top), peak[half] = OfTile ? top : fmaxf(peak[half], top);
+    }
+    if (OfTile) lift = LAZY_LIFT;
     weigh_with_care(p, s, weights, sum, counts);
   }
 
@@ -61,34 +79,48 @@ struct Softmax : RowTotals {
     bool redo = is_wary;
     if (!redo) {
       weigh(p, s, reference, weights, added);
-      const auto overflows = [&](int half) { return counts[half] && !(added[half] < LARGEST_SUM); };
-      redo = __any_sync(ALL_LANES, overflows(0) || overflows(1));
+      const auto strays = [&](int half) {
+        const bool fades = IS_FLOAT8 & (added[half] < SMALLEST_SUM) & (added[half] > 0);
+        return counts[half] & (!(added[half] < LARGEST_SUM) | fades);
+      };
+      redo = __any_sync(ALL_LANES, strays(0) | strays(1));
     }
     if (__builtin_expect(redo, false)) {
       float factor[2];
       UNROLL for (int half = 0; half < 2; ++half) {
         const float top = max_lanes<4>(row_max(s, half));
-        factor[half] = top > reference[half] ? fast_exp2((reference[half] - top) * p.exponent_scale) : 1.f;
+        factor[half] = top > reference[half] ? fast_exp2((reference[half] - top) * scale(p)) : 1.f;
+        if (IS_FLOAT8) factor[half] *= lift == LAZY_LIFT ? 1 << int(EXACT_LIFT - LAZY_LIFT) : 1;
         reference[half] = fmaxf(reference[half], top);
         sum[half] *= factor[half];
       }
       UNROLL for (int i = 0; i < out.SIZE; ++i) out[i] *= factor[out.half(i)];
+      lift = EXACT_LIFT;
       weigh_with_care(p, s, weights, added, counts);
     }
     sum[0] += added[0], sum[1] += added[1];
   }
 
  private:
+  DEVICE float scale(const Params& p) const { return IS_FLOAT8 ? unit * LOG2E : p.exponent_scale; }
+
   template <int N>
-  static DEVICE void weigh(const Params& p, const Fragment<N>& s, const float (&base)[2], Packed<N>& weights,
-                           float (&added)[2]) {
-    const float offset[2] = {-base[0] * p.exponent_scale, -base[1] * p.exponent_scale};
-    UNROLL for (int i = 0; i < s.SIZE; i += 2) {
-      const int half = s.half(i);
-      const float a = fast_exp2(fmaf(s[i], p.exponent_scale, offset[half]));
-      const float b = fast_exp2(fmaf(s[i + 1], p.exponent_scale, offset[half]));
-      added[half] = i < 4 ? a + b : added[half] + (a + b);
-      weights.at[i / 2] = pack(a, b);
+  DEVICE void weigh(const Params& p, const Fragment<N>& s, const float (&base)[2], Packed<N>& weights,
+                    float (&added)[2]) const {
+    float offset[2] = {-base[0] * scale(p), -base[1] * scale(p)};
+    if (IS_FLOAT8) offset[0] += lift, offset[1] += lift;
+    UNROLL for (int i = 0; i < weights.SIZE; ++i) {
+      const int half = i % 2, first = IS_FLOAT8 ? i / 2 * 8 + 2 * half : 2 * i;
+      const auto weight = [&](int j) { return fast_exp2(fmaf(s[first + j], scale(p), offset[half])); };
+      const float a = weight(0), b = weight(1);
+      float all = a + b;
+      if constexpr (IS_FLOAT8) {
+        const float c = weight(4), d = weight(5);
+        weights.at[i] = pack_e4m3(a, b, c, d), all += c + d;
+      } else {
+        weights.at[i] = pack(a, b);
+      }
+      added[half] = i < 2 ? all : added[half] + all;
     }
   }
 
@@ -99,11 +131,11 @@ struct Softmax : RowTotals {
     bool huge = false, blind = false;
     UNROLL for (int half = 0; half < 2; ++half) {
       base[half] = reference[half] == -INF ? 0.f : reference[half];
-      huge |= counts[half] && fabsf(base[half]) * p.exponent_scale > 1024.f;
+      huge |= counts[half] && fabsf(base[half]) * scale(p) > 1024.f;
       blind |= counts[half] && reference[half] == -INF;
     }
-    is_wary = __any_sync(ALL_LANES, huge || blind);
-    // Rounding base * exponent_scale would lose too much, so subtract first.
+    is_wary = __any_sync(ALL_LANES, huge || blind || (IS_FLOAT8 && lift == EXACT_LIFT));
+    // Rounding base * scale would lose too much, so subtract first.
     if (__builtin_expect(is_wary && __any_sync(ALL_LANES, huge), false)) {
       UNROLL for (int i = 0; i < s.SIZE; ++i) s[i] -= base[s.half(i)];
       base[0] = base[1] = 0;

@@ -22,7 +22,7 @@ RUNS = [[(0, 11)], [(2, 9)], [(9, 11), (0, 3)], [(1, 2)], [(0, 11)], [(0, 11)], 
 def test_a_total_equals_the_formula(dtype, count, is_softmax):
     """No part holds the last token, and none has seen a key for the first."""
     shape = (2, 12, 3, 72)
-    total = Total(shape, dtype, DEVICE, is_softmax)
+    total = Total(shape, dtype, DEVICE, is_softmax=is_softmax)
     values = torch.zeros(count, *shape, dtype=dtype, device=DEVICE)
     lses = torch.full((count, 2, 3, 12), -math.inf, device=DEVICE)
     for runs, part, lse in zip(RUNS, values, lses, strict=False):
@@ -30,7 +30,7 @@ def test_a_total_equals_the_formula(dtype, count, is_softmax):
         rows.put(part, 1, torch.randn(2, rows.count, 3, 72))
         rows.put(lse, 2, 3 * torch.randn(2, 3, rows.count))
         lse[..., 0] = -math.inf
-        total.add(rows, rows.take(part, 1).clone(), rows.take(lse, 2) if is_softmax else None)
+        total.add(rows, rows.take(part, 1).clone(), rows.take(lse, 2).clone() if is_softmax else None)
     got, got_lse = total.result()
     shares = lses.softmax(0).nan_to_num(0).transpose(2, 3)[..., None] if is_softmax else 1
     torch.testing.assert_close(got, (values.float() * shares).sum(0).to(dtype))

@@ -12,6 +12,7 @@ from unattn.rounding import round_up
 _FASTEST_ON = (90, 100, 103)  # elsewhere torch too prefers its flash kernel
 _FEW_QUERIES = 128
 _PLANNED_SIZES = 16  # more than a model with fixed shapes has
+_SIZES_FOR_A_SMALL_GAIN = 4
 
 
 class Cudnn(Backend):
@@ -61,11 +62,12 @@ class Cudnn(Backend):
             return "leads only on Hopper and data-centre Blackwell, from version 9.15.1"
         return None
 
-    def stall(self, problem: Problem) -> str | None:
+    def stall(self, problem: Problem, gains_little: bool = False) -> str | None:
         """Why `auto` must keep this size from it, if it must."""
-        if len(self._planned) < _PLANNED_SIZES or _size(problem) in self._planned:
+        sizes = _SIZES_FOR_A_SMALL_GAIN if gains_little else _PLANNED_SIZES
+        if len(self._planned) < sizes or _size(problem) in self._planned:
             return None
-        return f"plans for 50 ms at each new length, and has had {_PLANNED_SIZES} already"
+        return f"plans for 50 ms at each new length, and has had {sizes} already"
 
     def prepare(self, problem: Problem, backward: bool) -> None:
         if len(self._planned) < _PLANNED_SIZES:

@@ -1,6 +1,6 @@
 """The order in which `auto` tries the built-in backends on each architecture, unless it is tuned."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from unattn.backends import Backend
 from unattn.device import AMPERE_AND_ADA, BLACKWELL_DC, BLACKWELL_RTX, HOPPER, MI300_AND_MI355, Device
@@ -15,10 +15,8 @@ _ORDERS = {
 _ELSEWHERE = ("hopper", "triton", "flash4", "flash3", "flash2", "cudnn", "aiter", "sdpa", "natten", "math")
 
 
-def in_order(
-    backends: Iterable[Backend], device: Device, neighborhood: bool = False, first: Sequence[str] = ()
-) -> list[Backend]:
+def in_order(backends: Iterable[Backend], device: Device, neighborhood: bool = False) -> list[Backend]:
     """Those that no order names come first. Kernels that share a name keep their places."""
     own = next((names for architectures, names in _ORDERS.items() if device.arch in architectures), ())
-    names = (*["natten"] * neighborhood, *first, *own, *_ELSEWHERE)
+    names = (*["natten"] * neighborhood, *own, *_ELSEWHERE)
     return sorted(backends, key=lambda backend: names.index(backend.name) if backend.name in names else -1)

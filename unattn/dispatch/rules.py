@@ -5,12 +5,13 @@ import functools
 from pathlib import Path
 from typing import NamedTuple
 
+from unattn.backends import Backend
 from unattn.device import HOPPER, Device
 from unattn.problem import Problem
 
 HOPPER_RULES = Path(__file__).with_name("hopper_rules.csv")  # written by benchmarks/rules.py
 HEAD_DIMS = (64, 96, 128, 192, 256)
-LENGTHS = (128, 512, 2048, 8192)
+LENGTHS = (64, 128, 512, 2048, 8192)
 DECODING_QUERIES = 16
 # Below these a call is small, and leaves much of the GPU idle: queries times heads, or for decoding keys times heads.
 FULL_ROWS, FULL_CACHE = 2**15, 2**16
@@ -43,10 +44,11 @@ def kind_of(problem: Problem, backward: bool) -> Kind | None:
     return Kind("backward" if backward else "forward", mask, dim, length, "small" if is_small else "large")
 
 
-def leaders(problem: Problem, device: Device, backward: bool) -> list[str]:
-    """The backends to try before the order, fastest first."""
+def leaders(problem: Problem, device: Device, backward: bool, among: list[Backend]) -> list[Backend]:
+    """The kernels to try before the order. Of those that share a name, the first is the one that was measured."""
     kind = kind_of(problem, backward) if device.arch in HOPPER else None
-    return _hopper_rules().get(kind, []) if kind else []
+    names = _hopper_rules().get(kind, []) if kind else []
+    return [kernel for name in names for kernel in [x for x in among if x.name == name][:1]]
 
 
 def _band(size: int, bounds: tuple[int, ...]) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from unattn.backends import Backend
+from unattn.backends import BUILT_IN, Backend
 from unattn.backends.cudnn import Cudnn
 from unattn.device import Device
 from unattn.dispatch.guard import Guard
@@ -13,7 +13,7 @@ from unattn.dispatch.rewrites import Dequantise
 from unattn.dispatch.routes import Route, route_for
 from unattn.dispatch.rules import leaders
 from unattn.dispatch.tuning import timings_for
-from unattn.problem import Problem
+from unattn.problem import FLOAT8, Problem
 
 _LAST_RESORT = "math"
 _MANY_QUERIES = 1024  # for each KV head of a sequence
@@ -103,12 +103,13 @@ class _Search:
     def _routes(self, among: list[Backend], backward: bool, needed: tuple[bool, ...]) -> Iterator[Route]:
         """Of the backends that take the call: those with no drawback, then those with one, then the last resort."""
         later = []
-        first = leaders(self._problem, self._device, backward) if self._is_auto else []
-        for backend in in_order(among, self._device, bool(self._problem.neighborhood), first):
+        leading = leaders(self._problem, self._device, backward, among) if self._is_auto else []
+        registered = [backend for backend in among if backend not in BUILT_IN]
+        for backend in dict.fromkeys([*registered, *leading, *among] if leading else among):
             if any(self._against(backend, each) for each in needed):
                 continue
             route = route_for(backend, self._problem, backward)
-            if drawback := _drawback(route, self._device, backward):
+            if drawback := _drawback(route, self._device, backward, backend in leading):
                 self.drawbacks[backend.name] = drawback
             if drawback or backend.name == _LAST_RESORT:
                 later.append(route)
@@ -151,21 +152,22 @@ def declared_reasons(backend: Backend, problem: Problem, device: Device, request
     return reasons
 
 
-def _drawback(route: Route, device: Device, backward: bool) -> str | None:
-    for rewrite, _ in route.rewrites:
-        if rewrite.copies_keys and not (rewrite is Dequantise and _rereads_keys_often(route.problem)):
+def _drawback(route: Route, device: Device, backward: bool, leads: bool) -> str | None:
+    """If it `leads` by a rule, the measurement overrides what the backend expects of itself."""
+    for rewrite, given in route.rewrites:
+        if rewrite.copies_keys and not (rewrite is Dequantise and _rereads_cache_often(given)):
             return f"would {rewrite.description}"
-    return _would_stall(route) or route.backend.drawback(route.problem, device, backward)
+    return _would_stall(route, leads) or (None if leads else route.backend.drawback(route.problem, device, backward))
 
 
-def _rereads_keys_often(problem: Problem) -> bool:
-    """Then one pass to widen them beats widening them again for every tile of queries."""
+def _rereads_cache_often(problem: Problem) -> bool:
+    """Then one pass to widen a float8 cache beats widening it again for every tile of queries."""
     queries = problem.q.batch * problem.q.tokens * problem.heads // (problem.sequences * problem.heads_kv)
-    return problem.kv.form in ("dense", "packed") and queries >= _MANY_QUERIES
+    return problem.dtype not in FLOAT8 and problem.kv.form in ("dense", "packed") and queries >= _MANY_QUERIES
 
 
-def _would_stall(route: Route) -> str | None:
-    return route.backend.stall(route.problem) if isinstance(route.backend, Cudnn) else None
+def _would_stall(route: Route, gains_little: bool = False) -> str | None:
+    return route.backend.stall(route.problem, gains_little) if isinstance(route.backend, Cudnn) else None
 
 
 def prepare_route(route: Route, backward: bool) -> str | None:

@@ -9,16 +9,17 @@ from torch import Tensor
 
 
 class Transfer(NamedTuple):
-    """An exchange under way. Until it is dropped, it keeps both buffers alive."""
+    """An exchange under way. Until it is dropped, it keeps its buffers alive."""
 
-    work: Any
-    sent: Tensor
+    works: list[Any]
+    sent: list[Tensor]
     received: Tensor
     device: torch.device
 
     def wait(self) -> Tensor:
         """On NCCL it is the current stream that waits, and not the host."""
-        self.work.wait()
+        for work in self.works:
+            work.wait()
         return self.received.to(self.device)
 
 
@@ -32,14 +33,27 @@ class Link:
         if device.type not in self._backends:
             raise ValueError(f"{name} must be on a device that the group serves, {list(self._backends)}, got {device}")
 
-    def exchange(self, rows: Tensor, sends: list[int], receives: list[int]) -> Transfer:
+    def exchange(self, rows: Tensor, sends: list[int], receives: list[int], into: Tensor | None = None) -> Transfer:
         """Starts sending `sends[r]` of the rows to each rank r in turn, and receiving `receives[r]` from it."""
         sent = self._stage(rows)
-        received = sent.new_empty((sum(receives), *sent.shape[1:]))
+        received = self._buffer(sent, sum(receives)) if into is None else into
         row_bytes = math.prod(sent.shape[1:]) * sent.itemsize
         incoming, outgoing = ([count * row_bytes for count in counts] for counts in (receives, sends))
         work = dist.all_to_all_single(_bytes(received), _bytes(sent), incoming, outgoing, self._group, async_op=True)
-        return Transfer(work, sent, received, rows.device)
+        return Transfer([work], [sent], received, rows.device)
+
+    def pass_around(self, by_shift: dict[int, Tensor], receives: list[int]) -> Transfer:
+        """As `exchange`, with a collective for each peer, so that rows that several need are not copied."""
+        like = next(iter(by_shift.values()))
+        received = self._buffer(self._stage(like[:0]), sum(receives))
+        whole, slots = Transfer([], [], received, like.device), received.split(receives)
+        for shift, rows in by_shift.items():
+            reader, owner = (self.rank + shift) % self.size, (self.rank - shift) % self.size
+            sends = [len(rows) * (rank == reader) for rank in range(self.size)]
+            part = self.exchange(rows, sends, [n * (rank == owner) for rank, n in enumerate(receives)], slots[owner])
+            whole.works.extend(part.works)
+            whole.sent.extend(part.sent)
+        return whole
 
     def gather(self, tensor: Tensor) -> Tensor:
         """Every rank's tensor, stacked."""
@@ -53,6 +67,9 @@ class Link:
         texts = [""] * self.size
         dist.all_gather_object(texts, text, group=self._group)
         return texts
+
+    def _buffer(self, like: Tensor, rows: int) -> Tensor:
+        return like.new_empty((rows, *like.shape[1:]))
 
     def _stage(self, tensor: Tensor) -> Tensor:
         # What gloo does with GPU memory depends on the collective and on how torch was built.

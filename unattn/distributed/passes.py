@@ -14,6 +14,8 @@ from unattn.distributed.schedule import Round, Schedule
 from unattn.distributed.totals import Total
 from unattn.problem import Gradients, Inputs, Outputs, Problem
 
+_MOST_COLLECTIVES = 2  # in a round, for keys and for values; with more peers, one copy and one collective are better
+
 
 class Passes:
     """Queries stay put while keys and values come to them. Backward fetches those again rather than keep them."""
@@ -21,10 +23,17 @@ class Passes:
     def __init__(self, problem: Problem, link: Link, schedule: Schedule, plans: dict[Call, Plan]) -> None:
         self.problem = problem
         self._link, self._schedule, self._plans = link, schedule, plans
+        self._query_rows = sum(call.queries.count for call in plans)
 
     def forward(self, inputs: Inputs) -> Outputs:
         problem = self.problem
-        total = Total((*inputs.query.shape[:3], problem.dim_v), problem.out_dtype, problem.device, is_softmax=True)
+        total = Total(
+            (*inputs.query.shape[:3], problem.dim_v),
+            problem.out_dtype,
+            problem.device,
+            self._query_rows,
+            is_softmax=True,
+        )
         max_logit = None
         if problem.max_logit:
             max_logit = inputs.query.new_full((problem.heads,), -math.inf, dtype=torch.float32)
@@ -47,10 +56,10 @@ class Passes:
     def backward(self, inputs: Inputs, outputs: Outputs, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
         problem, mask, dtype = self.problem, inputs.mask, outputs.out.dtype
 
-        def totals_like(*tensors: Tensor) -> list[Total]:
-            return [Total(tensor.shape, dtype, problem.device) for tensor in tensors]
+        def totals_like(*tensors: Tensor, rows: int = 0) -> list[Total]:
+            return [Total(tensor.shape, dtype, problem.device, rows) for tensor in tensors]
 
-        grad_query, *own = totals_like(inputs.query, inputs.key, inputs.value)
+        (grad_query,), own = totals_like(inputs.query, rows=self._query_rows), totals_like(inputs.key, inputs.value)
         grad_sinks = None if inputs.sinks is None else torch.zeros_like(inputs.sinks)
         grad_mask = None
         if mask is not None and problem.mask_grad:
@@ -102,15 +111,20 @@ class Passes:
         current: Round | None = None
         calls, key, value = self._schedule.own_calls, inputs.key, inputs.value
         for upcoming in self._schedule.rounds:
-            transfers = [
-                self._link.exchange(upcoming.outgoing.take(x.transpose(0, 1), 0), upcoming.sends, upcoming.receives)
-                for x in (inputs.key, inputs.value)
-            ]
+            transfers = [self._send(upcoming, x.transpose(0, 1)) for x in (inputs.key, inputs.value)]
             yield current, calls, key, value
             key, value = (transfer.wait().transpose(0, 1) for transfer in transfers)
             current, calls = upcoming, upcoming.calls
             del transfers
         yield current, calls, key, value
+
+    def _send(self, upcoming: Round, tokens: Tensor) -> Transfer:
+        by_shift = upcoming.outgoing_by_shift
+        if len(by_shift) > _MOST_COLLECTIVES:
+            return self._link.exchange(upcoming.outgoing.take(tokens, 0), upcoming.sends, upcoming.receives)
+        return self._link.pass_around(
+            {shift: by_shift[shift].take(tokens, 0) for shift in sorted(by_shift)}, upcoming.receives
+        )
 
 
 def _as_if_fresh(tensor: Tensor) -> Tensor:
@@ -122,7 +136,7 @@ def _collect(returning: list[tuple[Round, Transfer, Total]]) -> None:
     """Adds the gradients that peers send back, and empties the list."""
     while returning:
         finished, transfer, total = returning.pop(0)
-        by_peer = finished.outgoing_by_peer
+        by_peer = list(finished.outgoing_by_shift.values())
         # Peers share rows, so one at a time keeps the order of the sum fixed.
         for rows, part in zip(by_peer, transfer.wait().split([rows.count for rows in by_peer]), strict=True):
             if rows.count:

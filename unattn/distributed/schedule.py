@@ -28,7 +28,7 @@ class Round(NamedTuple):
     """One exchange of keys and values, and the calls on those that arrive."""
 
     outgoing: Rows  # for all the peers, by rank
-    outgoing_by_peer: list[Rows]
+    outgoing_by_shift: dict[int, Rows]  # for the peer that is so many ranks ahead, in the order of the ranks
     sends: list[int]  # how many rows, for each rank of the group
     receives: list[int]
     calls: list[Call]
@@ -69,7 +69,7 @@ def _is_used(geometry: Geometry, shift: int) -> bool:
 def _make_round(geometry: Geometry, rank: int, own: list[list[Segment]], shifts: Sequence[int]) -> Round:
     lengths, ranks = geometry.sharding
     sends, receives = [0] * ranks, [0] * ranks
-    by_peer = []
+    by_shift = {}
     for reader in sorted((rank + shift) % ranks for shift in shifts):
         rows = Rows(
             segment.clip(span.start, span.stop).rows
@@ -78,7 +78,7 @@ def _make_round(geometry: Geometry, rank: int, own: list[list[Segment]], shifts:
             for segment in segments
         )
         sends[reader] = rows.count
-        by_peer.append(rows)
+        by_shift[(reader - rank) % ranks] = rows
 
     arrivals: list[list[Segment]] = [[] for _ in lengths]
     row = 0
@@ -89,8 +89,8 @@ def _make_round(geometry: Geometry, rank: int, own: list[list[Segment]], shifts:
                 row += len(span)
                 receives[owner] += len(span)
     tiles = [remote_tiles(geometry.pattern, *pair) for pair in zip(own, arrivals, strict=True)]
-    outgoing = Rows(run for rows in by_peer for run in rows.runs)
-    return Round(outgoing, by_peer, sends, receives, _batch(geometry.pattern, tiles))
+    outgoing = Rows(run for rows in by_shift.values() for run in rows.runs)
+    return Round(outgoing, by_shift, sends, receives, _batch(geometry.pattern, tiles))
 
 
 def _batch(pattern: Pattern, tiles_by_sequence: list[list[Tile]]) -> list[Call]:

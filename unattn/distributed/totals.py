@@ -10,8 +10,10 @@ from unattn.distributed.rows import Rows
 from unattn.kernels.glue import runs_on, try_kernel
 from unattn.problem import lse_dtype
 
-# Parts wait, so that one pass over memory adds several. Together they may hold this many times the total's rows.
-_MOST_WAITING, _MOST_ROWS = 4, 3
+# Parts wait, so that one pass over memory adds several. In all, they and a float32 total take no more memory than this
+# many 16-bit totals.
+_MOST_HELD = 5
+_MOST_WAITING = 6
 
 
 class _Part(NamedTuple):
@@ -24,18 +26,26 @@ class Total:
     """A plain sum; or, if `is_softmax`, `merge_attentions` of parts that each come with an LSE."""
 
     def __init__(
-        self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, is_softmax: bool = False
+        self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, rows: int = 0, is_softmax: bool = False
     ) -> None:
+        """`rows` is how many the parts will hold in all, if that is known."""
+        self._most_rows = (_MOST_HELD if 0 < rows <= _MOST_HELD * shape[1] else _MOST_HELD - 2) * shape[1]
+        self._rows_to_come = rows
         self._shape, self._dtype, self._device, self._is_softmax = shape, dtype, device, is_softmax
         self._all_rows, self._wide = Rows([range(shape[1])]), lse_dtype(dtype)
+        self._fits_kernel = runs_on(device) and self._wide == torch.float32 and 0 < math.prod(shape[:3]) < 2**29
         self._folded: _Part | None = None
         self._waiting: list[_Part] = []
 
     def add(self, rows: Rows, values: Tensor, lse: Tensor | None = None) -> None:
-        held = sum(part.rows.count for part in self._waiting)
-        if len(self._waiting) == _MOST_WAITING or held + rows.count > _MOST_ROWS * self._shape[1]:
-            self._folded = self._fold(self._wide)
+        """It may overwrite `values` and `lse`."""
         self._waiting.append(_Part(rows, values, lse))
+        self._rows_to_come -= rows.count
+        is_full = sum(part.rows.count for part in self._waiting) >= self._most_rows
+        if not self._fits_kernel:  # torch gains nothing by waiting, unless the first part is also the last
+            is_full = self._folded is not None or len(self._waiting) > 1
+        if (is_full or len(self._waiting) == _MOST_WAITING) and self._rows_to_come != 0:
+            self._folded = self._fold(self._wide)
 
     def result(self) -> tuple[Tensor, Tensor | None]:
         is_alone = self._folded is None and len(self._waiting) == 1 and self._waiting[0].rows.covers(self._shape[1])
@@ -44,9 +54,10 @@ class Total:
 
     def _fold(self, dtype: torch.dtype) -> _Part:
         folded, parts, self._folded, self._waiting = self._folded, self._waiting, None, []
-        fits_kernel = runs_on(self._device) and self._wide == torch.float32 and 0 < math.prod(self._shape[:3]) < 2**29
-        if parts and fits_kernel and (total := self._fold_in_one_kernel(folded, parts, dtype)):
+        if parts and self._fits_kernel and (total := self._fold_in_one_kernel(folded, parts, dtype)):
             return total
+        if folded is None and parts and parts[0].rows.covers(self._shape[1]):
+            folded = parts[0]._replace(values=parts.pop(0).values.to(self._wide))
         if folded is None:
             values = torch.zeros(self._shape, dtype=self._wide, device=self._device)
             folded = _Part(self._all_rows, values, self._new_lse())
@@ -58,8 +69,9 @@ class Total:
         parts = [
             _Part(rows, values.contiguous(), lse if lse is None else lse.contiguous()) for rows, values, lse in parts
         ]
-        spare = folded.values if folded and dtype == self._wide else None
-        values = torch.empty(self._shape, dtype=dtype, device=self._device) if spare is None else spare
+        whole = (x.values for x in (folded, *parts) if x and x.rows.covers(self._shape[1]) and x.values.dtype == dtype)
+        if (values := next(whole, None)) is None:
+            values = torch.empty(self._shape, dtype=dtype, device=self._device)
         lse = self._new_lse(is_written=True)
         located = [(x.values, x.lse, *x.rows.locate(self._shape[1], self._device)) for x in parts]
         done = try_kernel("merge.merge", values, lse, folded and (folded.values, folded.lse, None, 0), located)

@@ -48,7 +48,8 @@ class Flash3(Vendor, FlashStyle):
         return by_offsets_and_lengths(problem, inputs, backward)
 
     def run_forward(self, problem: Problem, given: Inputs) -> tuple[Tensor, Tensor, Tensor | None]:
-        splits = {"num_splits": 1 if problem.backward else 0}  # the defaults of its training and inference functions
+        # With 0 it chooses, but given lengths it then splits calls that have queries enough to fill the GPU.
+        splits = {"num_splits": 0 if not problem.backward and 4 * problem.q.longest <= problem.kv.longest else 1}
         out, lse, *_ = torch.ops.flash_attn_3.fwd(
             *given[:3],
             page_table=given.page_table,

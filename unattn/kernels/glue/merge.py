@@ -11,7 +11,7 @@ from torch import Tensor
 from unattn.kernels.triton.scores import INF, finite_or_zero
 from unattn.kernels.triton.sequences import is_given
 
-MOST_PARTS = 4  # beside the total so far
+MOST_PARTS = 6  # beside the total so far
 _BLOCK_ELEMENTS = 2048
 _NO_PLACES, _NO_LSE = (torch.empty(0, dtype=dtype, device="cpu") for dtype in (torch.int64, torch.float32))
 
@@ -27,7 +27,7 @@ class _Part(NamedTuple):
 
 
 def merge(target: Tensor, target_lse: Tensor | None, total: Any, parts: Sequence[Any]) -> None:
-    """`total`, in float32, and each of the `parts` have the fields of _Part but the last. `target` may be the total."""
+    """`total`, in float32, and the `parts` have the fields of _Part but the last. `target` may be one of them."""
     batch, tokens, heads, dim = target.shape
     absent = (parts[0][0].new_empty(0, 0), None, None, 0)
     slots = [total or (target.new_empty(0, 0, dtype=torch.float32), None, None, 0), *parts]

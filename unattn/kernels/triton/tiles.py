@@ -85,7 +85,10 @@ TABLE: dict[str, dict[str, dict[int, tuple[int, ...]]]] = {
 }  # fmt: skip
 
 # Smaller boxes hug a neighborhood more closely. Entries of TABLE, and what takes their place.
-_FOR_NEIGHBORHOODS = {("forward", (128, 128, 8, 3)): (64, 64, 4, 3), ("grad_keys", (64, 128, 8, 3)): (32, 128, 8, 3)}
+_FOR_NEIGHBORHOODS: dict[tuple[str, tuple[int, ...]], tuple[int, ...]] = {
+    ("forward", (128, 128, 8, 3)): (64, 64, 4, 3),
+    ("grad_keys", (64, 128, 8, 3)): (32, 128, 8, 3),
+}
 _NVIDIA_FAMILIES = {"sm80": "ampere", "sm90": "hopper", "sm100": "blackwell", "sm103": "blackwell"}
 
 
