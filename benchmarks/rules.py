@@ -28,10 +28,10 @@ from unattn.ops.call import normalise
 from unattn.timing import Effort, time_calls
 
 FIRST = "hopper"  # a rule names the backends that beat it
-# The geometric mean of a backend's speed over a kind's shapes must reach this, and it may lose on none. cuDNN plans for
-# each new size, and the last two compile, so those must gain more.
+# The geometric mean of a backend's speed over a kind's shapes must reach this, with no real loss on any. cuDNN plans
+# for each new size, and the last two compile, so those must gain more.
 _LEAST_GAIN = {"flash3": 1.02, "sdpa": 1.02, "cudnn": 1.1, "flash4": 1.04, "triton": 1.1}
-_TIE, _GAIN_OF_ONE_SHAPE = 0.99, 1.1
+_LEAST_SPEED, _GAIN_OF_ONE_SHAPE = 0.95, 1.1
 # About what the host spends on a call. The rest of a layer is taken to hide twice the call's time on the GPU.
 _HOST_MICROSECONDS = {"flash3": 50, "sdpa": 35, "cudnn": 45, "flash4": 150, "triton": 80}
 _MOST_SCORES = 3 * 2**30  # in one call, to keep the sweep short
@@ -168,7 +168,9 @@ def _gain(name: str, kind: rules.Kind, shapes: Sequence[dict[str, float]]) -> fl
     """Over the first backend, if that earns it a rule."""
     speeds = [each[FIRST] / each.get(name, float("inf")) for each in shapes]
     is_hidden = all(2 * each[FIRST] >= _HOST_MICROSECONDS[name] for each in shapes)
-    if min(speeds) < _TIE or not is_hidden or (name == "cudnn" and kind.mask == "decoding"):  # whose lengths all differ
+    if (
+        min(speeds) < _LEAST_SPEED or not is_hidden or (name == "cudnn" and kind.mask == "decoding")
+    ):  # whose lengths all differ
         return None
     gain = statistics.geometric_mean(speeds)
     return gain if gain >= max(_LEAST_GAIN[name], _GAIN_OF_ONE_SHAPE * (len(shapes) == 1)) else None

@@ -26,9 +26,9 @@ DEVICE void transpose_values(const Matrix<Keys, Dim, u8>& stored, Matrix<Dim, Ke
   }
 }
 
-// The tensor cores sum float8 products with about 14 bits, and one high score would push all later weights out of
-// e4m3's range. So a long walk is cut into stretches, each with a sum and a reference of its own.
-constexpr int STRETCH_BLOCKS = 32;
+// The tensor cores sum float8 products with about 14 bits, rounding towards zero, and one high score would push all
+// later weights out of e4m3's range. So a walk is cut into stretches, each with its own sum and reference.
+constexpr int STRETCH_BLOCKS = 16;
 
 // A warp's result over the stretches that have ended. It is normalised, so float16 holds it.
 class Carry {

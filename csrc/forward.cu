@@ -124,8 +124,13 @@ class Consumer {
     }
   }
 
-  DEVICE void wait_for_turn() { named_barrier_wait(1 + group, 256); }
-  DEVICE void pass_turn() { named_barrier_arrive(group == CONSUMERS - 1 ? 1 : 2 + group, 256); }
+  // Float8 products are too short to be worth taking turns for.
+  DEVICE void wait_for_turn() {
+    if (!IS_FLOAT8) named_barrier_wait(1 + group, 256);
+  }
+  DEVICE void pass_turn() {
+    if (!IS_FLOAT8) named_barrier_arrive(group == CONSUMERS - 1 ? 1 : 2 + group, 256);
+  }
 
   DEVICE void enter_tile(u32 n, int block) {
     const Tile& tile = shared.tiles[n];

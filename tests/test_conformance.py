@@ -9,6 +9,7 @@ from tests.harness.checker import check
 from tests.harness.targets import DEVICE, DTYPE, TILE, targets
 
 CASES = catalogue(TILE, DTYPE)
+OVERFLOWING = ("flash3", "flash4")
 
 
 def pytest_generate_tests(metafunc):
@@ -24,7 +25,9 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("target, case", admitted)
 
 
-def test_case(backend, case):
+def test_case(backend, case, request):
+    if case.data == "very_large" and backend in OVERFLOWING:
+        request.applymarker(pytest.mark.xfail(reason="its kernel gives NaN for scores above about 1e9", strict=True))
     check(case, backend, DEVICE)
 
 

@@ -183,14 +183,14 @@ def test_natten_runs_neighborhoods(gpu, kernel, grid):
         assert set(ran) == {kernel}
 
 
-def test_auto_checks_a_neighborhood_even_on_hopper():
+def test_auto_checks_a_neighborhood():
     class Shifted(Double):
         def forward(self, problem, inputs):
             shifted = tuple(axis._replace(window=axis.window - 1) for axis in problem.neighborhood)
             return super().forward(problem._replace(neighborhood=shifted), inputs)
 
     operands = make_qkv((9, 11))
-    with pretend("H100") as machine, torch.no_grad():
+    with pretend("A100") as machine, torch.no_grad():
         machine.use(lambda: Shifted(features=["neighborhood"]))
         with pytest.warns(UserWarning, match="the neighborhood call is off in out"):
             out = unattn.neighborhood_attention(*operands, 3)

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import torch
 
 from unattn.backends import Backend
-from unattn.backends.flash_style import FlashStyle
 from unattn.backends.vendors.base import Vendor
 from unattn.device import HOPPER, Device, is_capturing
 from unattn.dispatch.accuracy import measure, takes
@@ -55,8 +54,9 @@ class Guard:
         return None
 
     def _is_proven(self, route: Route) -> bool:
-        has_run_on_hopper = not isinstance(route.backend, Vendor | FlashStyle) and not route.problem.neighborhood
-        return self.device.type in ("cpu", "meta") or (self.device.arch in HOPPER and has_run_on_hopper)
+        """A vendor's package is never, since its build may be anything."""
+        has_run_here = self.device.arch in HOPPER and not isinstance(route.backend, Vendor)
+        return self.device.type in ("cpu", "meta") or has_run_here
 
     def _fault(self, backend: Backend, problem: Problem, backward: bool) -> str | None:
         operands = Operands(problem.dtype, problem.key_dtype, problem.value_dtype, problem.dim, problem.dim_v)

@@ -53,29 +53,29 @@ class Total:
         return values.to(self._dtype), lse
 
     def _fold(self, dtype: torch.dtype) -> _Part:
-        folded, parts, self._folded, self._waiting = self._folded, self._waiting, None, []
-        if parts and self._fits_kernel and (total := self._fold_in_one_kernel(folded, parts, dtype)):
+        parts = [self._folded, *self._waiting] if self._folded else self._waiting
+        self._folded, self._waiting = None, []
+        if parts and self._fits_kernel and (total := self._fold_in_one_kernel(parts, dtype)):
             return total
-        if folded is None and parts and parts[0].rows.covers(self._shape[1]):
+        if parts and parts[0].rows.covers(self._shape[1]):
             folded = parts[0]._replace(values=parts.pop(0).values.to(self._wide))
-        if folded is None:
+        else:
             values = torch.zeros(self._shape, dtype=self._wide, device=self._device)
             folded = _Part(self._all_rows, values, self._new_lse())
         for part in parts:
             _add_in_place(folded, part)
         return folded
 
-    def _fold_in_one_kernel(self, folded: _Part | None, parts: list[_Part], dtype: torch.dtype) -> _Part | None:
+    def _fold_in_one_kernel(self, parts: list[_Part], dtype: torch.dtype) -> _Part | None:
         parts = [
             _Part(rows, values.contiguous(), lse if lse is None else lse.contiguous()) for rows, values, lse in parts
         ]
-        whole = (x.values for x in (folded, *parts) if x and x.rows.covers(self._shape[1]) and x.values.dtype == dtype)
+        whole = (part.values for part in parts if part.rows.covers(self._shape[1]) and part.values.dtype == dtype)
         if (values := next(whole, None)) is None:
             values = torch.empty(self._shape, dtype=dtype, device=self._device)
-        lse = self._new_lse(is_written=True)
-        located = [(x.values, x.lse, *x.rows.locate(self._shape[1], self._device)) for x in parts]
-        done = try_kernel("merge.merge", values, lse, folded and (folded.values, folded.lse, None, 0), located)
-        return _Part(self._all_rows, values, lse) if done else None
+        total = _Part(self._all_rows, values, self._new_lse(is_written=True))
+        located = [(part.values, part.lse, *part.rows.locate(self._shape[1], self._device)) for part in parts]
+        return total if try_kernel("merge.merge", total.values, total.lse, located) else None
 
     def _new_lse(self, is_written: bool = False) -> Tensor | None:
         if not self._is_softmax:

@@ -64,13 +64,13 @@ class CudnnGraph(Vendor):
     def prepare(self, problem: Problem, backward: bool) -> None:
         _graph(_bounds_of(problem, backward), problem.device)
 
-    def forward(self, problem: Problem, inputs: Inputs) -> tuple[Tensor, Tensor]:
+    def forward(self, problem: Problem, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
         rows = (problem.q.batch, problem.q.tokens, problem.heads)
         out = inputs.query.new_empty((*rows, problem.dim_v))
         lse = out.new_empty(rows, dtype=torch.float32)
         _run(problem, inputs, False, [*map(_dense, inputs[:3]), out, lse])  # type: ignore[arg-type]
-        lse = lse.transpose(1, 2)
-        return gaps.clear_outside(gaps.seeing_queries(problem, inputs), out, lse=lse)[0], lse
+        wanted = lse.transpose(1, 2) if problem.needs_lse else None
+        return gaps.clear_outside(gaps.seeing_queries(problem, inputs), out, lse=wanted)[0], wanted
 
     def backward(
         self, problem: Problem, inputs: Inputs, outputs: Outputs, grad_out: Tensor, grad_lse: Tensor | None

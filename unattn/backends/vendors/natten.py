@@ -55,7 +55,7 @@ class Natten(Vendor):
             reasons.append("takes windows of at least 2 on every axis")
         return reasons
 
-    def forward(self, problem: Problem, inputs: Inputs) -> tuple[Tensor, Tensor]:
+    def forward(self, problem: Problem, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
         spacing = Spacing(problem, inputs, self.hangs_on_empty_sequences)
         options = {**dict(problem.kwargs), "backend": self._name_for(problem), "return_lse": True}
         grid = problem.neighborhood
@@ -63,7 +63,7 @@ class Natten(Vendor):
         operands = [_given(problem, tensor) for tensor in spacing.operands()]
         out, lse = attend(*operands, **_arguments(problem, spacing), **options)
         out = spacing.take_queries(out.flatten(1, -3).to(problem.out_dtype))
-        lse = spacing.take_queries(lse.flatten(1, -2)).transpose(1, 2)
+        lse = spacing.take_queries(lse.flatten(1, -2)).transpose(1, 2) if problem.needs_lse else None
         return gaps.clear_outside(gaps.seeing_queries(problem, inputs), out, lse=lse)[0], lse
 
     def backward(

@@ -11,7 +11,6 @@ from torch import Tensor
 from unattn.kernels.triton.scores import INF, finite_or_zero
 from unattn.kernels.triton.sequences import is_given
 
-MOST_PARTS = 6  # beside the total so far
 _BLOCK_ELEMENTS = 2048
 _NO_PLACES, _NO_LSE = (torch.empty(0, dtype=dtype, device="cpu") for dtype in (torch.int64, torch.float32))
 
@@ -26,12 +25,9 @@ class _Part(NamedTuple):
     tokens: Any
 
 
-def merge(target: Tensor, target_lse: Tensor | None, total: Any, parts: Sequence[Any]) -> None:
-    """`total`, in float32, and the `parts` have the fields of _Part but the last. `target` may be one of them."""
+def merge(target: Tensor, target_lse: Tensor | None, parts: Sequence[Any]) -> None:
+    """The `parts` have the fields of _Part but the last. `target` may be one of them."""
     batch, tokens, heads, dim = target.shape
-    absent = (parts[0][0].new_empty(0, 0), None, None, 0)
-    slots = [total or (target.new_empty(0, 0, dtype=torch.float32), None, None, 0), *parts]
-    slots += [absent] * (MOST_PARTS - len(parts))
     described = [
         _Part(
             values,
@@ -39,7 +35,7 @@ def merge(target: Tensor, target_lse: Tensor | None, total: Any, parts: Sequence
             _NO_PLACES if places is None else places,
             *map(_disguise, (start, values.shape[1])),
         )
-        for values, lse, places, start in slots
+        for values, lse, places, start in parts
     ]
     block_dim = triton.next_power_of_2(dim)
     block_rows = max(1, _BLOCK_ELEMENTS // block_dim)
@@ -58,30 +54,34 @@ def merge_kernel(
     DIM: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_DIM: tl.constexpr,
 ) -> None:  # fmt: skip
     blocks = tl.cdiv(tokens * heads, BLOCK_ROWS)
-    batch = (tl.program_id(0) // blocks).to(tl.int64)
+    batch = tl.program_id(0) // blocks
     row = tl.program_id(0) % blocks * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
     token, head, column = row // heads, row % heads, tl.arange(0, BLOCK_DIM)[None, :]
 
-    sums = tl.zeros((BLOCK_ROWS, BLOCK_DIM), tl.float32)
+    # This program's rows in each part, or -1 where it lacks them, and their LSEs.
+    rows = ()  # type: Any
+    lses = ()  # type: Any
     peak = tl.full((BLOCK_ROWS, 1), -INF, tl.float32)
-    total = tl.zeros((BLOCK_ROWS, 1), tl.float32)
     for number in tl.static_range(len(parts)):
         part = parts[number]
         start, count = part.start // 2 - 1, part.tokens // 2 - 1  # see _disguise
         place = tl.load(part.places + token, is_given(part.places) & (token < tokens), token - start)
         has = (token < tokens) & (place >= 0) & (place < count)
-        pointers = part.data + ((batch * count + place) * heads + head) * DIM + column
-        values = tl.load(pointers, has & (column < DIM), 0.0).to(tl.float32)
-        if target_lse is None:
-            sums += values
-        else:
-            lse = tl.load(part.lse + (batch * heads + head) * count + place, has, -INF)
-            new_peak = tl.maximum(peak, lse)
-            decay, weight = tl.exp(peak - finite_or_zero(new_peak)), tl.exp(lse - finite_or_zero(new_peak))
-            sums, total, peak = sums * decay + values * weight, total * decay + weight, new_peak
+        rows += (tl.where(has, (batch * count + place) * heads + head, -1),)
+        if target_lse is not None:
+            lses += (tl.load(part.lse + (batch * heads + head) * count + place, has, -INF),)
+            peak = tl.maximum(peak, lses[number])
+
+    sums = tl.zeros((BLOCK_ROWS, BLOCK_DIM), tl.float32)
+    total = tl.zeros((BLOCK_ROWS, 1), tl.float32)
+    for number in tl.static_range(len(parts)):
+        pointers = parts[number].data + rows[number].to(tl.int64) * DIM + column
+        weight = 1.0 if target_lse is None else tl.exp(lses[number] - finite_or_zero(peak))
+        sums += weight * tl.load(pointers, (rows[number] >= 0) & (column < DIM), 0.0).to(tl.float32)
+        total += weight
 
     if target_lse is not None:
         tl.store(target_lse + (batch * heads + head) * tokens + token, peak + tl.log(total), token < tokens)
         sums *= tl.where(total == 0, 0.0, 1 / total)
-    pointers = target + (batch * tokens * heads + row) * DIM + column
+    pointers = target + (batch * tokens * heads + row).to(tl.int64) * DIM + column
     tl.store(pointers, sums.to(target.dtype.element_ty), (token < tokens) & (column < DIM))
