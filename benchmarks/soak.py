@@ -5,6 +5,7 @@ import concurrent.futures
 import gc
 import random
 import time
+from typing import Any
 
 import psutil
 import torch
@@ -21,6 +22,7 @@ class Calls:
     def __init__(self, longest: int) -> None:
         device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
         self.longest, self.buffer = longest, torch.randn(3, 4, longest, 2, 64, device=device, dtype=dtype)
+        self.numbers = torch.arange(longest, dtype=torch.int32, device=device)
 
     def run(self, seed: int, length: int | None = None) -> None:
         rng = random.Random(seed)
@@ -28,7 +30,10 @@ class Calls:
         kind, batch, cut = rng.randrange(3), rng.randint(1, 4), rng.randint(1, length - 1)
         query, key, value = self.buffer[:, : 1 if kind == 1 else batch, :length]
         query = (query[:, :1] if kind == 2 else query).detach().requires_grad_(rng.random() < 0.25)
-        options = [{"is_causal": True}, {"seqlens_Q": [cut, length - cut]}, {"seqlens_KV": [cut] * batch}][kind]
+        options: dict[str, Any] = {"is_causal": True}
+        if kind:  # lengths on the device, with a bound, as a call that must not wait for the GPU gives them
+            side, lens = ("Q", (cut, length - cut)) if kind == 1 else ("KV", (cut,) * batch)
+            options = {f"seqlens_{side}": torch.stack([self.numbers[n] for n in lens]), f"max_seqlen_{side}": length}
         out = unattn.attention(query, key, value, **options)
         if out.requires_grad:
             out.sum().backward()

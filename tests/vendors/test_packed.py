@@ -4,6 +4,7 @@ Without one, the doubles run a few of the cases at a sixty-fourth of their lengt
 """
 
 import contextlib
+import operator
 import random
 from typing import NamedTuple
 
@@ -96,8 +97,12 @@ def test_packed_equals_each_sequence_alone(name, number, dtype, is_causal):
         alone = [
             torch.cat(each, 1) for each in zip(*(results(name, *x, is_causal=is_causal) for x in parts), strict=True)
         ]
-    for got, expected, tolerance in zip(packed, alone, tolerances(name, dtype, shape), strict=True):
-        torch.testing.assert_close(got, expected, atol=tolerance, rtol=0)
-        # An absolute limit alone would pass zeros, where long sequences make the values small.
-        got, expected = (x.detach().float().nan_to_num(neginf=0) for x in (got, expected))
-        assert (got - expected).norm() < 0.02 * expected.norm()
+    figures = []
+    for got, expected in zip(packed, alone, strict=True):
+        got, expected = got.detach().float(), expected.detach().float()
+        error = torch.where(got == expected, 0, got - expected)
+        figures += [error.abs().max(), error.norm() / expected.nan_to_num(neginf=0).norm()]
+    largest, relative = torch.stack(figures).view(-1, 2).T.tolist()
+    assert all(map(operator.le, largest, tolerances(name, dtype, shape))), (largest, shape)
+    # An absolute limit alone would pass zeros, where long sequences make the values small.
+    assert all(error < 0.02 for error in relative), (relative, shape)

@@ -80,7 +80,7 @@ def _geometry(call: ShardedCall, deal: Deal, mode: Mode) -> Geometry:
     # A batch of full masks would be padded to its longest tile.
     needs_full_masks = shards.mask is not None or (has_alibi and options.return_max_logit)
     pattern = Pattern(left, right, has_alibi, len(sharding.lengths) > 1 and not needs_full_masks)
-    # Each round costs a pass over the output, so it brings as many keys and values as weigh no more than the queries.
+    # Each round costs a pass over the output, so it brings keys and values that weigh about as much as the queries.
     dim, dim_v = shards.key.shape[3], shards.value.shape[3]
     peers = sharding.ranks if mode.one_round else max(1, deal.heads * dim // (deal.heads_kv * (dim + dim_v)))
     return Geometry(sharding, mode.team, pattern, peers)

@@ -14,7 +14,7 @@ from unattn.distributed.schedule import Round, Schedule
 from unattn.distributed.totals import Total
 from unattn.problem import Gradients, Inputs, Outputs, Problem
 
-_MOST_COLLECTIVES = 2  # in a round, for keys and for values; with more peers, one copy and one collective are better
+_MOST_COLLECTIVES = 3  # in a round, for keys and for values; with more peers, one copy and one collective are better
 
 
 class Passes:

@@ -47,10 +47,13 @@ def make_schedule(geometry: Geometry, rank: int) -> Schedule:
     own = geometry.sharding.segments(geometry.team_of(rank))
     shifts = range(geometry.team, geometry.sharding.ranks, geometry.team)
     used = [shift for shift in shifts if _is_used(geometry, shift)]
+    # A few peers left over join the other rounds, which is cheaper than a round of their own.
     step = geometry.peers_per_round
+    count = max((len(used) + (step - 1) // 2) // step, bool(used))
+    groups = [used[len(used) * n // count : len(used) * (n + 1) // count] for n in range(count)]
     return Schedule(
         _batch(geometry.pattern, [own_tiles(geometry.pattern, segments) for segments in own]),
-        [_make_round(geometry, rank, own, used[first : first + step]) for first in range(0, len(used), step)],
+        [_make_round(geometry, rank, own, shifts) for shifts in groups],
     )
 
 
