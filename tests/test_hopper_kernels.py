@@ -6,10 +6,12 @@ import pytest
 import torch
 
 import unattn
+from tests.harness.call import Call
 from tests.harness.case import Case
 from tests.harness.checker import assert_close, check
 from tests.harness.targets import DEVICE, forget_plans, problem_of
 from tests.oracle import attend_batch
+from unattn.frontend import shortcut
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not unattn.is_hopper(), reason="needs a Hopper GPU")]
 BASE = Case(dtype=torch.bfloat16, heads=6, sinks=True, lse_grad=True)
@@ -178,3 +180,17 @@ def test_a_last_wave_that_is_split(batch, heads, heads_kv):
         results = [unattn.attention(*qkv, backend=backend, **options) for backend in ("hopper", "triton")]
     for got, right in zip(*results, strict=True):
         assert_close(got, right)
+
+
+@pytest.mark.parametrize("layout", ["bshd", "bhsd", "sbhd"])
+@pytest.mark.parametrize("queries, keys", [(1, 300), (1, 9000), (2000, 2000)])
+def test_a_repeated_bare_call_equals_the_first(layout, queries, keys):
+    """One tile for each block, split keys, and a queue; then tensors that lie otherwise, or must be copied."""
+    case = Case(q_lens=(queries,) * 3, kv_lens=(keys,) * 3, heads=8, heads_kv=2, dim=128, dim_v=64, layout=layout)
+    case = case.but(dtype=torch.bfloat16, grad=False, lse=False)
+    for strides in ("contiguous", "permuted", "offset1", "stepped"):
+        call = Call(case.but(strides=strides), DEVICE)
+        forget_plans()
+        first, again = (unattn.attention(*call.args, backend="hopper", **call.kwargs) for _ in range(2))
+        assert all(bare for *_, bare in shortcut.plans.values()) and shortcut.plans
+        assert torch.equal(first, again) and first.stride() == again.stride() and first.any()

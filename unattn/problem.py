@@ -1,5 +1,6 @@
 """The normal form of a call, which dispatch and every backend speak."""
 
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -9,6 +10,8 @@ FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 UNBOUNDED = -1
 
 Form = Literal["dense", "padded", "packed", "gapped", "paged"]
+# A kernel as a function from the caller's own query, key and value to the output; or to None if they must be copied.
+Bare = Callable[[Tensor, Tensor, Tensor], Tensor | None]
 
 # What a call may ask beyond plain dense attention, each with the words that a refusal uses for it.
 FEATURES = {

@@ -1,14 +1,14 @@
 """What a backend is: limits as data, a forward and a backward."""
 
 import abc
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from unattn.device import Device
-from unattn.problem import FEATURES, Inputs, Outputs, Problem
+from unattn.problem import FEATURES, Bare, Inputs, Outputs, Problem
 
 
 class Backend(abc.ABC):
@@ -85,9 +85,9 @@ class Backend(abc.ABC):
     def forward(self, problem: Problem, inputs: Inputs) -> Sequence[Any]:
         """Return the leading fields of `Outputs`, at least `(out, lse)`, in memory of their own."""
 
-    def _bind_forward(self, problem: Problem) -> Callable[[Inputs], Sequence[Any]]:
-        """For a backend that would otherwise look its problem up in every call."""
-        return lambda inputs: self.forward(problem, inputs)
+    def _bare(self, problem: Problem, axes: tuple[int, ...]) -> Bare | None:
+        """A way past the usual steps, for tensors whose axes are these of [batch, tokens, heads, dim]."""
+        return None
 
     def backward(
         self, problem: Problem, inputs: Inputs, outputs: Outputs, grad_out: Tensor, grad_lse: Tensor | None

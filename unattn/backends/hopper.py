@@ -3,7 +3,7 @@
 import functools
 import importlib.util
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -12,7 +12,10 @@ from unattn.backends.base import Backend
 from unattn.device import Device
 from unattn.kernels.hopper.params import LONGEST
 from unattn.kernels.hopper.variants import FLOAT8_TILE_DIMS, MASK_ELEMENTS, backward_tilings, work_of
-from unattn.problem import Inputs, Outputs, Problem
+from unattn.problem import Bare, Inputs, Outputs, Problem
+
+if TYPE_CHECKING:
+    from unattn.kernels.hopper.forward import Forward
 
 _OLDEST_NVRTC = (12, 4)
 
@@ -59,8 +62,8 @@ class Hopper(Backend):
     def forward(self, problem: Problem, inputs: Inputs) -> Sequence[Any]:
         return _forward(problem)(inputs)
 
-    def _bind_forward(self, problem: Problem) -> Callable[[Inputs], Sequence[Any]]:
-        return _forward(problem)
+    def _bare(self, problem: Problem, axes: tuple[int, ...]) -> Bare | None:
+        return _forward(problem).bare(axes)
 
     def backward(
         self, problem: Problem, inputs: Inputs, outputs: Outputs, grad_out: Tensor, grad_lse: Tensor | None
@@ -99,7 +102,7 @@ def _shape_refusals(problem: Problem) -> list[str]:
 
 
 @functools.lru_cache(maxsize=2048)
-def _forward(problem: Problem) -> Callable[..., Sequence[Any]]:
+def _forward(problem: Problem) -> "Forward":
     from unattn.kernels.hopper.forward import Forward
 
     return Forward(problem)

@@ -1,9 +1,7 @@
 """A pass is a chain of steps: any rewrites, then a kernel."""
 
-import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -27,12 +25,8 @@ class Kernel:
         self.problem = problem
         self.backend = backend
 
-    @functools.cached_property
-    def _forward(self) -> Callable[[Inputs], Sequence[Any]]:
-        return self.backend._bind_forward(self.problem)
-
     def forward(self, inputs: Inputs) -> Outputs:
-        return Outputs(*self._forward(inputs))
+        return Outputs(*self.backend.forward(self.problem, inputs))
 
     def backward(self, inputs: Inputs, outputs: Outputs, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
         return Gradients(*self.backend.backward(self.problem, inputs, outputs, grad_out, grad_lse))

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from unattn.dispatch.explanation import Explanation, explain_problem
 from unattn.dispatch.plan import plan_for
@@ -106,7 +107,9 @@ def attention(
             signature = None
 
     if known:
-        plan, options = known
+        plan, options, bare = known
+        if bare and forward_ad._current_level < 0 and (out := bare(query, key, value)) is not None:
+            return out
         views = view_qkv(query, key, value, layout, page_table is not None)
         out, lse, max_logit, _ = run_plan(plan, Inputs(*views, *extras), options.backward)
     else:
@@ -125,7 +128,7 @@ def attention(
             plan = plan_for(problem, options.backend, options.switched_off)
             out, lse, max_logit, _ = run_plan(plan, inputs, options.backward)
             if signature:
-                shortcut.remember(signature, plan, options, inputs, (query, key, value, *extras))
+                shortcut.remember(signature, plan, options, layout, inputs, (query, key, value, *extras))
         else:
             out, lse, max_logit, _ = run_op(inputs, options)
 

@@ -8,12 +8,14 @@ from torch import Tensor
 
 from unattn.dispatch import registry
 from unattn.dispatch.plan import Plan
+from unattn.dispatch.steps import Kernel
 from unattn.frontend.choice import read_torch_switches
 from unattn.ops.call import Options
-from unattn.problem import Inputs
+from unattn.problem import Bare, Inputs
 
 _CAPACITY = 1024
-plans: dict[tuple[Any, ...], tuple[Plan, Options]] = {}
+_AXES = {"bshd": (0, 1, 2, 3), "bhsd": (0, 2, 1, 3), "sbhd": (1, 0, 2, 3)}
+plans: dict[tuple[Any, ...], tuple[Plan, Options, Bare | None]] = {}
 
 
 def signature(query: Any, key: Any, value: Any, extras: tuple[Any, ...], scalars: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -44,7 +46,7 @@ def _describe_extras(extras: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def remember(
-    key: tuple[Any, ...], plan: Plan, options: Options, inputs: Inputs, given: tuple[Tensor | None, ...]
+    key: tuple[Any, ...], plan: Plan, options: Options, layout: str, inputs: Inputs, given: tuple[Tensor | None, ...]
 ) -> None:
     """Keeps the plan, unless the call converted one of the `given` tensors or depended on the contents of one."""
     if plan.is_provisional:
@@ -59,4 +61,7 @@ def remember(
             return
     if len(plans) >= _CAPACITY:
         plans.clear()
-    plans[key] = plan, options
+    step, bare = plan.forward_chain, None
+    if isinstance(step, Kernel) and layout in _AXES and not (options.backward or options.return_lse):
+        bare = step.backend._bare(problem, _AXES[layout])
+    plans[key] = plan, options, bare

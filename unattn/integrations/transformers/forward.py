@@ -45,9 +45,8 @@ def attention_forward(
                 f"unattn cannot honour {name}, which {type(module).__name__} passed: {_REFUSED[name]}. "
                 "Use attn_implementation='eager'"
             )
-    query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    batch, q_length = query.shape[:2]
-    shape = (batch, 1, q_length, key.shape[1])
+    batch, _, q_length, _ = query.shape
+    shape = (batch, 1, q_length, key.shape[2])
 
     has_offsets = kwargs.get("cu_seq_lens_q") is not None or kwargs.get("cu_seq_lens_k") is not None
     if isinstance(attention_mask, LazyMask):
@@ -61,7 +60,7 @@ def attention_forward(
 
     if "cumulative_seqlen_Q" in options:
         if position_bias is None and "attn_mask" not in options and "seqlens_KV" not in options:
-            query, key, value = (x.flatten(0, 1)[None] for x in (query, key, value))
+            query, key, value = (x.transpose(1, 2).flatten(0, 1)[None].transpose(1, 2) for x in (query, key, value))
         else:
             options = _unpack(options, shape)
     if position_bias is not None:
@@ -72,12 +71,13 @@ def attention_forward(
         key,
         value,
         scale=scaling,
+        layout="bhsd",
         softcap=softcap,
         sinks=None if s_aux is None else s_aux.to(lse_dtype(query.dtype)),  # so that a repeated call skips the checks
         dropout_p=dropout,
         deterministic=kwargs.get("deterministic") or None,
         **options,
-    )
+    ).transpose(1, 2)
     return out if out.shape[0] == batch else out.view(batch, q_length, *out.shape[2:]), None
 
 

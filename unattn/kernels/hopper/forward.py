@@ -2,12 +2,14 @@
 
 import functools
 import math
+import operator
+import struct
 
 import torch
 from torch import Tensor
 
 from unattn.device import describe_device
-from unattn.kernels.hopper.operands import TokenMaps
+from unattn.kernels.hopper.operands import ALIGNMENT, TokenMaps
 from unattn.kernels.hopper.params import (
     GRADIENTS,
     NO_DESCALES,
@@ -20,7 +22,7 @@ from unattn.kernels.hopper.params import (
 from unattn.kernels.hopper.program import SequenceParams, load_programs
 from unattn.kernels.hopper.schedule import plan_forward
 from unattn.kernels.hopper.variants import forward_tilings, work_of
-from unattn.problem import Inputs, Problem
+from unattn.problem import Bare, Inputs, Problem
 
 _ROWS_PER_COMBINING_BLOCK = 4
 
@@ -51,7 +53,7 @@ class Forward:
         )
 
     def __call__(self, inputs: Inputs) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        problem, program, splits = self._problem, self._program, self._schedule.splits
+        problem, program = self._problem, self._program
         stream = torch._C._cuda_getCurrentRawStream(problem.device.index)
         query_map, query = self._query_map(inputs.query)
         key_map, _key = self._key_map(inputs.key)
@@ -66,19 +68,57 @@ class Forward:
             lse = query.new_empty((problem.q.batch, problem.heads, problem.q.tokens), dtype=torch.float32)
         if problem.max_logit:
             max_logit = query.new_full((problem.heads,), -math.inf, dtype=torch.float32)
-        partial_out = partial_lse = 0
-        if splits > 1:
-            partials = query.new_empty(splits * self._rows * (problem.dim_v + 1), dtype=torch.float32)
-            partial_out = partials.data_ptr()
-            partial_lse = partial_out + 4 * splits * self._rows * problem.dim_v
-
-        results = RESULTS.pack(
-            out.data_ptr(), address(lse), queue, address(sinks), address(max_logit), partial_out, partial_lse
-        )
+        partials, _partials = self._new_partials(query)
+        results = RESULTS.pack(out.data_ptr(), address(lse), queue, address(sinks), address(max_logit), *partials)
         ending = self._ending(0 if inputs.page_table is None else inputs.page_table.shape[1])
         descales = pack_descales(inputs) if self._is_float8 else NO_DESCALES
-        params = b"".join((query_map, key_map, value_map, NO_TOKEN_MAP, sequences, results, descales, ending))
-        program.main.launch(self._blocks, params, stream)
-        if splits > 1:
-            program.after.launch(-(-self._rows // _ROWS_PER_COMBINING_BLOCK), params, stream, early=True)
+        self._launch(
+            b"".join((query_map, key_map, value_map, NO_TOKEN_MAP, sequences, results, descales, ending)), stream
+        )
         return out, lse, max_logit
+
+    def bare(self, axes: tuple[int, ...]) -> Bare | None:
+        """The same launch with a third of the host's work, if it needs nothing but query, key, value and output."""
+        problem, sequences = self._problem, self._sequence_params.constant
+        if not sequences or self._is_float8 or problem.sinks or problem.needs_lse or problem.max_logit:
+            return None
+        _, tokens, heads, dim = self._out_shape
+        reorder = operator.itemgetter(*axes)
+        out_layout = reorder(self._out_shape), reorder((tokens * heads * dim, heads * dim, dim, 1))
+        maps, device = (self._query_map, self._key_map, self._value_map), problem.device.index
+        middle, ending = NO_TOKEN_MAP + sequences, NO_DESCALES + self._ending(0)
+        pack = struct.Struct(
+            f"Q {len(NO_TOKEN_MAP) - 8}s " * 3 + f"{len(middle)}s {RESULTS.format} {len(ending)}s"
+        ).pack
+
+        @functools.lru_cache(maxsize=16)
+        def layouts_for(*strides: tuple[int, ...]) -> list[bytes] | None:
+            layouts = [each.layout_for(reorder(given)) for each, given in zip(maps, strides, strict=True)]
+            return layouts if all(layouts) else None
+
+        def run(query: Tensor, key: Tensor, value: Tensor) -> Tensor | None:
+            rest = layouts_for(query.stride(), key.stride(), value.stride())
+            q, k, v = query.data_ptr(), key.data_ptr(), value.data_ptr()
+            if rest is None or (q | k | v) % ALIGNMENT:
+                return None
+            stream, out = torch._C._cuda_getCurrentRawStream(device), query.new_empty_strided(*out_layout)
+            queue, _queue = self._program.queue(stream) if self._needs_queue else (0, None)
+            partials, _partials = self._new_partials(query)
+            params = pack(q, rest[0], k, rest[1], v, rest[2], middle, out.data_ptr(), 0, queue, 0, 0, *partials, ending)
+            self._launch(params, stream)
+            return out
+
+        return run
+
+    def _new_partials(self, like: Tensor) -> tuple[tuple[int, int], Tensor | None]:
+        """The addresses of the partial outputs and LSEs, and the tensor that holds both."""
+        if self._schedule.splits == 1:
+            return (0, 0), None
+        rows, dim = self._schedule.splits * self._rows, self._problem.dim_v
+        partials = like.new_empty(rows * (dim + 1), dtype=torch.float32)
+        return (partials.data_ptr(), partials.data_ptr() + 4 * rows * dim), partials
+
+    def _launch(self, params: bytes, stream: int) -> None:
+        self._program.main.launch(self._blocks, params, stream)
+        if self._schedule.splits > 1:
+            self._program.after.launch(-(-self._rows // _ROWS_PER_COMBINING_BLOCK), params, stream, early=True)

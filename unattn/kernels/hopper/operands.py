@@ -10,7 +10,7 @@ from unattn.kernels.cuda.driver import MAP_ADDRESS, map_layout
 from unattn.kernels.hopper.params import MAP_STEPS
 
 _PANEL_BYTES = 128
-_ALIGNMENT = 16
+ALIGNMENT = 16
 _CLIPPED_AXIS = 2**30
 _WRAPPING_STRIDE = 2**64 // _CLIPPED_AXIS
 
@@ -22,14 +22,14 @@ class TokenMaps:
         self, device: int, shape: tuple[int, int, int, int], itemsize: int, box_tokens: int, box_heads: int = 1
     ) -> None:
         box = (_PANEL_BYTES // itemsize, box_heads, box_tokens, 1, 1)
-        self._layout_for = functools.lru_cache(maxsize=16)(
+        self.layout_for = functools.lru_cache(maxsize=16)(
             functools.partial(_token_layout, device, shape, itemsize, box)
         )
 
     def __call__(self, tensor: Tensor) -> tuple[bytes, Tensor]:
         """Also returns the tensor that the map describes, which must outlive the launch."""
-        layout, address = self._layout_for(tensor.stride()), tensor.data_ptr()
-        if not layout or address % _ALIGNMENT:
+        layout, address = self.layout_for(tensor.stride()), tensor.data_ptr()
+        if not layout or address % ALIGNMENT:
             return self(tensor.clone(memory_format=torch.contiguous_format))
         return MAP_ADDRESS.pack(address) + layout, tensor
 
@@ -44,7 +44,7 @@ def _token_layout(
         return b""
     row_stride = row_stride if batch > 1 else 0
     if tokens == 1:
-        token_stride = row_stride or _ALIGNMENT
+        token_stride = row_stride or ALIGNMENT
     slide = math.gcd(row_stride, token_stride)
     row_step, token_step = row_stride // slide, token_stride // slide
     farthest = (batch - 1) * row_step + tokens * token_step
@@ -61,17 +61,17 @@ def mask_map(mask: Tensor, block_q: int) -> tuple[bytes, Tensor]:
     sequences, heads, queries, keys = mask.shape
     steps = _byte_strides(mask.shape[:3], mask.stride(), mask.itemsize)
     if mask.stride(3) != 1 or not _is_addressable(mask.data_ptr(), steps):
-        padded = mask.new_empty((sequences, heads, queries, -(-keys // _ALIGNMENT) * _ALIGNMENT))
+        padded = mask.new_empty((sequences, heads, queries, -(-keys // ALIGNMENT) * ALIGNMENT))
         return mask_map(padded[..., :keys].copy_(mask), block_q)
     sizes, box = (keys, queries, heads, sequences, 1), (_PANEL_BYTES // mask.itemsize, block_q, 1, 1, 1)
-    strides = (*reversed(steps), _ALIGNMENT)
+    strides = (*reversed(steps), ALIGNMENT)
     return MAP_ADDRESS.pack(mask.data_ptr()) + map_layout(mask.device.index, mask.itemsize, sizes, strides, box), mask
 
 
 def _byte_strides(sizes: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> list[int]:
     """The stride of an axis of size 1 can be anything, so it is replaced."""
-    return [_ALIGNMENT if size == 1 else stride * itemsize for size, stride in zip(sizes, strides, strict=False)]
+    return [ALIGNMENT if size == 1 else stride * itemsize for size, stride in zip(sizes, strides, strict=False)]
 
 
 def _is_addressable(address: int, steps: list[int]) -> bool:
-    return address % _ALIGNMENT == 0 and all(step > 0 and step % _ALIGNMENT == 0 for step in steps)
+    return address % ALIGNMENT == 0 and all(step > 0 and step % ALIGNMENT == 0 for step in steps)

@@ -60,12 +60,12 @@ class SequenceParams:
     def __init__(self, problem: Problem, block_q: int) -> None:
         self._problem, self._block_q = problem, block_q
         is_plain = problem.q.form == problem.kv.form == "dense" and problem.mask is None and not problem.alibi
-        self._constant = NO_MAP + pack_sequences(problem) if is_plain else b""
+        self.constant = NO_MAP + pack_sequences(problem) if is_plain else b""
 
     def __call__(self, inputs: Inputs) -> tuple[bytes, Inputs]:
         """Also returns the tensors that the bytes point to, which must outlive the launch."""
-        if self._constant:
-            return self._constant, inputs
+        if self.constant:
+            return self.constant, inputs
         encoded = NO_MAP
         if inputs.alibi is not None:
             inputs = inputs._replace(alibi=inputs.alibi.contiguous())
