@@ -2,7 +2,7 @@
 #pragma once
 #include "params.cuh"
 
-extern "C" __global__ void __launch_bounds__(128) unattn_combine(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(128, 8) unattn_combine(const __grid_constant__ Params p) {
   const u32 rows = split_units(p) * p.q.tokens * p.pack, row = blockIdx.x * 4 + threadIdx.x / 32;
   if (row >= rows) return;
   const u32 token = row / p.pack % p.q.tokens, unit = p.whole_units + row / p.pack / p.q.tokens;

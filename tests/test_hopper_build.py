@@ -8,6 +8,7 @@ import torch
 
 from unattn.kernels.hopper.params import source_and_switches
 from unattn.kernels.hopper.variants import (
+    FLOAT8_TILE_DIMS,
     MASK_ELEMENTS,
     SHARED_BYTES,
     TILE_DIMS,
@@ -18,10 +19,11 @@ from unattn.kernels.hopper.variants import (
 
 compiler = pytest.importorskip("unattn.kernels.cuda.compiler", reason="needs cuda-bindings")
 BF16, FP16 = torch.bfloat16, torch.float16
-MAIN = [*(Work(BF16, *dims) for dims in TILE_DIMS), Work(FP16, 128, 128)]
+MAIN = [*(Work(BF16, *dims) for dims in TILE_DIMS), Work(FP16, 128, 128), Work(BF16, 128, 128, is_float8=True)]
 WITH_OPTIONS = [
     Work(FP16, 64, 64, has_softcap=True, has_alibi=True, has_max_logit=True, mask="KEY_MASK"),
     Work(BF16, 256, 256, has_softcap=True),
+    Work(BF16, 192, 128, has_softcap=True, has_max_logit=True, mask="FULL_MASK", is_float8=True),
     Work(BF16, 128, 128, mask="FULL_MASK", mask_dtype=BF16),
     Work(FP16, 80, 80, mask="FULL_MASK", mask_dtype=torch.float32),
     Work(BF16, 192, 128, mask="FULL_MASK", mask_dtype=torch.bool),
@@ -37,7 +39,7 @@ def _nvrtc():
 
 
 def tilings(work):
-    return [*forward_tilings(work), *itertools.chain(*backward_tilings(work))]
+    return [*forward_tilings(work), *itertools.chain(*() if work.is_float8 else backward_tilings(work))]
 
 
 @pytest.mark.parametrize("work", MAIN + WITH_OPTIONS, ids=lambda work: "-".join(map(str, work)))
@@ -57,6 +59,9 @@ def test_every_tiling_fits_in_shared_memory():
         work = Work(BF16, *dims, mask=mask, mask_dtype=dtype)
         assert all(tiling.shared_bytes(work) <= SHARED_BYTES for tiling in tilings(work))
         assert backward_tilings(work) or (mask == "FULL_MASK" and dims[0] == 256)
+    for dims, (mask, dtype) in itertools.product(FLOAT8_TILE_DIMS, masks):
+        work = Work(BF16, *dims, mask=mask, mask_dtype=dtype, is_float8=True)
+        assert all(tiling.shared_bytes(work) <= SHARED_BYTES for tiling in tilings(work))
 
 
 def test_a_compile_error_is_reported():
