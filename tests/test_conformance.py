@@ -9,7 +9,7 @@ from tests.harness.checker import check
 from tests.harness.targets import DEVICE, DTYPE, TILE, targets
 
 CASES = catalogue(TILE, DTYPE)
-OVERFLOWING = ("flash3", "flash4")
+OVERFLOWING = ("flash2", "flash3", "flash4")
 
 
 def pytest_generate_tests(metafunc):
@@ -26,8 +26,9 @@ def pytest_generate_tests(metafunc):
 
 
 def test_case(backend, case, request):
-    if case.data == "very_large" and backend in OVERFLOWING:
-        request.applymarker(pytest.mark.xfail(reason="its kernel gives NaN for scores above about 1e9", strict=True))
+    if case.data == "very_large" and backend in (*OVERFLOWING, "natten"):  # of NATTEN's kernels, only Hopper's fails
+        reason = "its kernel gives NaN for scores above about 1e9"
+        request.applymarker(pytest.mark.xfail(reason=reason, strict=backend in OVERFLOWING))
     check(case, backend, DEVICE)
 
 

@@ -130,8 +130,11 @@ def test_natten_runs_the_kernel_that_is_asked_for():
         ran = machine.natten()
         machine.use_named("natten")
         tiles = {"q_tile_size": 64, "kv_tile_size": 64, "backward_q_tile_size": 64, "backward_kv_tile_size": 64}
-        for keywords, kernel in (({}, "hopper_fmha"), ({"backend": "cutlass-fmha", **tiles}, "fmha")):
-            assert_same(run(CROSS, "natten", backend_kwargs=keywords), run(CROSS, "math"))
+        for case, keywords, kernel in (
+            (DENSE, {}, "hopper_fmha"),
+            (CROSS, {"backend": "cutlass-fmha", **tiles}, "fmha"),
+        ):
+            assert_same(run(case, "natten", backend_kwargs=keywords), run(case, "math"))
             assert ran[-2:] == [kernel] * 2
         for keywords, reason in (
             ({"backend": "blackwell-fmha"}, "ask for 'blackwell-fmha'"),
@@ -150,6 +153,15 @@ def test_natten_never_meets_an_empty_sequence(lengths_as, monkeypatch):
         machine.use_named("natten")
         check(CROSS.but(lengths_as=lengths_as, causal=True, align="top_left"), "natten", "cpu")
         check(CROSS.but(lengths_as=lengths_as, kv_lens=None), "natten", "cpu")
+
+
+def test_natten_keeps_packed_gradients_from_its_hopper_kernel():
+    packed = CROSS.but(lengths_as="list", kv_lens=None)
+    with pretend("H100") as machine:
+        machine.natten()
+        machine.use_named("natten")
+        with pytest.raises(unattn.UnsupportedError, match="packed"):
+            run(packed, "natten", backend_kwargs={"backend": "hopper-fmha"})
 
 
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)

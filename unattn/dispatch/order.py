@@ -18,5 +18,6 @@ _ELSEWHERE = ("hopper", "triton", "flash4", "flash3", "flash2", "cudnn", "aiter"
 def in_order(backends: Iterable[Backend], device: Device, neighborhood: bool = False) -> list[Backend]:
     """Those that no order names come first. Kernels that share a name keep their places."""
     own = next((names for architectures, names in _ORDERS.items() if device.arch in architectures), ())
-    names = (*["natten"] * neighborhood, *own, *_ELSEWHERE)
+    natten_first = neighborhood and device.arch not in HOPPER  # there, triton measures faster
+    names = (*["natten"] * natten_first, *own, *_ELSEWHERE)
     return sorted(backends, key=lambda backend: names.index(backend.name) if backend.name in names else -1)

@@ -70,7 +70,7 @@ class Natten(Vendor):
         self, problem: Problem, inputs: Inputs, outputs: Outputs, grad_out: Tensor, grad_lse: Tensor | None
     ) -> tuple[Tensor, ...]:
         """It has no public backward, so its autograd function gets the context that its forward would have left."""
-        spacing = Spacing(problem, inputs, self.hangs_on_empty_sequences)
+        spacing = Spacing(problem, inputs, True)  # beside empty sequences, even cutlass gives wrong gradients
         lse = gaps.silence_keyless(problem, outputs.lse).transpose(1, 2)
         query, key, value = (_given(problem, tensor) for tensor in spacing.operands())
         out, grad_out = (_given(problem, spacing.place_queries(tensor)) for tensor in (outputs.out, grad_out))
@@ -131,6 +131,7 @@ class NattenHopper(Natten):
     architectures = HOPPER
     family = "hopper"
     features = _FEATURES
+    forward_only_features = ("packed",)  # its dk and dv come out as NaN
     head_dim_sizes = (32, 64, 128)
     max_head_dim = 128  # it has a forward kernel for 256, which its functions cannot reach
     keywords = _KEYWORDS | {"kernel_schedule": str}
@@ -143,7 +144,7 @@ class NattenCutlass(Natten):
     dtypes = (torch.float16, torch.bfloat16, torch.float32)
     features = (*_FEATURES, "dim_v", "deterministic")
     max_head_dim = 65536
-    hangs_on_empty_sequences = False  # it gives them NaN, which is cleared
+    hangs_on_empty_sequences = False  # its forward pass gives them NaN, which is cleared
 
 
 @functools.cache
