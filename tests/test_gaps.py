@@ -1,4 +1,4 @@
-"""Clearing the tokens between sequences: on a GPU, or compiled for each and run under the interpreter."""
+"""The kernels that clear gaps and restate offsets: on a GPU, or compiled for each and run under the interpreter."""
 
 import math
 import os
@@ -10,14 +10,18 @@ import pytest
 import torch
 
 from tests.harness.targets import DEVICE, ON_GPU
+from unattn.backends.vendors import offsets as restated
+from unattn.kernels import glue
+from unattn.problem import Inputs, Problem, Side
 
 triton = pytest.importorskip("triton", reason="needs Triton")
 from unattn.kernels.glue import clear  # noqa: E402
 
 CAN_RUN = ON_GPU or os.environ.get("TRITON_INTERPRET") == "1"
+runs_kernels = pytest.mark.skipif(not CAN_RUN, reason="needs a GPU; without one, a test below runs the interpreter")
 
 
-@pytest.mark.skipif(not CAN_RUN, reason="needs a GPU; without one, the test below runs this under the interpreter")
+@runs_kernels
 @pytest.mark.parametrize(
     "batch, offsets, lens, kept",
     [
@@ -39,11 +43,31 @@ def test_only_the_gaps_are_cleared(batch, offsets, lens, kept, monkeypatch):
     assert torch.equal(lse, torch.where(is_kept, 1.0, -math.inf).view(batch, 1, -1).expand_as(lse))
 
 
+@runs_kernels
+@pytest.mark.parametrize("sequences", [1, 7, 1300])
+@pytest.mark.parametrize("keys", ["packed", "padded"])
+def test_offsets_are_restated_as_torch_would(sequences, keys, monkeypatch):
+    q_offsets, kv_offsets = torch.randint(3, (2, sequences + 1), device=DEVICE).cumsum(1, dtype=torch.int32)
+    query, rows = torch.empty(0, device=DEVICE), Side("padded", sequences, 2, 2)
+    problem = Problem(DEVICE, *[query.dtype] * 3, sequences, rows._replace(form="packed"), rows, 1, 1, 8, 8, 1.0)
+    given = {"kv_offsets": kv_offsets} if keys == "packed" else {"kv_lens": kv_offsets.diff()}
+    inputs = Inputs(query, query, query, q_offsets=q_offsets, **given)
+
+    def restate():
+        *moved, seeing = restated.with_keys_everywhere(q_offsets, kv_offsets)
+        return [*moved, *seeing, *restated.ragged(problem, inputs, sequences + 3, (1, 2**30), (48,))]
+
+    by_kernels = restate()
+    assert not glue._failed and by_kernels[1].diff().min() > 0
+    monkeypatch.setattr(restated, "try_kernel", lambda *_: False)
+    torch.testing.assert_close(by_kernels, restate(), rtol=0, atol=0)
+
+
 @pytest.mark.skipif(CAN_RUN, reason="stands in for a GPU")
 def test_under_the_interpreter():
     command = [sys.executable, "-m", "pytest", "-p", "tests.triton_interpreter", "-q", __file__]
     result = subprocess.run(command, cwd=pathlib.Path(__file__).parents[1], capture_output=True, text=True)
-    assert result.returncode == 0 and "5 passed" in result.stdout, result.stdout[-6000:]
+    assert result.returncode == 0 and "11 passed" in result.stdout, result.stdout[-6000:]
 
 
 @pytest.mark.skipif(CAN_RUN, reason="stands in for a GPU")

@@ -31,7 +31,9 @@ class Graph:
 
     def _describe(self, call, results):
         is_banded = call.diagonal_band_left_bound is not None or call.diagonal_alignment == "bottom_right"
-        assert call.use_padding_mask and not (is_banded and call.q.dim[2] > call.k.dim[2])
+        assert not (is_banded and call.q.dim[2] > call.k.dim[2])
+        assert call.use_padding_mask or not call.q.ragged_offset
+        self.queries, self.is_ragged = call.q.dim[2], call.q.ragged_offset is not None
         self._call, self._results = call, [Slot() for _ in range(results)]
         return self._results
 
@@ -48,7 +50,9 @@ class Graph:
             assert buffer.dtype == (slot.data_type or self._dtype) and buffer.is_contiguous()
             assert buffer.data_ptr() % 16 == 0 and (slot.ragged_offset or buffer.numel() >= slot.dim[0])
         for number in range(call.q.dim[0]):
-            queries, keys = (int(buffers[lens][number]) for lens in (call.seq_len_q, call.seq_len_kv))
+            queries, keys = call.q.dim[2], call.k.dim[2]
+            if call.use_padding_mask:
+                queries, keys = (int(buffers[lens][number]) for lens in (call.seq_len_q, call.seq_len_kv))
             assert (queries == 0) == (keys == 0)
             if queries:
                 self._run(
@@ -78,7 +82,8 @@ class Graph:
 def _view(buffers, slot, number, length):
     (_, heads, longest, dim), (_, head_stride, token_stride, last_stride) = slot.dim, slot.stride
     assert length <= longest
-    memory = buffers[slot].flatten()[int(buffers[slot.ragged_offset][number]) :]
+    start = int(buffers[slot.ragged_offset][number]) if slot.ragged_offset else number * slot.stride[0]
+    memory = buffers[slot].flatten()[start:]
     return memory.as_strided((length, heads, dim), (token_stride, head_stride, last_stride))
 
 

@@ -33,7 +33,8 @@ GPUS = {
 _SHIPPED = BUILT_IN[:]
 _CACHES = (
     registry.why_unusable, base._try_once, flash2._interface, flash4._interface, aiter._mha, natten._natten,
-    cudnn_graph._cudnn, cudnn_graph._handle, cudnn_graph._graph, flash._pads_packed_lse,
+    cudnn_graph._cudnn, cudnn_graph._handle, cudnn_graph._graph, cudnn_graph._first_size,
+    flash._pads_packed_lse,
 )  # fmt: skip
 
 

@@ -32,13 +32,16 @@ def _logged(ran, name, kernel, *args):
     return kernel(name, *args)
 
 
-def _fmha(name, query, key, value, is_causal, scale, rest):
+def _fmha(name, query, key, value, is_causal, scale, rest, backward=False):
     check_operands(query, key, value, largest=2**16)
     q_offsets, kv_offsets = [x for x in rest if isinstance(x, torch.Tensor)] or (None, None)
     if q_offsets is None:
         sides = spans(query), spans(key)
     else:
-        assert name == "fmha" or (q_offsets.diff().all() and kv_offsets.diff().all()), "it would hang"
+        assert name != "hopper_fmha" or (kv_offsets.diff() > 0).all(), "it would hang"
+        has_keys_alone = (q_offsets.diff() == 0) & (kv_offsets.diff() > 0)
+        assert not (name == "fmha" and backward and has_keys_alone.any()), "it would divide by zero"
+        # A negative length gives an empty slice.
         sides = [[(0, span) for span in spans(x[0], offsets)] for x, offsets in ((query, q_offsets), (key, kv_offsets))]
     return Kernel(*sides, scale, None, 0 if is_causal else None, False, empty_lse=math.nan, empty_out=math.nan)
 
@@ -50,7 +53,8 @@ def _fmha_forward(name, query, key, value, is_causal, scale, *rest):
 
 def _fmha_backward(name, query, key, value, out, grad_out, lse, is_causal, scale, *rest):
     assert lse.shape == out.shape[:-1]
-    return _fmha(name, query, key, value, is_causal, scale, rest).backward(query, key, value, out, lse, grad_out)
+    kernel = _fmha(name, query, key, value, is_causal, scale, rest, backward=True)
+    return kernel.backward(query, key, value, out, lse, grad_out)
 
 
 def _install_fna(patch, ran, family):

@@ -145,14 +145,15 @@ def test_natten_runs_the_kernel_that_is_asked_for():
                 run(DENSE, "natten", backend_kwargs=keywords)
 
 
-@pytest.mark.parametrize("lengths_as", ["list", "bounded"])
-def test_natten_never_meets_an_empty_sequence(lengths_as, monkeypatch):
-    monkeypatch.setattr(torch.Tensor, "is_cpu", False)  # so that a bound forbids reading the lengths
+@pytest.mark.parametrize("grad", [False, True], ids=["hopper", "cutlass"])
+def test_natten_never_meets_the_empty_sides_that_it_fails_on(grad):
+    mixed = CROSS.but(q_lens=(9, 0, 20, 4, 0, 0, 3, 0, 5), kv_lens=(0, 7, 31, 0, 0, 2, 6, 8, 0), grad=grad)
     with pretend("H100") as machine:
-        machine.natten()
+        ran = machine.natten()
         machine.use_named("natten")
-        check(CROSS.but(lengths_as=lengths_as, causal=True, align="top_left"), "natten", "cpu")
-        check(CROSS.but(lengths_as=lengths_as, kv_lens=None), "natten", "cpu")
+        for case in (mixed, mixed.but(causal=True, align="top_left"), mixed.but(kv_lens=None)):
+            check(case, "natten", "cpu")
+        assert set(ran) == {"fmha" if grad else "hopper_fmha"}
 
 
 def test_natten_keeps_packed_gradients_from_its_hopper_kernel():
@@ -209,13 +210,24 @@ def test_auto_checks_a_neighborhood():
         assert torch.equal(out, unattn.neighborhood_attention(*operands, 3, backend="math"))
 
 
-def test_cudnn_plans_once_for_lengths_of_one_size():
+def test_cudnn_plans_the_first_size_exactly_and_then_once_for_each_power_of_two():
     with pretend("H100") as machine:
         plans = machine.cudnn()
         machine.use_named("cudnn")
-        for lens in ((70, 60), (129, 1), (20, 3, 100), (90, 0, 11, 40)):
-            check(DENSE.but(q_lens=lens, q_form="packed", window=(9, 0)), "cudnn", "cpu")
-        assert len(plans) == 5  # both passes up to 128 and 256 tokens a sequence, and one for a total under 129
+        for lens in ((140, 60), (129, 1), (20, 3, 200), (190, 0, 11, 40), (140, 60)):
+            check(DENSE.but(q_lens=lens, q_form="packed", window=(9, 0), lengths_as="list"), "cudnn", "cpu")
+        assert [plan.queries for plan in plans] == [140, 140, 256, 256]  # both passes of each
+
+
+@pytest.mark.parametrize("form", ["dense", "padded"])
+@pytest.mark.parametrize("window", [None, (9, 0)])
+def test_cudnn_takes_rows_of_a_fixed_size_without_offsets(form, window):
+    q_lens, kv_lens = ((130,) * 3, (150,) * 3) if form == "dense" else ((130, 9, 20), (150, 0, 3))
+    with pretend("H100") as machine:
+        plans = machine.cudnn()
+        machine.use_named("cudnn")
+        check(DENSE.but(q_lens=q_lens, kv_lens=kv_lens, q_form=form, kv_form=form, window=window), "cudnn", "cpu")
+        assert [plan.is_ragged for plan in plans] == [False, False]
 
 
 def test_rocms_efficient_kernel_gets_an_unpadded_lse():

@@ -79,6 +79,8 @@ class FlashStyle(Backend):
         )
         dq, dk, dv = dq.view(inputs.query.shape), dk.view(inputs.key.shape), dv.view(inputs.value.shape)
         (dq,) = gaps.clear_outside(self._defined_queries(problem, inputs), dq)
+        if given.kv_lens is not None:  # then its offsets still mark the rows, and need not be made again
+            inputs = inputs._replace(kv_offsets=given.kv_offsets)
         dk, dv = gaps.clear_outside(self._defined_keys(problem, inputs), dk, dv)
         return Gradients(dq, dk, dv, None, *rest)
 
@@ -121,7 +123,9 @@ def by_offsets_and_lengths(problem: Problem, inputs: Inputs, backward: bool) -> 
     """For a kernel that takes the lengths in use beside the offsets, or beside a batch axis."""
     # Given lengths without offsets, FlashAttention-3's backward sums every row's dq in one place.
     if problem.kv.is_packed or (backward and not gaps.is_dense(problem)):
-        q_offsets, kv_offsets = gaps.query_extents(problem, inputs).offsets, gaps.key_extents(problem, inputs).offsets
+        q_offsets = gaps.query_extents(problem, inputs).offsets
+        has_same_rows = inputs.q_offsets is inputs.kv_offsets and problem.q.tokens == problem.kv.tokens
+        kv_offsets = q_offsets if has_same_rows else gaps.key_extents(problem, inputs).offsets
         return inputs._replace(q_offsets=q_offsets, kv_offsets=kv_offsets)
     return inputs
 

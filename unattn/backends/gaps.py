@@ -44,10 +44,18 @@ def is_dense(problem: Problem) -> bool:
 
 def may_have_keyless_queries(problem: Problem) -> bool:
     """Whether a query inside a sequence may see no key."""
-    if problem.equal_lengths:
+    return not problem.equal_lengths and (problem.kv.form != "dense" or may_outrun_keys(problem))
+
+
+def may_outrun_keys(problem: Problem) -> bool:
+    """Whether the band may hide every key from a query whose sequence has some."""
+    if problem.equal_lengths or _reach(problem) == UNBOUNDED:
         return False
-    reach = problem.right if problem.bottom_right else problem.left
-    return problem.kv.form != "dense" or (reach != UNBOUNDED and problem.q.longest > problem.kv.longest)
+    return problem.kv.form != "dense" or problem.q.longest > problem.kv.longest
+
+
+def _reach(problem: Problem) -> int:
+    return problem.right if problem.bottom_right else problem.left
 
 
 def seeing_queries(problem: Problem, inputs: Inputs) -> Extents | None:
@@ -57,7 +65,7 @@ def seeing_queries(problem: Problem, inputs: Inputs) -> Extents | None:
     queries = query_extents(problem, inputs)
     offsets, q_lens = queries.offsets, queries.lengths()
     kv_lens = inputs.kv_lens if inputs.kv_lens is not None else key_extents(problem, inputs).lengths()
-    reach = problem.right if problem.bottom_right else problem.left
+    reach = _reach(problem)
     lens = (q_lens if reach == UNBOUNDED else torch.minimum(q_lens, kv_lens + reach)) * (kv_lens > 0)
     if problem.bottom_right and reach != UNBOUNDED:  # it is the first queries that see nothing
         offsets = torch.cat([offsets[:-1] + q_lens - lens, offsets[-1:]])

@@ -80,7 +80,7 @@ class HopperFp8(Hopper):
     max_head_dim = 192
 
     def refusals(self, problem: Problem, device: Device, backward: bool) -> list[str]:
-        reasons = Backend.refusals(self, problem, device, backward) + _shape_refusals(problem)
+        reasons = super().refusals(problem, device, backward)
         if {problem.dtype, problem.key_dtype, problem.value_dtype} != {torch.float8_e4m3fn}:
             reasons.append("takes only a query, key and value that are all float8_e4m3fn")
         if problem.dim_v > (widest := FLOAT8_TILE_DIMS[-1][1]):

@@ -132,7 +132,9 @@ def _natten(case: Case) -> Forward:
         raise CannotRun("aligns a causal mask top-left")
     names = ("cumulative_seqlen_Q", "cumulative_seqlen_KV", "max_seqlen_Q", "max_seqlen_KV")
     lengths = dict(zip(names, _flash_lengths(case).values(), strict=False))
-    return functools.partial(natten.attention, case.query, case.key, case.value, w.causal, **lengths)
+    attend = functools.partial(natten.attention, case.query, case.key, case.value, w.causal, **lengths)
+    # Its Hopper kernel's packed gradients depend on unwritten memory.
+    return lambda: attend(backend="cutlass-fmha" if lengths and torch.is_grad_enabled() else None)
 
 
 def _cudnn(case: Case) -> Forward:

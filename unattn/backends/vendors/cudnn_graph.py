@@ -1,29 +1,32 @@
 """cuDNN through its graph API, which adds packed input, windows and bottom-right alignment to what torch's op takes.
 
-Planning a graph takes up to a second. So every call is described as packed sequences, under bounds that are rounded up
-to powers of two, and the true lengths are data.
+Planning a graph takes up to a second. So only the first size of each kind of call is planned exactly, which serves a
+model with fixed shapes. Any other is described as packed sequences, under bounds that are rounded up to powers of two,
+and the true lengths are data.
 """
 
 import functools
 import importlib.metadata
+import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from unattn.backends import gaps
 from unattn.backends.memory import aligned, fresh_copy, size_refusals
 from unattn.backends.vendors.base import Vendor, version_fault
+from unattn.backends.vendors.offsets import ragged
 from unattn.device import BLACKWELL_DC, HOPPER, Device
 from unattn.problem import UNBOUNDED, Inputs, Outputs, Problem
 from unattn.rounding import next_power_of_two
 
 _OLDEST_LIBRARY = 91501  # earlier ones each get some window, length or capture wrong
 _FEWEST_TOKENS, _FEWEST_SEQUENCES = 128, 4
+_OUT, _LSE = 3, 4  # after query, key and value
 _lock = threading.Lock()  # a handle serves one stream at a time
 
 
@@ -62,33 +65,35 @@ class CudnnGraph(Vendor):
         return reasons
 
     def prepare(self, problem: Problem, backward: bool) -> None:
-        _graph(_bounds_of(problem, backward), problem.device)
+        _graph(*_describe(problem, backward), problem.device)
 
     def forward(self, problem: Problem, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
-        rows = (problem.q.batch, problem.q.tokens, problem.heads)
-        out = inputs.query.new_empty((*rows, problem.dim_v))
-        lse = out.new_empty(rows, dtype=torch.float32)
-        _run(problem, inputs, False, [*map(_dense, inputs[:3]), out, lse])  # type: ignore[arg-type]
-        wanted = lse.transpose(1, 2) if problem.needs_lse else None
-        return gaps.clear_outside(gaps.seeing_queries(problem, inputs), out, lse=wanted)[0], wanted
+        kind, size = _describe(problem, backward=False)
+        batch, tokens, heads, _ = inputs.query.shape
+        out = inputs.query.new_empty((batch, tokens, heads, problem.dim_v))
+        lse = out.new_empty((batch, tokens, heads) if size.is_packed else (batch, heads, tokens), dtype=torch.float32)
+        queries, _ = _run(problem, inputs, kind, size, [*map(_dense, inputs[:3]), out, lse])  # type: ignore[arg-type]
+        wanted = (lse.transpose(1, 2) if size.is_packed else lse) if problem.needs_lse else None
+        return gaps.clear_outside(queries, out, lse=wanted)[0], wanted
 
     def backward(
         self, problem: Problem, inputs: Inputs, outputs: Outputs, grad_out: Tensor, grad_lse: Tensor | None
     ) -> tuple[Tensor, ...]:
-        lse = fresh_copy(gaps.silence_keyless(problem, outputs.lse).transpose(1, 2))
+        kind, size = _describe(problem, backward=True)
+        # Under a padding mask it may read the LSE of the padding too.
+        is_finite = not gaps.may_outrun_keys(problem) and (size.is_packed or problem.q.form == "dense")
+        lse = outputs.lse if is_finite else outputs.lse.nan_to_num(math.nan, math.inf, gaps.SILENT_LSE)
+        lse = fresh_copy(lse.transpose(1, 2)) if size.is_packed else fresh_copy(lse) if lse.data_ptr() % 16 else lse
         query, key, value, out, grad_out = map(_dense, (inputs.query, inputs.key, inputs.value, outputs.out, grad_out))
         dq, dk, dv = map(torch.empty_like, (query, key, value))
-        _run(problem, inputs, True, [query, key, value, out, lse, grad_out, dq, dk, dv])
-        return gaps.clear_gradients(problem, inputs, dq, dk, dv)
+        queries, keys = _run(problem, inputs, kind, size, [query, key, value, out, lse, grad_out, dq, dk, dv])
+        return *gaps.clear_outside(queries, dq), *gaps.clear_outside(keys, dk, dv)
 
 
-class _Bounds(NamedTuple):
-    """All that a graph depends on."""
+class _Kind(NamedTuple):
+    """All that a graph depends on but its size."""
 
     dtype: torch.dtype
-    sequences: int
-    queries: int  # of one sequence
-    keys: int
     heads: int
     heads_kv: int
     dim: int
@@ -97,99 +102,127 @@ class _Bounds(NamedTuple):
     left: int
     right: int
     bottom_right: bool
-    totals: tuple[int, int] | None  # all the queries and all the keys, which size the workspace; None for forward
+    backward: bool
+
+
+class _Size(NamedTuple):
+    form: str  # "dense", "padded" or "packed"
+    sequences: int
+    queries: int  # of one sequence
+    keys: int
+    totals: tuple[int, int] | None = None  # all the queries and all the keys, which size a packed backward's workspace
+
+    @property
+    def is_packed(self) -> bool:
+        return self.form == "packed"
 
 
 class _Graph(NamedTuple):
     plan: Any
-    slots: list[Any]  # the operands, then the offsets of query, key, value, output and LSE, then both sides' lengths
+    operands: list[Any]
+    lens: list[Any]  # of the queries and of the keys, unless it is dense
+    offsets: list[Any]  # of query, key, value, output and LSE, if it is packed
 
 
-def _bounds_of(problem: Problem, backward: bool) -> _Bounds:
-    def bound(size: int, least: int = _FEWEST_TOKENS) -> int:
-        return max(next_power_of_two(size), least)
-
-    q, kv = problem.q, problem.kv
-    return _Bounds(
-        problem.dtype, bound(problem.sequences, _FEWEST_SEQUENCES), bound(q.longest), bound(kv.longest),
-        problem.heads, problem.heads_kv, problem.dim, problem.dim_v, problem.scale,
-        problem.left, problem.right, "bottom_right" in problem.features,
-        (bound(q.batch * q.tokens), bound(kv.batch * kv.tokens)) if backward else None,
+def _describe(problem: Problem, backward: bool) -> tuple[_Kind, _Size]:
+    kind = _Kind(
+        problem.dtype, problem.heads, problem.heads_kv, problem.dim, problem.dim_v, problem.scale,
+        problem.left, problem.right, "bottom_right" in problem.features, backward,
     )  # fmt: skip
+    q, kv = problem.q, problem.kv
 
+    def packed(bound: Callable[[int], int]) -> _Size:
+        sizes = (q.longest, kv.longest, q.batch * q.tokens, kv.batch * kv.tokens)
+        queries, keys, *totals = (max(bound(size), _FEWEST_TOKENS) for size in sizes)
+        sequences = max(bound(problem.sequences), _FEWEST_SEQUENCES)
+        return _Size("packed", sequences, queries, keys, (totals[0], totals[1]) if backward else None)
 
-def _shapes(bounds: _Bounds) -> list[tuple[int, int, int]]:
-    """The heads, tokens and dim of query, key, value, output and LSE."""
-    q, kv = (bounds.heads, bounds.queries), (bounds.heads_kv, bounds.keys)
-    return [(*q, bounds.dim), (*kv, bounds.dim), (*kv, bounds.dim_v), (*q, bounds.dim_v), (*q, 1)]
+    if not (q.is_packed or kv.is_packed) and _FEWEST_TOKENS <= q.tokens <= kv.tokens:
+        exact = _Size("dense" if gaps.is_dense(problem) else "padded", problem.sequences, q.tokens, kv.tokens)
+    else:
+        exact = packed(int)
+    return kind, exact if _first_size(kind).setdefault("size", exact) == exact else packed(next_power_of_two)
 
 
 @functools.lru_cache(maxsize=256)
-def _graph(bounds: _Bounds, device: torch.device) -> _Graph:
-    cudnn, count, shapes = _cudnn(), bounds.sequences, _shapes(bounds)
+def _first_size(kind: _Kind) -> dict[str, _Size]:
+    return {}
+
+
+@functools.lru_cache(maxsize=256)
+def _graph(kind: _Kind, size: _Size, device: torch.device) -> _Graph:
+    cudnn, count = _cudnn(), size.sequences
     types = cudnn.data_type
     graph = cudnn.pygraph(
-        io_data_type=types.HALF if bounds.dtype == torch.float16 else types.BFLOAT16,
+        io_data_type=types.HALF if kind.dtype == torch.float16 else types.BFLOAT16,
         intermediate_data_type=types.FLOAT,
         compute_data_type=types.FLOAT,
         handle=_handle(device),
     )
-    offsets = [graph.tensor((count + 1, 1, 1, 1), (1, 1, 1, 1), types.INT64) for _ in shapes]
-    lens = [graph.tensor((count, 1, 1, 1), (1, 1, 1, 1), types.INT32) for _ in range(2)]
+    q, kv = (kind.heads, size.queries), (kind.heads_kv, size.keys)
+    shapes = [(*q, kind.dim), (*kv, kind.dim), (*kv, kind.dim_v), (*q, kind.dim_v), (*q, 1)]
+    offsets = [graph.tensor((count + 1, 1, 1, 1), (1, 1, 1, 1), types.INT64) for _ in shapes if size.is_packed]
+    lens = [graph.tensor((count, 1, 1, 1), (1, 1, 1, 1), types.INT32) for _ in range(2) if size.form != "dense"]
 
-    def lay_out(kind: int, result: Any = None) -> Any:
-        """An input laid out like that entry of `shapes`, or else `result` made so."""
-        heads, tokens, dim = shapes[kind]
+    def lay_out(like: int, result: Any = None) -> Any:
+        """An input laid out like query, key, value, output or LSE; or else `result` made so."""
+        heads, tokens, dim = shapes[like]
         sizes, strides = (count, heads, tokens, dim), (tokens * heads * dim, dim, heads * dim, 1)
+        if like == _LSE and not size.is_packed:
+            strides = (heads * tokens, tokens, 1, 1)
         tensor = graph.tensor(sizes, strides) if result is None else result.set_output(True).set_dim(sizes)
-        tensor.set_stride(strides).set_ragged_offset(offsets[kind])
-        return tensor.set_data_type(types.FLOAT) if kind == 4 else tensor
+        tensor.set_stride(strides)
+        if offsets:
+            tensor.set_ragged_offset(offsets[like])
+        return tensor.set_data_type(types.FLOAT) if like == _LSE else tensor
 
     alignments = cudnn.diagonal_alignment
     options = {
-        "attn_scale": bounds.scale,
-        "use_padding_mask": True,
-        "seq_len_q": lens[0],
-        "seq_len_kv": lens[1],
-        "diagonal_alignment": alignments.BOTTOM_RIGHT if bounds.bottom_right else alignments.TOP_LEFT,
-        "diagonal_band_left_bound": None if bounds.left == UNBOUNDED else bounds.left + 1,  # it counts the diagonal
-        "diagonal_band_right_bound": None if bounds.right == UNBOUNDED else bounds.right,
+        "attn_scale": kind.scale,
+        "use_padding_mask": bool(lens),
+        **dict(zip(("seq_len_q", "seq_len_kv"), lens, strict=False)),
+        "diagonal_alignment": alignments.BOTTOM_RIGHT if kind.bottom_right else alignments.TOP_LEFT,
+        "diagonal_band_left_bound": None if kind.left == UNBOUNDED else kind.left + 1,  # it counts the diagonal
+        "diagonal_band_right_bound": None if kind.right == UNBOUNDED else kind.right,
     }
-    operands = [lay_out(kind) for kind in range(3)]
-    if bounds.totals is None:
-        out, lse = graph.sdpa(*operands, generate_stats=True, **options)
-        operands += [lay_out(3, out), lay_out(4, lse)]
-    else:
-        out, lse, grad_out = lay_out(3), lay_out(4), lay_out(3)
-        totals = dict(zip(("max_total_seq_len_q", "max_total_seq_len_kv"), bounds.totals, strict=True))
+    operands = [lay_out(like) for like in range(3)]
+    if kind.backward:
+        out, lse, grad_out = lay_out(_OUT), lay_out(_LSE), lay_out(_OUT)
+        totals = dict(zip(("max_total_seq_len_q", "max_total_seq_len_kv"), size.totals or (), strict=False))
         grads = graph.sdpa_backward(*operands, out, grad_out, lse, **totals, **options)
-        operands += [out, lse, grad_out, *(lay_out(kind, grad) for kind, grad in enumerate(grads))]
+        operands += [out, lse, grad_out, *map(lay_out, range(3), grads)]
+    else:
+        operands += map(lay_out, (_OUT, _LSE), graph.sdpa(*operands, generate_stats=True, **options))
     with _lock, torch.cuda.device(device):
         graph.validate()
         graph.build_operation_graph()
         graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
         graph.check_support()
         graph.build_plans()
-    return _Graph(graph, [*operands, *offsets, *lens])
+    return _Graph(graph, operands, lens, offsets)
 
 
-def _run(problem: Problem, inputs: Inputs, backward: bool, operands: Sequence[Tensor]) -> None:
-    bounds, device = _bounds_of(problem, backward), problem.device
-    graph, spare = _graph(bounds, device), bounds.sequences - problem.sequences
-    queries, keys = gaps.query_extents(problem, inputs), gaps.key_extents(problem, inputs)
-    lens = torch.stack([queries.lengths(), keys.lengths()])
-    if not problem.equal_lengths:
-        lens *= lens.all(0)  # it is known to skip a sequence only if both sides are empty
-    starts = torch.stack([queries.offsets, keys.offsets]).long()
-    # The spare sequences are empty. One more column keeps each row aligned to 16 bytes.
-    q_starts, kv_starts = torch.cat([starts, starts[:, -1:].expand(2, spare + 1)], 1)
-    sides = (q_starts, kv_starts, kv_starts, q_starts, q_starts)
-    offsets = torch._foreach_mul(sides, [heads * dim for heads, _, dim in _shapes(bounds)])
-    buffers = dict(zip(graph.slots, [*operands, *offsets, *F.pad(lens, (0, spare))], strict=True))
+def _run(
+    problem: Problem, inputs: Inputs, kind: _Kind, size: _Size, operands: Sequence[Tensor]
+) -> tuple[gaps.Extents | None, gaps.Extents | None]:
+    """Returns the queries and the keys whose results mean something; None is all."""
+    device, count = problem.device, problem.sequences
+    graph, queries, keys = _graph(kind, size, device), None, None
+    buffers = dict(zip(graph.operands, operands, strict=True))
+    if graph.lens:
+        q_widths = (1, kind.heads * kind.dim, kind.heads * kind.dim_v, kind.heads)
+        kv_widths = (1, kind.heads_kv * kind.dim, kind.heads_kv * kind.dim_v)
+        q_starts, kv_starts, lens = ragged(problem, inputs, size.sequences, q_widths, kv_widths)
+        (q_tokens, query, out, lse), (kv_tokens, key, value) = q_starts, kv_starts
+        buffers |= zip([*graph.lens, *graph.offsets], [*lens, query, key, value, out, lse], strict=False)
+        if not gaps.is_dense(problem):
+            queries = gaps.Extents(q_tokens[: count + 1], lens[0, :count])
+            keys = gaps.Extents(kv_tokens[: count + 1], lens[1, :count])
     workspace = torch.empty(graph.plan.get_workspace_size(), dtype=torch.uint8, device=device)
     with _lock, torch.cuda.device(device):
         _cudnn().set_stream(_handle(device), torch.cuda.current_stream(device).cuda_stream)
         graph.plan.execute(buffers, workspace, handle=_handle(device))
+    return gaps.seeing_queries(problem, inputs) if gaps.may_outrun_keys(problem) else queries, keys
 
 
 def _dense(tensor: Tensor) -> Tensor:

@@ -13,13 +13,15 @@ from torch import Tensor
 from unattn.backends import gaps
 from unattn.backends.memory import aligned, size_refusals
 from unattn.backends.vendors.base import Vendor, float8_faults, version_fault
-from unattn.backends.vendors.spacing import Spacing
+from unattn.backends.vendors.offsets import around_queryless, with_keys_everywhere
 from unattn.device import BLACKWELL_DC, FROM_AMPERE, HOPPER, Device
 from unattn.problem import FLOAT8, Inputs, Outputs, Problem
 
 _FEATURES = ("causal", "top_left", "packed", "neighborhood")
 _TILES = ("q_tile", "kv_tile", "backward_q_tile", "backward_kv_tile")
 _KEYWORDS = {"backend": str} | {f"{tile}_size": int for tile in _TILES} | {f"{tile}_shape": tuple for tile in _TILES}
+
+_Offsets = tuple[Tensor, Tensor] | None  # of the queries and of the keys; None for a dense call
 
 
 class Natten(Vendor):
@@ -30,7 +32,6 @@ class Natten(Vendor):
     max_batch_and_heads = 65535
     head_dim_multiple = 8
     keywords: Mapping[str, type] = _KEYWORDS
-    hangs_on_empty_sequences = True
     family: str  # as its modules and classes are named
 
     def probe(self, device: Device) -> str | None:
@@ -56,41 +57,44 @@ class Natten(Vendor):
         return reasons
 
     def forward(self, problem: Problem, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
-        spacing = Spacing(problem, inputs, self.hangs_on_empty_sequences)
+        offsets, defined = self._forward_offsets(problem, inputs)
         options = {**dict(problem.kwargs), "backend": self._name_for(problem), "return_lse": True}
-        grid = problem.neighborhood
+        grid, rows = problem.neighborhood, inputs.query.shape[:3]
         attend = getattr(_natten(), f"na{len(grid)}d" if grid else "attention")
-        operands = [_given(problem, tensor) for tensor in spacing.operands()]
-        out, lse = attend(*operands, **_arguments(problem, spacing), **options)
-        out = spacing.take_queries(out.flatten(1, -3).to(problem.out_dtype))
-        lse = spacing.take_queries(lse.flatten(1, -2)).transpose(1, 2) if problem.needs_lse else None
-        return gaps.clear_outside(gaps.seeing_queries(problem, inputs), out, lse=lse)[0], lse
+        out, lse = attend(*_operands(problem, *inputs[:3]), **_arguments(problem, offsets), **options)
+        out = out.reshape(*rows, -1).to(problem.out_dtype)
+        lse = lse.reshape(rows).transpose(1, 2) if problem.needs_lse else None
+        return gaps.clear_outside(defined, out, lse=lse)[0], lse
 
     def backward(
         self, problem: Problem, inputs: Inputs, outputs: Outputs, grad_out: Tensor, grad_lse: Tensor | None
     ) -> tuple[Tensor, ...]:
         """It has no public backward, so its autograd function gets the context that its forward would have left."""
-        spacing = Spacing(problem, inputs, True)  # beside empty sequences, even cutlass gives wrong gradients
-        lse = gaps.silence_keyless(problem, outputs.lse).transpose(1, 2)
-        query, key, value = (_given(problem, tensor) for tensor in spacing.operands())
-        out, grad_out = (_given(problem, spacing.place_queries(tensor)) for tensor in (outputs.out, grad_out))
-        lse = spacing.place_queries(lse, gaps.SILENT_LSE).contiguous().view(out.shape[:-1])
-        arguments, keywords = _arguments(problem, spacing), dict(problem.kwargs)
-        offsets = [arguments[name] for name in ("cumulative_seqlen_Q", "cumulative_seqlen_KV") if name in arguments]
+        query, key, value, out, grad_out = _operands(problem, *inputs[:3], outputs.out, grad_out)
+        lse = gaps.silence_keyless(problem, outputs.lse).transpose(1, 2).contiguous().view(out.shape[:-1])
+        offsets, keywords = self._backward_offsets(problem, inputs), dict(problem.kwargs)
         function, choose_tiles = self._backward_of(len(problem.neighborhood))
         tiles = {name.removeprefix("backward_"): size for name, size in keywords.items() if "backward_" in name}
         context = SimpleNamespace(
-            saved_tensors=(query, key, value, lse, out, *offsets),
+            saved_tensors=(query, key, value, lse, out, *(() if problem.neighborhood else offsets or (None, None))),
             backward_config=choose_tiles(max(key, value, key=lambda tensor: tensor.shape[-1]), **tiles),
             backward_kv_splits=None,
             backward_use_pt_reduction=False,
             deterministic=problem.deterministic,
             _fwd_used_autocast=False,  # torch.amp.custom_bwd reads these two
             _dtype=None,
-            **arguments,
+            **_arguments(problem, offsets),
         )
-        dq, dk, dv = (grad.flatten(1, -3) for grad in function.backward(context, grad_out, None)[:3])
-        return gaps.clear_gradients(problem, inputs, spacing.take_queries(dq), *map(spacing.take_keys, (dk, dv)))
+        dq, dk, dv = function.backward(context, grad_out, None)[:3]
+        dq, dk, dv = dq.reshape(inputs.query.shape), dk.reshape(inputs.key.shape), dv.reshape(inputs.value.shape)
+        return gaps.clear_gradients(problem, inputs, dq, dk, dv)
+
+    def _forward_offsets(self, problem: Problem, inputs: Inputs) -> tuple[_Offsets, gaps.Extents | None]:
+        """What its kernel is given, and the queries whose results then mean something."""
+        return _offsets(problem, inputs), gaps.seeing_queries(problem, inputs)
+
+    def _backward_offsets(self, problem: Problem, inputs: Inputs) -> _Offsets:
+        return _offsets(problem, inputs)
 
     def _name_for(self, problem: Problem) -> str:
         return f"{self.family or 'cutlass'}-{'fna' if problem.neighborhood else 'fmha'}"
@@ -131,10 +135,16 @@ class NattenHopper(Natten):
     architectures = HOPPER
     family = "hopper"
     features = _FEATURES
-    forward_only_features = ("packed",)  # its dk and dv come out as NaN
+    forward_only_features = ("packed",)  # it reads unwritten scratch memory, and NaN there reaches dk and dv
     head_dim_sizes = (32, 64, 128)
     max_head_dim = 128  # it has a forward kernel for 256, which its functions cannot reach
     keywords = _KEYWORDS | {"kernel_schedule": str}
+
+    def _forward_offsets(self, problem: Problem, inputs: Inputs) -> tuple[_Offsets, gaps.Extents | None]:
+        if (offsets := _offsets(problem, inputs)) is None:
+            return None, None
+        q_offsets, kv_offsets, defined = with_keys_everywhere(*offsets)  # it hangs on a sequence without keys
+        return (q_offsets, kv_offsets), defined
 
 
 class NattenCutlass(Natten):
@@ -144,7 +154,11 @@ class NattenCutlass(Natten):
     dtypes = (torch.float16, torch.bfloat16, torch.float32)
     features = (*_FEATURES, "dim_v", "deterministic")
     max_head_dim = 65536
-    hangs_on_empty_sequences = False  # its forward pass gives them NaN, which is cleared
+
+    def _backward_offsets(self, problem: Problem, inputs: Inputs) -> _Offsets:
+        # Given keys but no queries it divides by zero, and adds to the gradient of the query before.
+        offsets = _offsets(problem, inputs)
+        return offsets if offsets is None or problem.equal_lengths else around_queryless(*offsets)
 
 
 @functools.cache
@@ -152,23 +166,30 @@ def _natten() -> ModuleType:
     return importlib.import_module("natten")
 
 
-def _given(problem: Problem, tensor: Tensor) -> Tensor:
-    # It would refuse a forward pass whose inputs require a gradient that this kernel lacks.
-    tensor = aligned(tensor.detach().contiguous())
-    return tensor.unflatten(1, [axis.length for axis in problem.neighborhood]) if problem.neighborhood else tensor
+def _offsets(problem: Problem, inputs: Inputs) -> _Offsets:
+    if gaps.is_dense(problem):
+        return None
+    return gaps.query_extents(problem, inputs).offsets, gaps.key_extents(problem, inputs).offsets
 
 
-def _arguments(problem: Problem, spacing: Spacing) -> dict[str, Any]:
+def _operands(problem: Problem, *tensors: Any) -> list[Tensor]:
+    # Detached, or it would refuse a forward pass whose inputs require a gradient that this kernel lacks.
+    dense = [aligned(tensor.detach().contiguous()) for tensor in tensors]
+    if problem.neighborhood:
+        return [tensor.unflatten(1, [axis.length for axis in problem.neighborhood]) for tensor in dense]
+    return dense if gaps.is_dense(problem) else [tensor.flatten(0, 1)[None] for tensor in dense]
+
+
+def _arguments(problem: Problem, offsets: _Offsets) -> dict[str, Any]:
     """Its forward's keywords, which its autograd context keeps under the same names."""
     if problem.neighborhood:
         _, window, stride, dilation, causal = zip(*problem.neighborhood, strict=True)
         return dict(kernel_size=window, stride=stride, dilation=dilation, is_causal=causal, scale=problem.scale)
-    is_packed = spacing.q_offsets is not None
     return {
         "is_causal": problem.right == 0,
         "scale": problem.scale,
-        "cumulative_seqlen_Q": spacing.q_offsets,
-        "cumulative_seqlen_KV": spacing.kv_offsets,
-        "max_seqlen_Q": problem.q.longest if is_packed else 0,
-        "max_seqlen_KV": problem.kv.longest if is_packed else 0,
+        "cumulative_seqlen_Q": offsets and offsets[0],
+        "cumulative_seqlen_KV": offsets and offsets[1],
+        "max_seqlen_Q": problem.q.longest if offsets else 0,
+        "max_seqlen_KV": problem.kv.longest if offsets else 0,
     }
