@@ -15,12 +15,15 @@ from tests.harness.targets import built_in, problem_of
 from unattn.backends.cudnn import Cudnn
 from unattn.backends.math import Math
 from unattn.backends.sdpa import Flash
+from unattn.backends.triton import Triton
 from unattn.device import Device
 from unattn.dispatch import guard, plan, registry
 from unattn.dispatch.selection import Request, select
+from unattn.problem import Axis
 
 H100 = Device("cuda", "nvidia", "sm90", "H100", 132)
 B200 = Device("cuda", "nvidia", "sm100", "B200", 148)
+A100 = Device("cuda", "nvidia", "sm80", "A100", 108)
 T4 = Device("cuda", "nvidia", "sm75", "T4", 40)
 MI355X = Device("cuda", "amd", "gfx950", "MI355X", 256)
 
@@ -239,6 +242,28 @@ def test_selection_for_a_described_gpu(described_gpus, device, options):
         assert "cudnn" in chosen.refusals
     assert device == H100 or "hopper" not in names
     assert select(gpu_problem(dtype=torch.float64, **options), device, Request()).forward.backend.name == "math"
+
+
+@pytest.mark.parametrize("device, name", [(H100, "triton"), (B200, "natten"), (A100, "natten")], ids=str)
+def test_neighborhoods_go_to_natten_first_except_on_hopper(described_gpus, monkeypatch, device, name):
+    monkeypatch.setattr(Triton, "probe", lambda *_: None)
+    natten = Double("natten", dtypes=[torch.bfloat16], features=["neighborhood"])
+    problem = gpu_problem()._replace(neighborhood=(Axis(32, 7, 1, 1, False),) * 2)
+    with built_in([natten, Triton(), Math()]):
+        chosen = select(problem, device, Request())
+    assert chosen.refusals == {}
+    assert chosen.forward.backend.name == chosen.backward.backend.name == name
+
+
+@pytest.mark.parametrize(
+    "queries, options, name",
+    [(512, {}, "widened"), (511, {}, "native"), (512, {"seqlens_KV": [9]}, "native")],
+)
+def test_a_float8_cache_is_dequantised_for_1024_queries_a_kv_head(add, queries, options, name):
+    add("widened", features=["gqa", "padded"])
+    add("native", features=["gqa", "padded", "fp8"])
+    query, cache = torch.zeros(1, queries, 4, 8), torch.zeros(1, 16, 2, 8, dtype=torch.float8_e4m3fn)
+    assert unattn.explain(query, cache, cache, **options).backend == name
 
 
 def test_changing_lengths_stop_going_to_cudnn_and_earlier_ones_stay(described_gpus):

@@ -151,3 +151,13 @@ def test_forward_mode_derivatives_are_refused():
         unattn.attention(forward_ad.make_dual(query, query), key, value)
     with pytest.raises(NotImplementedError, match="forward"):
         torch.func.jvp(lambda q: unattn.attention(q, key, value), (query,), (query,))
+
+
+def test_vmap_loops_and_functional_grad_is_refused():
+    def attend(x):
+        return unattn.attention(x, x, x, is_causal=True)
+
+    stacked = torch.randn(3, 1, 6, 2, 8, device=DEVICE)
+    torch.testing.assert_close(torch.func.vmap(attend)(stacked), torch.stack([attend(x) for x in stacked]))
+    with pytest.raises(RuntimeError):
+        torch.func.grad(lambda x: attend(x).sum())(stacked[0])

@@ -1,6 +1,7 @@
 """Importing, settings read at start-up, entry points, the command, and the direction of imports."""
 
 import ast
+import graphlib
 import json
 import os
 import pathlib
@@ -100,13 +101,23 @@ def imports_of(path):
         elif isinstance(node, ast.ImportFrom):
             assert node.level == 0, "imports are absolute"
             imported += [f"{node.module}.{alias.name}" for alias in node.names]
-    return [name.split(".")[1] for name in imported if name.startswith("unattn.")]
+    return [name for name in imported if name.startswith("unattn.")]
 
 
 def test_imports_flow_one_way():
     for path in PACKAGE.rglob("*.py"):
         own = level_of(path.relative_to(PACKAGE).parts[0].removesuffix(".py"))
-        assert [name for name in imports_of(path) if level_of(name) > own] == [], path
+        assert [name for name in imports_of(path) if level_of(name.split(".")[1]) > own] == [], path
+
+
+def test_no_modules_import_each_other():
+    paths = {".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
+    graph = {
+        module: {name if name in paths else name.rpartition(".")[0] for name in imports_of(path)}
+        for module, path in paths.items()
+    }
+    order = list(graphlib.TopologicalSorter(graph).static_order())  # raises CycleError, which names the cycle
+    assert order.index("unattn.problem") < order.index("unattn.frontend.attention")
 
 
 def test_info_lists_every_backend_and_why_it_is_unusable(capsys, monkeypatch):
