@@ -6,20 +6,19 @@ from collections.abc import Sequence
 
 import torch
 from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 
 from unattn.backends import Backend
 from unattn.cli.options import UsageError, take_device
 from unattn.device import describe_device
 from unattn.dispatch.accuracy import QUANTITIES, Measurement, measure, takes
+from unattn.dispatch.progress import progress_bar
 from unattn.dispatch.registry import all_backends, label_of, why_unusable
-from unattn.dispatch.samples import Operands, Sample, samples_for
+from unattn.dispatch.samples import PLAIN_SAMPLES, Operands, Sample, samples_for
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _MAIN_DIM = 64
 _OTHER_DIMS = ((40, 40), (128, 128), (192, 128), (256, 256))
-_PLAIN_SAMPLES = 2
 
 _Results = dict[tuple[Backend, Operands], list[Measurement]]
 
@@ -66,7 +65,7 @@ def _calls(device: torch.device) -> list[tuple[Operands, Sample]]:
     return [
         (operands, sample)
         for operands in (*main, *others, Operands(float8, float8, float8, 128, 128))
-        for sample in samples_for(device, operands)[: None if operands in main else _PLAIN_SAMPLES]
+        for sample in samples_for(device, operands)[: None if operands in main else PLAIN_SAMPLES]
     ]
 
 
@@ -80,8 +79,7 @@ def _measure_all(backends: Sequence[Backend], device: torch.device) -> _Results:
         if takes(backend, sample, described, backward)
     ]
     results: _Results = collections.defaultdict(list)
-    columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn())
-    with Progress(*columns, console=Console(stderr=True), transient=True) as progress:
+    with progress_bar() as progress:
         task = progress.add_task("", total=len(runs))
         for backend, operands, sample, backward in runs:
             # Drawn before the kernel runs, so that one that kills the process leaves its name on the screen.

@@ -9,7 +9,7 @@ from unattn.bench.workloads import make_case
 from unattn.cli import options
 from unattn.dispatch import tuning
 from unattn.dispatch.registry import use_backend
-from unattn.dispatch.tuning_file import default_path
+from unattn.dispatch.tuning_file import default_path, resolve
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> bool:
     device = options.take_device(arguments)
     workloads, dtype = options.read_workloads(arguments, device), options.read_dtype(arguments, device)
-    if (path := arguments.output or default_path()).is_dir():
+    if (path := resolve(arguments.output or default_path())).is_dir():
         raise options.UsageError(f"the tuning file must not be a directory, got {path}")
     with tuning.tune(path), use_backend("auto"):
         file = tuning.current_file()

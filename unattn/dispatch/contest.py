@@ -5,14 +5,13 @@ import warnings
 from collections.abc import Callable
 
 import torch
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
 from torch import Tensor
 
 from unattn.backends import Backend
 from unattn.backends.math import Math
 from unattn.device import Device
 from unattn.dispatch import accuracy
+from unattn.dispatch.progress import progress_bar
 from unattn.dispatch.registry import all_backends, label_of
 from unattn.dispatch.routes import route_for
 from unattn.dispatch.selection import Request, declared_reasons, prepare_route
@@ -33,9 +32,7 @@ def hold_contest(problem: Problem, device: Device, request: Request, inputs: Inp
         if not declared_reasons(backend, problem, device, request, backward)
         and not (isinstance(backend, Math) and problem.device.type == "cuda")  # it never wins there, and takes long
     ]
-    columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn())
-    progress = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
-    with accuracy.apart_from_caller(), progress:
+    with accuracy.apart_from_caller(), progress_bar() as progress:
         task = progress.add_task("tuning", total=len(entrants))
         arena, calls = _Arena(problem, inputs), {}
         for name, backend in entrants:

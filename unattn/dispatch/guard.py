@@ -13,10 +13,9 @@ from unattn.device import HOPPER, Device, is_capturing
 from unattn.dispatch.accuracy import measure, takes
 from unattn.dispatch.registry import label_of
 from unattn.dispatch.routes import Route
-from unattn.dispatch.samples import Operands, Sample, samples_for
+from unattn.dispatch.samples import PLAIN_SAMPLES, Operands, Sample, samples_for
 from unattn.problem import Problem
 
-_PLAIN_SAMPLES = 2  # each may cost a compilation
 # Features that take a kernel down a path of their own, and so call for the samples that have them.
 _PATHS = frozenset({"packed", "padded", "paged", "window", "mask", "softcap", "alibi", "neighborhood"})
 
@@ -62,7 +61,7 @@ class Guard:
         operands = Operands(problem.dtype, problem.key_dtype, problem.value_dtype, problem.dim, problem.dim_v)
         subject = _Subject(backend, self.device, problem.device, operands, backward)
         taken, paths = _samples_taken(subject), problem.features & _PATHS
-        due = taken[:_PLAIN_SAMPLES] + [each for each in taken[_PLAIN_SAMPLES:] if each.problem.features & paths]
+        due = taken[:PLAIN_SAMPLES] + [each for each in taken[PLAIN_SAMPLES:] if each.problem.features & paths]
         with _lock:
             faults = filter(None, (self._verdict(subject, sample) for sample in due))
             fault = next(faults, None) if due else "it takes none of the sample calls, so it runs only when named"

@@ -29,6 +29,7 @@ class Sample(NamedTuple):
     problem: Problem
 
 
+PLAIN_SAMPLES = 2  # how many of the first samples always run; each may cost a compilation
 _HEADS = 4
 _PACKED_LENGTHS = (131, 5, 70)
 _TAIL = 3
