@@ -54,6 +54,14 @@ def test_a_gradient_may_grow_64_times_before_it_saturates():
         assert_equal(got, torch.autograd.grad(right, exact, rounded_whole(grad_out, E5M2, like=like * 64)))
 
 
+def test_a_functional_call_moves_the_histories_that_it_is_given():
+    layer = Layer().to(DEVICE)
+    given = {name: history.clone() for name, history in layer.named_buffers()}
+    torch.func.functional_call(layer, given, draw()).sum().backward()
+    assert [calls_in(history) for history in given.values()] == [1, 1]
+    assert [calls_in(history) for history in layer.buffers()] == [0, 0]
+
+
 def test_a_spike_is_forgotten_when_it_leaves_the_history(monkeypatch):
     monkeypatch.setattr(delayed, "CALLS", 4)
     fp8, x = unattn.Fp8("delayed"), draw().detach()[:, :1]

@@ -1,5 +1,6 @@
 """`attention` and `explain`."""
 
+import functools
 import inspect
 from collections.abc import Sequence
 from typing import Any
@@ -9,11 +10,10 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from unattn.dispatch.explanation import Explanation, explain_problem
-from unattn.dispatch.plan import plan_for
 from unattn.dispatch.selection import Request
 from unattn.frontend import scores, shortcut
 from unattn.frontend.choice import read_backend, read_backend_kwargs, read_torch_switches
-from unattn.frontend.computed import attend_in_fp8, check_fp8, explain_fp8
+from unattn.frontend.computed import check_fp8, explain_fp8, quantise_output, run_in_fp8
 from unattn.frontend.fp8 import Fp8
 from unattn.frontend.scores import CausalType, read_factor, read_flag, read_number
 from unattn.frontend.sequences import read_bound, read_split
@@ -21,7 +21,7 @@ from unattn.frontend.tensors import from_bshd, read_qkv, view_qkv
 from unattn.ops.call import Options, normalise
 from unattn.ops.eager import run_plan
 from unattn.ops.lengths import Lengths
-from unattn.ops.library import are_plain, is_watched, run_op
+from unattn.ops.library import is_watched, run_call
 from unattn.problem import FLOAT8, UNBOUNDED, Inputs
 
 
@@ -88,8 +88,8 @@ def attention(
         descale of `out` under `Fp8(output=True)`.
     """
     extras: tuple[Any, ...] = ()
-    signature = known = None
-    is_eager = not (torch.compiler.is_compiling() or is_watched())
+    signature = known = out_descale = None
+    is_eager = not is_watched()
     if is_eager and alibi_slopes is None and descale is None and fp8 is None and backend_kwargs is None:
         kv_is_dense = seqlens_KV is None and cumulative_seqlen_KV is None and page_table is None
         if not (kv_is_dense and seqlens_Q is cumulative_seqlen_Q is attn_mask is sinks is None):
@@ -122,21 +122,21 @@ def attention(
             # Drawn outside the op, so that compilation keeps two calls apart and checkpointing replays the draw.
             inputs = inputs._replace(seed=torch.randint(2**62, (1,), dtype=torch.int64, device=query.device))
         if fp8 is not None:
-            return attend_in_fp8(fp8, inputs, options, layout, is_eager and are_plain(inputs))
-        if is_eager and are_plain(inputs):
-            problem, inputs = normalise(inputs, options)
-            plan = plan_for(problem, options.backend, options.switched_off)
-            out, lse, max_logit, _ = run_plan(plan, inputs, options.backward)
-            if signature:
-                shortcut.remember(signature, plan, options, layout, inputs, (query, key, value, *extras))
+            out, lse, max_logit, _ = run_in_fp8(fp8, inputs, options, is_eager)
+            if fp8._rounds_output:
+                out, out_descale = quantise_output(out)
         else:
-            out, lse, max_logit, _ = run_op(inputs, options)
+            given = (query, key, value, *extras)
+            remember = functools.partial(shortcut.remember, signature, given, options, layout) if signature else None
+            out, lse, max_logit, _ = run_call(inputs, options, is_eager, remember)
 
     out = from_bshd(out, layout)
-    if return_lse:
-        lse = from_bshd(lse.transpose(1, 2).unsqueeze(3), layout)
-        return (out, lse, max_logit) if return_max_logit else (out, lse)
-    return (out, max_logit) if return_max_logit else out
+    if not (return_lse or return_max_logit) and out_descale is None:
+        return out
+    results: tuple[Tensor, ...] = (out, from_bshd(lse.transpose(1, 2).unsqueeze(3), layout)) if return_lse else (out,)
+    if return_max_logit:
+        results += (max_logit,)
+    return results if out_descale is None else (*results, out_descale)
 
 
 def explain(*args: Any, **kwargs: Any) -> Explanation:

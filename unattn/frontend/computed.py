@@ -9,11 +9,10 @@ from torch import Tensor
 from unattn.dispatch.explanation import Explanation, explain_problem
 from unattn.dispatch.selection import Request
 from unattn.frontend.fp8 import Fp8
-from unattn.frontend.tensors import from_bshd
 from unattn.ops import fp8_library
-from unattn.ops.call import Options, normalise
-from unattn.ops.eager import run_plan
-from unattn.ops.fp8 import Quantised, choose_gradient_descale, measure_gradient, measure_inputs, plan_passes
+from unattn.ops.call import Options
+from unattn.ops.fp8 import run_directly
+from unattn.ops.library import are_plain
 from unattn.ops.quantise import E4M3, descale_of, exponent_for, largest, quantise, token_amax
 from unattn.problem import FLOAT8, Inputs, Problem
 
@@ -40,46 +39,18 @@ def check_fp8(fp8: Any, inputs: Inputs, backward: bool) -> None:
         )
 
 
-def attend_in_fp8(fp8: Fp8, inputs: Inputs, options: Options, layout: str, is_direct: bool) -> Any:
-    """`attention`'s results. `is_direct` means that the call need not go through the ops."""
-    out, lse, max_logit, _ = (_run_directly if is_direct else _run_ops)(fp8, inputs, options)
-    last = []
-    if fp8._rounds_output:
-        out, descale = quantise_output(out)
-        last = [descale]
-    results = [from_bshd(out, layout)]
-    if options.return_lse:
-        results.append(from_bshd(lse.transpose(1, 2).unsqueeze(3), layout))
-    if options.return_max_logit:
-        results.append(max_logit)
-    return (*results, *last) if len(results) + len(last) > 1 else results[0]
+def run_in_fp8(fp8: Fp8, inputs: Inputs, options: Options, is_eager: bool) -> tuple[Any, ...]:
+    """As `run_call`, with the scales that `fp8` chooses."""
+    is_direct = is_eager and are_plain(inputs)
+    fp8._move_state(inputs.query.device, can_move=is_direct)
+    run = run_directly if is_direct else fp8_library.run_ops
+    return run(fp8._recipe(), inputs, options, fp8._choose_descales, fp8._gradient_history())
 
 
 def quantise_output(out: Tensor, agree: Callable[[Tensor], Tensor] | None = None) -> tuple[Tensor, Tensor]:
     amax = largest(token_amax(out))[None]
     descale = descale_of(exponent_for(amax if agree is None else agree(amax), E4M3))[0]
     return quantise(out, descale, E4M3), descale
-
-
-def _run_directly(fp8: Fp8, inputs: Inputs, options: Options) -> tuple[Any, ...]:
-    recipe = fp8._recipe()
-    problem, inputs = normalise(inputs, options)
-    plan = plan_passes(problem, recipe, options)
-    fp8._move_state(problem.device, can_move=True)
-    descales = None if recipe.by_block else fp8._choose_descales(measure_inputs(problem, inputs))
-
-    def gradient_descale(saved: Inputs, grad_out: Tensor) -> Tensor:
-        return choose_gradient_descale(measure_gradient(problem, saved, grad_out), fp8._gradient_history(), recipe)
-
-    return run_plan(Quantised(problem, recipe, plan, descales, gradient_descale).as_plan(), inputs, options.backward)
-
-
-def _run_ops(fp8: Fp8, inputs: Inputs, options: Options) -> tuple[Any, ...]:
-    recipe = fp8._recipe()
-    call = fp8_library.as_arguments(recipe, inputs, options)
-    fp8._move_state(inputs.query.device, can_move=False)
-    descales = None if recipe.by_block else fp8._choose_descales(fp8_library.measure(None, call))
-    return torch.ops.unattn.attention_fp8.default(descales, *fp8._gradient_history() or (None, None), *call)
 
 
 def explain_fp8(fp8: Fp8, problem: Problem, request: Request) -> Explanation:

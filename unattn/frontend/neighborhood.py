@@ -7,13 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from unattn.dispatch.plan import plan_for
 from unattn.frontend.choice import read_backend, read_backend_kwargs, read_torch_switches
 from unattn.frontend.scores import read_factor, read_flag
 from unattn.frontend.tensors import check_tensor, read_qkv
-from unattn.ops.call import Options, normalise
-from unattn.ops.eager import run_plan
-from unattn.ops.library import are_plain, is_watched, run_op
+from unattn.ops.call import Options
+from unattn.ops.library import is_watched, run_call
 from unattn.problem import FLOAT8, UNBOUNDED, Inputs
 
 _WHOLE_AXIS = -1
@@ -56,11 +54,7 @@ def neighborhood_attention(
     inputs, options = _read_call(
         query, key, value, window_size, stride, dilation, is_causal, scale, return_lse, backend, backend_kwargs
     )
-    if not (options.compiled or is_watched()) and are_plain(inputs):
-        problem, inputs = normalise(inputs, options)
-        out, lse, *_ = run_plan(plan_for(problem, options.backend, options.switched_off), inputs, options.backward)
-    else:
-        out, lse, *_ = run_op(inputs, options)
+    out, lse, *_ = run_call(inputs, options, is_eager=not is_watched())
     grid = query.shape[1:-2]
     out = out.unflatten(1, grid)
     return (out, lse.transpose(1, 2).unsqueeze(3).unflatten(1, grid)) if return_lse else out

@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from unattn.frontend.sequences import Split
-from unattn.frontend.tensors import check_tensor
+from unattn.frontend.tensors import FLOATS, check_tensor
 from unattn.problem import FLOAT8, UNBOUNDED, lse_dtype
 
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _FARTHEST = 2**31 - 1
 
 
@@ -91,7 +90,7 @@ def read_alignment(causal_type: Any, matters: bool, split: Split, query: Tensor,
 
 def read_mask(mask: Any, split: Split, query: Tensor, key: Tensor) -> Tensor:
     check_tensor("attn_mask", mask, query.device)
-    if mask.dtype != torch.bool and mask.dtype not in _FLOATS:
+    if mask.dtype != torch.bool and mask.dtype not in FLOATS:
         raise TypeError(f"attn_mask must be bool (True is visible) or a float (it is added), got {mask.dtype}")
     full = (split.sequences, query.shape[2], query.shape[1], key.shape[1])
     viewed = mask[(None,) * (4 - mask.ndim)] if mask.ndim < 4 else mask

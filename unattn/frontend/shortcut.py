@@ -10,11 +10,11 @@ from unattn.dispatch import registry
 from unattn.dispatch.plan import Plan
 from unattn.dispatch.steps import Kernel
 from unattn.frontend.choice import read_torch_switches
+from unattn.frontend.tensors import axes_of
 from unattn.ops.call import Options
 from unattn.problem import Bare, Inputs
 
 _CAPACITY = 1024
-_AXES = {"bshd": (0, 1, 2, 3), "bhsd": (0, 2, 1, 3), "sbhd": (1, 0, 2, 3)}
 plans: dict[tuple[Any, ...], tuple[Plan, Options, Bare | None]] = {}
 
 
@@ -46,7 +46,7 @@ def _describe_extras(extras: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def remember(
-    key: tuple[Any, ...], plan: Plan, options: Options, layout: str, inputs: Inputs, given: tuple[Tensor | None, ...]
+    key: tuple[Any, ...], given: tuple[Tensor | None, ...], options: Options, layout: str, plan: Plan, inputs: Inputs
 ) -> None:
     """Keeps the plan, unless the call converted one of the `given` tensors or depended on the contents of one."""
     if plan.is_provisional:
@@ -62,6 +62,6 @@ def remember(
     if len(plans) >= _CAPACITY:
         plans.clear()
     step, bare = plan.forward_chain, None
-    if isinstance(step, Kernel) and layout in _AXES and not (options.backward or options.return_lse):
-        bare = step.backend._bare(problem, _AXES[layout])
+    if isinstance(step, Kernel) and layout != "thd" and not (options.backward or options.return_lse):
+        bare = step.backend._bare(problem, axes_of(layout))
     plans[key] = plan, options, bare

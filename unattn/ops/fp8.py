@@ -1,7 +1,7 @@
 """Computed float8 as a step around the usual plans: stored float8 forward, and its values in 16 bits backward."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,7 +9,8 @@ from torch import Tensor
 from unattn.dispatch.plan import Plan, plan_for
 from unattn.dispatch.rewrites import Dequantise
 from unattn.ops import delayed
-from unattn.ops.call import Options
+from unattn.ops.call import Options, normalise
+from unattn.ops.eager import run_plan
 from unattn.ops.quantise import (
     E4M3,
     E5M2,
@@ -43,6 +44,24 @@ class Recipe(NamedTuple):
             return None
         dtypes = {name: E4M3 for name in ("dtype", "key_dtype", "value_dtype") if getattr(problem, name) not in FLOAT8}
         return problem._replace(**dtypes, backward=False, lse_grad=False, mask_grad=False)  # type: ignore[arg-type]
+
+
+def run_directly(
+    recipe: Recipe,
+    inputs: Inputs,
+    options: Options,
+    choose_descales: Callable[[Tensor], Tensor],
+    gradient_history: delayed.History | None,
+) -> tuple[Any, ...]:
+    """The eager path. `choose_descales` is given the amaxes of query, key and value."""
+    problem, inputs = normalise(inputs, options)
+    plan = plan_passes(problem, recipe, options)  # first, so that a call which cannot run leaves the history alone
+    descales = None if recipe.by_block else choose_descales(measure_inputs(problem, inputs))
+
+    def gradient_descale(saved: Inputs, grad_out: Tensor) -> Tensor:
+        return choose_gradient_descale(measure_gradient(problem, saved, grad_out), gradient_history, recipe)
+
+    return run_plan(Quantised(problem, recipe, plan, descales, gradient_descale).as_plan(), inputs, options.backward)
 
 
 def plan_passes(problem: Problem, recipe: Recipe, options: Options) -> Plan:

@@ -1,5 +1,6 @@
 """The torch.library ops of computed float8. They wrap the arguments, the fakes and the saved list of `library`'s."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,20 +10,28 @@ from unattn.dispatch.plan import Plan
 from unattn.ops import library
 from unattn.ops.call import Options, normalise
 from unattn.ops.delayed import History
-from unattn.ops.eager import DIFFERENTIABLE, load_saved, refuse_second_derivative
+from unattn.ops.eager import load_saved, refuse_second_derivative
 from unattn.ops.fp8 import Quantised, Recipe, choose_gradient_descale, measure_gradient, measure_inputs, plan_passes
-from unattn.problem import Inputs, Outputs, Problem
+from unattn.problem import Inputs, Problem
 
 _CALL = f"{', '.join(f'bool {name}' for name in Recipe._fields)}, {library.CALL_SCHEMA}"
 _RECIPE = len(Recipe._fields)
 
 
-def as_arguments(recipe: Recipe, inputs: Inputs, options: Options) -> tuple[Any, ...]:
-    """The arguments that all these ops end with."""
-    return *recipe, *library.op_arguments(inputs, options)
+def run_ops(
+    recipe: Recipe,
+    inputs: Inputs,
+    options: Options,
+    choose_descales: Callable[[Tensor], Tensor],
+    gradient_history: History | None,
+) -> tuple[Any, ...]:
+    """`run_directly`, for a call that is watched."""
+    call = (*recipe, *library.op_arguments(inputs, options))  # what the arguments of all these ops end with
+    descales = None if recipe.by_block else choose_descales(_measure(None, call))
+    return torch.ops.unattn.attention_fp8.default(descales, *gradient_history or (None, None), *call)
 
 
-def measure(grad_out: Tensor | None, call: tuple[Any, ...]) -> Tensor:
+def _measure(grad_out: Tensor | None, call: tuple[Any, ...]) -> Tensor:
     """The amax of `grad_out`, or without it those of query, key and value."""
     return torch.ops.unattn.fp8_amax.default(*[x.detach() if isinstance(x, Tensor) else x for x in (grad_out, *call)])
 
@@ -55,9 +64,8 @@ def _backward(
     lse: Tensor, rng_state: Tensor, *call: Any,
 ) -> tuple[Tensor, ...]:  # fmt: skip
     recipe, problem, inputs, plan = _plan(call)
-    step = Quantised(problem, recipe, plan, descales, lambda *_: gradient_descale)
-    grads = step.backward(inputs, Outputs(out.contiguous(), lse.contiguous(), None, rng_state), grad_out, grad_lse)
-    return tuple(out.new_empty(0) if grad is None else grad.contiguous() for grad in grads)
+    plan = Quantised(problem, recipe, plan, descales, lambda *_: gradient_descale).as_plan()
+    return library.backward_results(plan, inputs, grad_out, grad_lse, out, lse, rng_state)
 
 
 def _fake_backward(descales: Tensor | None, gradient_descale: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
@@ -80,12 +88,10 @@ def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, *
     grad_lse = grad_lse if options.return_lse else None  # torch.compile may send zeros
     descale = None
     if recipe.rounds_gradient and not recipe.by_block:
-        descale = choose_gradient_descale(measure(grad_out, call), ctx.gradient_history, recipe)
+        descale = choose_gradient_descale(_measure(grad_out, call), ctx.gradient_history, recipe)
     backward = torch.ops.unattn.attention_fp8_backward.default
     grads = backward(ctx.descales, descale, grad_out, grad_lse, out, lse, rng_state, *call)
-    sources = library.wanted_gradients(inputs, options)
-    wanted = [None if x is None else grad for x, grad in zip(sources, grads, strict=True)]
-    return *[None] * (3 + _RECIPE), *wanted, *[None] * (len(inputs) + len(options) - DIFFERENTIABLE)
+    return *[None] * (3 + _RECIPE), *library.gradients_of_call(inputs, options, grads)
 
 
 library.define("unattn::fp8_amax", f"(Tensor? grad_out, {_CALL}) -> Tensor", _amax, _fake_amax)

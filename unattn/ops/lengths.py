@@ -10,6 +10,7 @@ from torch import Tensor
 
 from unattn.device import is_capturing
 from unattn.problem import Form, Side
+from unattn.rounding import ceil_div
 
 Lengths = Tensor | Sequence[int]
 
@@ -130,6 +131,6 @@ def _check_lens(suffix: str, lens: Sequence[int], form: Form, room: int, bound: 
 
 def _check_pages(table: Sequence[Sequence[int]], lens: Sequence[int], pages: int, page_size: int) -> None:
     for index, (row, length) in enumerate(zip(table, lens, strict=True)):
-        used = row[: -(-length // page_size)]
+        used = row[: ceil_div(length, page_size)]
         if used and not 0 <= min(used) <= max(used) < pages:
             raise ValueError(f"page_table[{index}] must name pages 0 to {pages - 1}, got {min(used)} to {max(used)}")

@@ -1,5 +1,6 @@
-"""The torch.library ops, for calls that are compiled, exported or otherwise watched."""
+"""The torch.library ops, for calls that are compiled, exported or otherwise watched, and the way past them."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch.autograd import forward_ad
 
 from unattn.dispatch.plan import Plan, plan_for
 from unattn.ops.call import Options, normalise
-from unattn.ops.eager import DIFFERENTIABLE, load_saved, refuse_second_derivative, save_for_backward
+from unattn.ops.eager import DIFFERENTIABLE, load_saved, refuse_second_derivative, run_plan, save_for_backward
 from unattn.problem import Inputs, Outputs, Problem, lse_dtype, out_dtype
 
 _TENSORS = len(Inputs._fields)
@@ -31,9 +32,10 @@ _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 
 
 def is_watched() -> bool:
-    """Whether something other than torch.compile is tracing calls, or must see each as one op."""
+    """Whether something is tracing calls, or must see each as one op."""
     return (
-        torch._C._len_torch_dispatch_stack() > 0
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack() > 0
         or torch._C._are_functorch_transforms_active()
         or torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
         or torch._C._is_tracing()
@@ -45,8 +47,18 @@ def are_plain(inputs: Inputs) -> bool:
     return not inputs.query.is_meta and _PLAIN_TENSORS.issuperset(map(type, inputs))
 
 
-def run_op(inputs: Inputs, options: Options) -> tuple[Tensor, ...]:
-    return torch.ops.unattn.attention.default(*op_arguments(inputs, options))
+def run_call(
+    inputs: Inputs, options: Options, is_eager: bool, remember: Callable[[Plan, Inputs], None] | None = None
+) -> tuple[Any, ...]:
+    """The fields of Outputs. A call that can go past the op does, and gives `remember` what it ran."""
+    if not (is_eager and are_plain(inputs)):
+        return torch.ops.unattn.attention.default(*op_arguments(inputs, options))
+    problem, inputs = normalise(inputs, options)
+    plan = plan_for(problem, options.backend, options.switched_off)
+    outputs = run_plan(plan, inputs, options.backward)
+    if remember is not None:
+        remember(plan, inputs)
+    return outputs
 
 
 def op_arguments(inputs: Inputs, options: Options) -> tuple[Any, ...]:
@@ -93,7 +105,7 @@ def fake_forward(*call: Any) -> tuple[Tensor, ...]:
     )
 
 
-def wanted_gradients(inputs: Inputs, options: Options) -> list[Tensor | None]:
+def _wanted_gradients(inputs: Inputs, options: Options) -> list[Tensor | None]:
     return [*inputs[:3], inputs.mask if options.mask_grad else None, inputs.sinks]
 
 
@@ -103,6 +115,13 @@ def _backward(
     inputs, options = split_call(call)
     problem, inputs = normalise(inputs, options)
     plan = plan_for(problem, options.backend, options.switched_off)
+    return backward_results(plan, inputs, grad_out, grad_lse, out, lse, rng_state)
+
+
+def backward_results(
+    plan: Plan, inputs: Inputs, grad_out: Tensor | None, grad_lse: Tensor | None, out: Tensor, lse: Tensor,
+    rng_state: Tensor,
+) -> tuple[Tensor, ...]:  # fmt: skip
     grads = plan.backward(inputs, Outputs(out.contiguous(), lse.contiguous(), None, rng_state), grad_out, grad_lse)
     return tuple(out.new_empty(0) if grad is None else grad.contiguous() for grad in grads)
 
@@ -110,7 +129,7 @@ def _backward(
 def fake_backward(
     grad_out: Tensor | None, grad_lse: Tensor | None, out: Tensor, lse: Tensor, rng_state: Tensor, *call: Any
 ) -> tuple[Tensor, ...]:
-    return tuple(out.new_empty(0) if x is None else x.new_empty(x.shape) for x in wanted_gradients(*split_call(call)))
+    return tuple(out.new_empty(0) if x is None else x.new_empty(x.shape) for x in _wanted_gradients(*split_call(call)))
 
 
 def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -125,7 +144,12 @@ def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, *
     options = ctx.options
     grad_lse = grad_lse if options.return_lse else None  # torch.compile may send zeros
     grads = torch.ops.unattn.attention_backward.default(grad_out, grad_lse, out, lse, rng_state, *inputs, *options)
-    wanted = [None if x is None else grad for x, grad in zip(wanted_gradients(inputs, options), grads, strict=True)]
+    return gradients_of_call(inputs, options, grads)
+
+
+def gradients_of_call(inputs: Inputs, options: Options, grads: tuple[Tensor, ...]) -> tuple[Tensor | None, ...]:
+    """A backward op's results, as autograd wants them: a gradient or None for each argument in CALL_SCHEMA."""
+    wanted = [None if x is None else grad for x, grad in zip(_wanted_gradients(inputs, options), grads, strict=True)]
     return *wanted, *[None] * (_TENSORS + len(options) - DIFFERENTIABLE)
 
 
