@@ -83,7 +83,12 @@ def test_an_unattn_command_names_real_workloads_and_contenders(command, parse, t
 def test_a_script_takes_its_arguments(command, parse):
     _, first, *rest = words_of(command)
     if first == "-m":
-        assert isinstance(parse(*rest), argparse.Namespace)
+        try:
+            assert isinstance(parse(*rest), argparse.Namespace)
+        except ModuleNotFoundError as error:
+            if error.name not in ("transformers", "diffusers", "psutil"):
+                raise
+            pytest.skip(f"needs {error.name}")
     else:
         assert (ROOT / first).is_file()
 
