@@ -37,12 +37,33 @@ def test_a_total_equals_the_formula(dtype, count, is_softmax):
     torch.testing.assert_close(got_lse, lses.logsumexp(0) if is_softmax else None)
 
 
+@pytest.mark.parametrize("is_softmax", [False, True])
+def test_rows_that_only_a_whole_part_holds_are_kept(is_softmax):
+    whole, piece = (torch.randn(2, rows, 3, 72, dtype=torch.float16, device=DEVICE) for rows in (12, 4))
+    lse = torch.randn(2, 3, 12, device=DEVICE)
+    wanted, wanted_lse = whole.float(), lse.clone()
+    wanted[:, 5:9] = (wanted[:, 5:9] + piece) / (2 if is_softmax else 1)
+    wanted_lse[..., 5:9] += math.log(2)
+    total = Total(whole.shape, torch.float16, DEVICE, is_softmax=is_softmax)
+    total.add(Rows([range(5, 9)]), piece, lse[..., 5:9].clone() if is_softmax else None)
+    total.add(Rows([range(12)]), whole, lse if is_softmax else None)
+    torch.testing.assert_close(total.result(), (wanted.half(), wanted_lse if is_softmax else None))
+
+
+def test_a_total_does_not_keep_a_larger_buffer_alive():
+    total = Total((1, 4, 1, 8), torch.float16, DEVICE)
+    for part in torch.ones(1, 12, 1, 8, dtype=torch.float16, device=DEVICE).split(4, 1):
+        total.add(Rows([range(4)]), part)
+    got, _ = total.result()
+    assert (got == 3).all() and got.untyped_storage().nbytes() == got.nbytes
+
+
 @pytest.mark.skipif(ON_GPU or IS_INTERPRETED, reason="stands in for a GPU")
 def test_under_the_interpreter():
     pytest.importorskip("triton", minversion="3.6", reason="needs Triton")
     command = [sys.executable, "-m", "pytest", "-p", "tests.triton_interpreter", "-q", __file__]
     result = subprocess.run(command, cwd=pathlib.Path(__file__).parents[2], capture_output=True, text=True)
-    assert result.returncode == 0 and "6 passed" in result.stdout, result.stdout[-6000:]
+    assert result.returncode == 0 and "9 passed" in result.stdout, result.stdout[-6000:]
 
 
 @pytest.mark.skipif(ON_GPU or IS_INTERPRETED, reason="stands in for a GPU")

@@ -70,12 +70,16 @@ class Total:
         parts = [
             _Part(rows, values.contiguous(), lse if lse is None else lse.contiguous()) for rows, values, lse in parts
         ]
-        whole = (part.values for part in parts if part.rows.covers(self._shape[1]) and part.values.dtype == dtype)
-        if (values := next(whole, None)) is None:
+        if (values := next((part.values for part in parts if self._can_hold(part, dtype)), None)) is None:
             values = torch.empty(self._shape, dtype=dtype, device=self._device)
         total = _Part(self._all_rows, values, self._new_lse(is_written=True))
         located = [(part.values, part.lse, *part.rows.locate(self._shape[1], self._device)) for part in parts]
         return total if try_kernel("merge.merge", total.values, total.lse, located) else None
+
+    def _can_hold(self, part: _Part, dtype: torch.dtype) -> bool:
+        """Not if it is a slice of a larger buffer, which the total would keep alive."""
+        is_slice = part.values.nbytes < part.values.untyped_storage().nbytes()
+        return part.rows.covers(self._shape[1]) and part.values.dtype == dtype and not is_slice
 
     def _new_lse(self, is_written: bool = False) -> Tensor | None:
         if not self._is_softmax:

@@ -1,5 +1,6 @@
 """Sums partial results in one pass over memory, each weighted by its share of the softmax if they have LSEs."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from unattn.kernels.triton.scores import INF, finite_or_zero
 from unattn.kernels.triton.sequences import is_given
 
 _BLOCK_ELEMENTS = 2048
-_NO_PLACES, _NO_LSE = (torch.empty(0, dtype=dtype, device="cpu") for dtype in (torch.int64, torch.float32))
+_LATER_PARTS = 6  # after the float32 one
 
 
 class _Part(NamedTuple):
@@ -28,19 +29,29 @@ class _Part(NamedTuple):
 def merge(target: Tensor, target_lse: Tensor | None, parts: Sequence[Any]) -> None:
     """The `parts` have the fields of _Part but the last. `target` may be one of them."""
     batch, tokens, heads, dim = target.shape
-    described = [
-        _Part(
-            values,
-            _NO_LSE if lse is None else lse,
-            _NO_PLACES if places is None else places,
-            *map(_disguise, (start, values.shape[1])),
-        )
-        for values, lse, places, start in parts
-    ]
-    block_dim = triton.next_power_of_2(dim)
+    later = [_describe(*part) for part in parts]
+    # Triton compiles again for each list of types, so absent parts bring them all to the same one.
+    first = later.pop(0) if later[0].data.dtype == torch.float32 else _absent(torch.float32)
+    later.sort(key=lambda part: part.data is target)
+    padding = [_absent(later[0].data.dtype if later else target.dtype)] * (_LATER_PARTS - len(later))
+    block_dim = max(2, triton.next_power_of_2(dim))
     block_rows = max(1, _BLOCK_ELEMENTS // block_dim)
     grid = (batch * triton.cdiv(tokens * heads, block_rows),)
-    merge_kernel[grid](target, target_lse, tuple(described), tokens, heads, dim, block_rows, block_dim)
+    merge_kernel[grid](target, target_lse, (first, *padding, *later), tokens, heads, dim, block_rows, block_dim)
+
+
+def _describe(values: Tensor, lse: Tensor | None, places: Tensor | None, start: int) -> _Part:
+    lse, places = _null(torch.float32) if lse is None else lse, _null(torch.int64) if places is None else places
+    return _Part(values, lse, places, _disguise(start), _disguise(values.shape[1]))
+
+
+def _absent(dtype: torch.dtype) -> _Part:
+    return _describe(_null(dtype), None, None, 0)
+
+
+@functools.cache
+def _null(dtype: torch.dtype) -> Tensor:
+    return torch.empty(0, 0, dtype=dtype, device="cpu")
 
 
 def _disguise(number: int) -> int:
@@ -55,33 +66,37 @@ def merge_kernel(
 ) -> None:  # fmt: skip
     blocks = tl.cdiv(tokens * heads, BLOCK_ROWS)
     batch = tl.program_id(0) // blocks
-    row = tl.program_id(0) % blocks * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
-    token, head, column = row // heads, row % heads, tl.arange(0, BLOCK_DIM)[None, :]
+    # With the halves of a row on an axis of their own, a thread works out one row's weights and not two.
+    row = tl.program_id(0) % blocks * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None, None]
+    column = tl.arange(0, 2)[None, :, None] * (BLOCK_DIM // 2) + tl.arange(0, BLOCK_DIM // 2)[None, None, :]
+    token, head = row // heads, row % heads
 
-    # This program's rows in each part, or -1 where it lacks them, and their LSEs.
-    rows = ()  # type: Any
-    lses = ()  # type: Any
-    peak = tl.full((BLOCK_ROWS, 1), -INF, tl.float32)
+    sums = tl.zeros((BLOCK_ROWS, 2, BLOCK_DIM // 2), tl.float32)
+    total = tl.zeros((BLOCK_ROWS, 1, 1), tl.float32)
+    peak = tl.full((BLOCK_ROWS, 1, 1), -INF, tl.float32)
+    is_held = tl.zeros((BLOCK_ROWS, 1, 1), tl.int1)
+    moves = (token < tokens) & (column < DIM)
     for number in tl.static_range(len(parts)):
         part = parts[number]
-        start, count = part.start // 2 - 1, part.tokens // 2 - 1  # see _disguise
-        place = tl.load(part.places + token, is_given(part.places) & (token < tokens), token - start)
-        has = (token < tokens) & (place >= 0) & (place < count)
-        rows += (tl.where(has, (batch * count + place) * heads + head, -1),)
-        if target_lse is not None:
-            lses += (tl.load(part.lse + (batch * heads + head) * count + place, has, -INF),)
-            peak = tl.maximum(peak, lses[number])
-
-    sums = tl.zeros((BLOCK_ROWS, BLOCK_DIM), tl.float32)
-    total = tl.zeros((BLOCK_ROWS, 1), tl.float32)
-    for number in tl.static_range(len(parts)):
-        pointers = parts[number].data + rows[number].to(tl.int64) * DIM + column
-        weight = 1.0 if target_lse is None else tl.exp(lses[number] - finite_or_zero(peak))
-        sums += weight * tl.load(pointers, (rows[number] >= 0) & (column < DIM), 0.0).to(tl.float32)
-        total += weight
+        if number == len(parts) - 1:  # if this is the target, the rows that no other part holds are right as they are
+            moves &= is_held | (part.data.to(tl.int64) != target.to(tl.int64))
+        if is_given(part.data):
+            start, count = part.start // 2 - 1, part.tokens // 2 - 1  # see _disguise
+            place = tl.load(part.places + token, is_given(part.places) & (token < tokens), token - start).to(tl.int32)
+            has = (token < tokens) & (place >= 0) & (place < count)
+            is_held |= has
+            sources = part.data + ((batch * count + place) * heads + head).to(tl.int64) * DIM + column
+            values = tl.load(sources, has & moves, 0.0).to(tl.float32)
+            if target_lse is None:
+                sums += values
+            else:
+                lse = tl.load(part.lse + (batch * heads + head) * count + place, has, -INF)
+                new_peak = tl.maximum(peak, lse)
+                kept, weight = tl.exp(peak - finite_or_zero(new_peak)), tl.exp(lse - finite_or_zero(new_peak))
+                sums, total, peak = kept * sums + weight * values, kept * total + weight, new_peak
 
     if target_lse is not None:
         tl.store(target_lse + (batch * heads + head) * tokens + token, peak + tl.log(total), token < tokens)
         sums *= tl.where(total == 0, 0.0, 1 / total)
     pointers = target + (batch * tokens * heads + row).to(tl.int64) * DIM + column
-    tl.store(pointers, sums.to(target.dtype.element_ty), (token < tokens) & (column < DIM))
+    tl.store(pointers, sums.to(target.dtype.element_ty), moves)
