@@ -20,9 +20,10 @@ import unattn
 from benchmarks.cpu import PeakMemory
 from unattn.bench.measure import peak_memory
 from unattn.distributed.attention import Mode, attend
-from unattn.distributed.link import Link, Transfer
+from unattn.distributed.link import Link
 
 PASSES = ("fwd", "train")
+_FORWARD_ROUNDS = 6  # for each round of training, because short runs are noisier
 Run = Callable[[], object]
 
 
@@ -32,16 +33,20 @@ class LoneLink(Link):
     def __init__(self, rank: int, size: int, noise: Tensor) -> None:
         self.rank, self.size, self._noise = rank, size, noise
         self._backends = {noise.device.type: "none"}
+        self._delivered = 0
         self.bytes_sent = 0
         self.allocates = False  # whether to make a buffer for what arrives, which costs a copy
 
-    def exchange(self, rows: Tensor, sends: list[int], receives: list[int], into: Tensor | None = None) -> Transfer:
-        self.bytes_sent += (sum(sends) - sends[self.rank]) * math.prod(rows.shape[1:]) * rows.itemsize
-        received = self._buffer(rows, sum(receives)) if into is None else into
-        return Transfer([], [rows.contiguous()], received, rows.device)
+    def _all_to_all(self, incoming: list[Tensor], outgoing: list[Tensor], device: torch.device) -> list[Any]:
+        self.bytes_sent += sum(map(len, outgoing)) - len(outgoing[self.rank])
+        return []
 
     def _buffer(self, like: Tensor, rows: int) -> Tensor:
-        noise = self._noise[: rows * math.prod(like.shape[1:])].view(rows, *like.shape[1:])
+        # Each buffer has noise of its own, or keys and values would share their place in the cache.
+        count = rows * math.prod(like.shape[1:])
+        start = self._delivered if self._delivered + count <= len(self._noise) else 0
+        self._delivered = start + count
+        noise = self._noise[start : start + count].view(rows, *like.shape[1:])
         return noise.clone() if self.allocates else noise
 
 
@@ -68,7 +73,7 @@ class Bench:
     def costs(self, mode: Mode, ranks: int, which: str) -> tuple[float, float]:
         """The most MiB that a rank sends, and the most that one allocates."""
         sent, peaks = [], []
-        for rank in range(ranks):
+        for rank in distinct_ranks(mode, ranks):
             link = LoneLink(rank, ranks, self.noise)
             link.allocates = True
             peaks.append(self.peak_mib(self.one_rank(link, mode, which)))
@@ -83,13 +88,13 @@ class Bench:
         return memory.peak / 2**20
 
     def milliseconds(self, runs: dict[Any, Run], rounds: int) -> dict[Any, float]:
-        """Medians, after a round to warm up.
+        """Medians, after a round that compiles and one that heats the device.
 
         A GPU never rests between runs, or it would favour the short ones. Its clock lags behind its power, so the
         order is shuffled.
         """
         shuffler = random.Random(0)
-        order = [name for _ in range(1 + rounds) for name in shuffler.sample(list(runs), len(runs))]
+        order = [name for _ in range(2 + rounds) for name in shuffler.sample(list(runs), len(runs))]
         marks = [self._mark()]
         for name in order:
             runs[name]()
@@ -99,7 +104,7 @@ class Bench:
         times: dict[Any, list[float]] = {name: [] for name in runs}
         for name, (start, end) in zip(order, itertools.pairwise(marks), strict=True):
             times[name].append(start.elapsed_time(end) if self.noise.is_cuda else 1000 * (end - start))
-        return {name: statistics.median(each[1:]) for name, each in times.items()}
+        return {name: statistics.median(each[2:]) for name, each in times.items()}
 
     def _mark(self) -> Any:
         if not self.noise.is_cuda:
@@ -109,16 +114,23 @@ class Bench:
         return event
 
 
+def distinct_ranks(mode: Mode, ranks: int) -> range:
+    """The members of a team do the same work, and the slowest of several timings of it would only measure noise."""
+    return range(0, ranks, mode.team)
+
+
 def report_speed(bench: Bench, modes: dict[str, Mode], ranks: int, rounds: int) -> None:
     print(f"\n{'':18}{'slowest ms':>11}{'fastest ms':>11}{'of ideal':>9}{'MiB sent':>9}{'peak MiB':>9}")
     for which in PASSES:
         runs: dict[Any, Run] = {"whole": bench.one_device(which)}
-        for comm, rank in itertools.product(modes, range(ranks)):
-            runs[comm, rank] = bench.one_rank(LoneLink(rank, ranks, bench.noise), modes[comm], which)
-        times = bench.milliseconds(runs, rounds * (3 if which == "fwd" else 1))
+        for comm, mode in modes.items():
+            for rank in distinct_ranks(mode, ranks):
+                runs[comm, rank] = bench.one_rank(LoneLink(rank, ranks, bench.noise), mode, which)
+        times = bench.milliseconds(runs, rounds * (_FORWARD_ROUNDS if which == "fwd" else 1))
         print(f"{which:6}{'one device':12}{times['whole']:11.2f}{bench.peak_mib(runs['whole']):38.1f}")
         for comm, mode in modes.items():
-            fastest, *_, slowest = sorted(times[comm, rank] for rank in range(ranks))
+            by_rank = [times[comm, rank] for rank in distinct_ranks(mode, ranks)]
+            fastest, slowest = min(by_rank), max(by_rank)
             sent, peak = bench.costs(mode, ranks, which)
             share = times["whole"] / ranks / slowest
             print(f"{which:6}{comm:12}{slowest:11.2f}{fastest:11.2f}{share:9.1%}{sent:9.1f}{peak:9.1f}", flush=True)
@@ -139,7 +151,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--heads", type=int, default=32)
     parser.add_argument("--heads-kv", type=int, default=8)
     parser.add_argument("--dim", type=int, default=128 if has_gpu else 16)
-    parser.add_argument("--rounds", type=int, default=7 if has_gpu else 1, help="three times as many for forward")
+    parser.add_argument("--rounds", type=int, default=9 if has_gpu else 1, help="six times as many for forward")
     args = parser.parse_args(argv)
     if args.ranks < 2 or args.a2a_size < 1 or args.ranks % args.a2a_size or args.tokens % (8 * args.ranks):
         parser.error("--ranks must be at least 2 and a multiple of --a2a-size, and 8 times it must divide --tokens")

@@ -77,10 +77,13 @@ def test_every_rank_has_one_devices_scales_even_when_checkpointed(pool, comm):
 def bytes_sent(case, fp8, train=False):
     cp, exchange, sizes = context_of(case), Link.exchange, []
     shards = [cp.shard(x).requires_grad_(train) for x in qkv_of(case)]
+
+    def counted(link, sends, receives):
+        sizes.extend(rows.nbytes for _, rows in sends)
+        return exchange(link, sends, receives)
+
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            Link, "exchange", lambda link, x, *counts: (sizes.append(x.nbytes), exchange(link, x, *counts))[1]
-        )
+        patch.setattr(Link, "exchange", counted)
         out = cp.attention(*shards, seqlens=case.lengths, fp8=fp8)
         if train:
             out.sum().backward()

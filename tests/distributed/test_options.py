@@ -6,6 +6,7 @@ import random
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import unattn
@@ -176,3 +177,42 @@ def record_the_order():
 
 def test_transfers_are_in_flight_during_the_kernel_calls(pool):
     assert pool.run(3, record_the_order) == ["sskwwsskwwk sskwwssksswwkwwssww"] * 3
+
+
+def count_copies():
+    """How many shards' worth of queries the forward pass copies outside its kernel call and its exchanges."""
+    x, copied = torch.ones(1, 4, 4, 8), []
+
+    class Counter(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            if function.__name__.split(".")[0] in ("cat", "clone", "copy_", "index_select", "index_put_"):
+                copied.append(result.nbytes)
+            return result
+
+    with pytest.MonkeyPatch.context() as patch, Counter():
+        patch.setattr(Link, "_all_to_all", lambda *_: [])
+        patch.setattr(Math, "forward", lambda _, __, tile: (tile.query, torch.empty(1, 1, 16), None))
+        unattn.ContextParallel(comm="a2a").attention(x, x, x, True, backend="math")
+    return sum(copied) / x.nbytes
+
+
+def test_trading_heads_copies_each_tensor_once(pool):
+    assert pool.run(4, count_copies) == [4] * 4
+
+
+def exchange_with_itself(backend, device):
+    group = dist.new_group([0], backend=backend)
+    if dist.get_rank() == 0:
+        rows = torch.randn(6, 2, 8, dtype=torch.bfloat16, device=device)
+        for first, second in ((4, 2), (0, 3), (0, 0)):
+            sends = [(0, rows[6 - first :]), (0, rows[:second])]
+            received = Link(group).exchange(sends, [(0, first), (0, second)]).wait()
+            assert torch.equal(received, torch.cat([part for _, part in sends]))
+        dist.destroy_process_group(group)
+
+
+@pytest.mark.parametrize("backend, device", [("gloo", "cpu"), pytest.param("nccl", "cuda", marks=pytest.mark.gpu)])
+def test_messages_arrive_in_order(pool, backend, device):
+    """On a group of one, because NCCL takes only one rank on a GPU."""
+    pool.run(4, exchange_with_itself, backend, device)

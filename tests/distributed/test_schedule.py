@@ -3,7 +3,6 @@
 import itertools
 
 import pytest
-import torch
 
 from unattn.distributed.schedule import Geometry, make_schedule
 from unattn.distributed.sharding import Segment, Sharding
@@ -54,11 +53,12 @@ def test_each_rank_expects_what_the_others_send_and_uses_it_all(ranks, team, pee
     for left, right in itertools.product(REACHES, REACHES):
         rounds = [schedule.rounds for schedule in schedules((37, 0, 3, 16), ranks, left, right, team, peers)]
         for at_once in zip(*rounds, strict=True):
-            sends, receives = (torch.tensor([getattr(x, name) for x in at_once]) for name in ("sends", "receives"))
-            assert torch.equal(sends.T, receives) and sends.any()
+            sends = {(rank, peer): rows.count for rank, x in enumerate(at_once) for peer, rows in x.sends.items()}
+            receives = {(peer, rank): count for rank, x in enumerate(at_once) for peer, count in x.receives.items()}
+            assert sends == receives and any(sends.values())
             for each in at_once:
                 used = {row for call in each.calls for run in call.keys.runs for row in run}
-                assert used == set(range(sum(each.receives)))
+                assert used == set(range(sum(each.receives.values())))
 
 
 def test_a_causal_mask_gives_each_rank_the_same_work_in_one_call_a_round():
@@ -69,7 +69,7 @@ def test_a_causal_mask_gives_each_rank_the_same_work_in_one_call_a_round():
 
 def test_a_window_fetches_only_its_halo():
     for schedule in schedules((65536,), 8, left=512):
-        assert len(schedule.rounds) == 2 and sum(sum(each.receives) for each in schedule.rounds) <= 2 * 512
+        assert len(schedule.rounds) == 2 and sum(sum(each.receives.values()) for each in schedule.rounds) <= 2 * 512
 
 
 @pytest.mark.parametrize("left", [FAR, 40])

@@ -1,11 +1,14 @@
 """The collectives. They move bytes, so any dtype can travel, and use the whole group, so none is ever created."""
 
-import math
+import itertools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+Message = tuple[int, Tensor]  # the other rank, and some rows
 
 
 class Transfer(NamedTuple):
@@ -33,27 +36,19 @@ class Link:
         if device.type not in self._backends:
             raise ValueError(f"{name} must be on a device that the group serves, {list(self._backends)}, got {device}")
 
-    def exchange(self, rows: Tensor, sends: list[int], receives: list[int], into: Tensor | None = None) -> Transfer:
-        """Starts sending `sends[r]` of the rows to each rank r in turn, and receiving `receives[r]` from it."""
-        sent = self._stage(rows)
-        received = self._buffer(sent, sum(receives)) if into is None else into
-        row_bytes = math.prod(sent.shape[1:]) * sent.itemsize
-        incoming, outgoing = ([count * row_bytes for count in counts] for counts in (receives, sends))
-        work = dist.all_to_all_single(_bytes(received), _bytes(sent), incoming, outgoing, self._group, async_op=True)
-        return Transfer([work], [sent], received, rows.device)
+    def exchange(self, sends: Sequence[Message], receives: Sequence[tuple[int, int]]) -> Transfer:
+        """Starts sending the messages, and receiving each (rank, count of rows) into one tensor, end to end.
 
-    def pass_around(self, by_shift: dict[int, Tensor], receives: list[int]) -> Transfer:
-        """As `exchange`, with a collective for each peer, so that rows that several need are not copied."""
-        like = next(iter(by_shift.values()))
-        received = self._buffer(self._stage(like[:0]), sum(receives))
-        whole, slots = Transfer([], [], received, like.device), received.split(receives)
-        for shift, rows in by_shift.items():
-            reader, owner = (self.rank + shift) % self.size, (self.rank - shift) % self.size
-            sends = [len(rows) * (rank == reader) for rank in range(self.size)]
-            part = self.exchange(rows, sends, [n * (rank == owner) for rank, n in enumerate(receives)], slots[owner])
-            whole.works.extend(part.works)
-            whole.sent.extend(part.sent)
-        return whole
+        Messages between two ranks pair off in order. Every rank must have equally many for each of its peers.
+        """
+        sent = [(rank, self._stage(rows)) for rank, rows in sends]
+        counts = [count for _, count in receives]
+        received = self._buffer(sent[0][1], sum(counts))
+        slots = [(rank, slot) for (rank, _), slot in zip(receives, received.split(counts), strict=True)]
+        device = sends[0][1].device
+        turns = zip(self._in_turns(slots), self._in_turns(sent), strict=True)
+        works = [work for incoming, outgoing in turns for work in self._all_to_all(incoming, outgoing, device)]
+        return Transfer(works, [rows for _, rows in sent], received, device)
 
     def gather(self, tensor: Tensor) -> Tensor:
         """Every rank's tensor, stacked."""
@@ -68,11 +63,30 @@ class Link:
         dist.all_gather_object(texts, text, group=self._group)
         return texts
 
+    def _in_turns(self, messages: list[Message]) -> list[list[Tensor]]:
+        """The bytes of each rank's first message, then of each one's second, and so on."""
+        by_rank: list[list[Tensor]] = [[] for _ in range(self.size)]
+        for rank, rows in messages:
+            by_rank[rank].append(_bytes(rows))
+        nothing = messages[0][1].new_empty(0, dtype=torch.uint8)
+        return [list(turn) for turn in itertools.zip_longest(*by_rank, fillvalue=nothing)]
+
+    def _all_to_all(self, incoming: list[Tensor], outgoing: list[Tensor], device: torch.device) -> list[Any]:
+        if self._backends[device.type] != "gloo":
+            return [dist.all_to_all(incoming, outgoing, self._group, async_op=True)]
+        # gloo's own takes only equal sizes, where it exists at all.
+        incoming[self.rank].copy_(outgoing[self.rank])
+        peers = [rank for rank in range(self.size) if rank != self.rank]
+        return [
+            *(dist.irecv(incoming[rank], group=self._group, group_src=rank) for rank in peers if len(incoming[rank])),
+            *(dist.isend(outgoing[rank], group=self._group, group_dst=rank) for rank in peers if len(outgoing[rank])),
+        ]
+
     def _buffer(self, like: Tensor, rows: int) -> Tensor:
         return like.new_empty((rows, *like.shape[1:]))
 
     def _stage(self, tensor: Tensor) -> Tensor:
-        # What gloo does with GPU memory depends on the collective and on how torch was built.
+        # gloo cannot send from GPU memory.
         return tensor.contiguous().cpu() if self._backends[tensor.device.type] == "gloo" else tensor.contiguous()
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from unattn.distributed.link import Link
+from unattn.distributed.rows import Rows
 from unattn.distributed.sharding import Sharding, rows_in_shards, rows_in_whole
 
 Move = Callable[[Tensor], Tensor]
@@ -66,7 +67,12 @@ class Team:
     def __init__(self, link: Link, sharding: Sharding, members: range) -> None:
         self._link, self._size, self._tokens = link, len(members), sharding.shard_tokens
         self._real = rows_in_shards(sharding, members)
-        self._counts = [self._tokens * (rank in members) for rank in range(link.size)]
+        # Whose each message is: as the shards hold them, and as the team's tokens do.
+        self._by_member = self._by_position = list(members)
+        if len(sharding.lengths) == 1:
+            # With a message for each chunk, they land in order and need no sorting. Packed chunks are too many.
+            self._by_member, self._by_position = sorted(2 * list(members)), [*members, *reversed(members)]
+            self._real = Rows([range(self._real.count)])
         self._is_idle = self._size == 1 and self._real.covers(self._tokens)
 
     def join(self, shard: Tensor, packing: Packing | None = None) -> Tensor:
@@ -80,17 +86,23 @@ class Team:
     def _join(self, shard: Tensor) -> Tensor:
         if self._size == 1:
             return self._real.take(shard, 1)
-        by_member = _swap_ends(shard.unflatten(2, (self._size, shard.shape[2] // self._size))).flatten(0, 1)
-        return self._real.take(self._trade(by_member), 0).transpose(0, 1)
+        hands = _swap_ends(shard.unflatten(2, (self._size, shard.shape[2] // self._size))).flatten(0, 1)
+        return self._real.take(self._trade(hands, self._by_member, self._by_position), 0).transpose(0, 1)
 
     def _leave(self, joined: Tensor, padding: float = 0) -> Tensor:
         if self._size == 1:
             return self._real.spread(joined, 1, self._tokens, padding)
-        by_member = self._real.spread(joined.transpose(0, 1), 0, self._size * self._tokens, padding)
-        return _swap_ends(self._trade(by_member).unflatten(0, (self._size, self._tokens))).flatten(2, 3)
+        rows, count = joined.transpose(0, 1), self._size * self._tokens
+        if not self._real.covers(count):
+            rows = self._real.spread(rows, 0, count, padding)
+        hands = self._trade(rows, self._by_position, self._by_member)
+        return _swap_ends(hands.unflatten(0, (self._size, self._tokens))).flatten(2, 3)
 
-    def _trade(self, by_member: Tensor) -> Tensor:
-        return self._link.exchange(by_member, self._counts, self._counts).wait()
+    def _trade(self, rows: Tensor, readers: list[int], owners: list[int]) -> Tensor:
+        """Sends equal parts of `rows` to the readers in turn, and returns the owners' parts."""
+        count = len(rows) // len(readers)
+        sends = list(zip(readers, rows.unflatten(0, (len(readers), count)), strict=True))
+        return self._link.exchange(sends, [(owner, count) for owner in owners]).wait()
 
 
 def _swap_ends(tensor: Tensor) -> Tensor:

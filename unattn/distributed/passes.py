@@ -14,8 +14,6 @@ from unattn.distributed.schedule import Round, Schedule
 from unattn.distributed.totals import Total
 from unattn.problem import Gradients, Inputs, Outputs, Problem
 
-_MOST_COLLECTIVES = 3  # in a round, for keys and for values; with more peers, one copy and one collective are better
-
 
 class Passes:
     """Queries stay put while keys and values come to them. Backward fetches those again rather than keep them."""
@@ -92,11 +90,7 @@ class Passes:
             _collect(returning)
             if current is not None:
                 returning = [
-                    (
-                        current,
-                        self._link.exchange(total.result()[0].transpose(0, 1), current.receives, current.sends),
-                        home,
-                    )
+                    (current, self._send_back(current, total.result()[0]), home)
                     for total, home in zip(totals, own, strict=True)
                 ]
             del key, value, totals
@@ -111,20 +105,22 @@ class Passes:
         current: Round | None = None
         calls, key, value = self._schedule.own_calls, inputs.key, inputs.value
         for upcoming in self._schedule.rounds:
-            transfers = [self._send(upcoming, x.transpose(0, 1)) for x in (inputs.key, inputs.value)]
+            transfers = [self._send(upcoming, x) for x in (inputs.key, inputs.value)]
             yield current, calls, key, value
             key, value = (transfer.wait().transpose(0, 1) for transfer in transfers)
             current, calls = upcoming, upcoming.calls
             del transfers
         yield current, calls, key, value
 
-    def _send(self, upcoming: Round, tokens: Tensor) -> Transfer:
-        by_shift = upcoming.outgoing_by_shift
-        if len(by_shift) > _MOST_COLLECTIVES:
-            return self._link.exchange(upcoming.outgoing.take(tokens, 0), upcoming.sends, upcoming.receives)
-        return self._link.pass_around(
-            {shift: by_shift[shift].take(tokens, 0) for shift in sorted(by_shift)}, upcoming.receives
-        )
+    def _send(self, upcoming: Round, own: Tensor) -> Transfer:
+        """Tokens come first on the wire, so that each peer's rows arrive in one piece."""
+        sends = [(rank, rows.take(own.transpose(0, 1), 0)) for rank, rows in upcoming.sends.items()]
+        return self._link.exchange(sends, list(upcoming.receives.items()))
+
+    def _send_back(self, finished: Round, grads: Tensor) -> Transfer:
+        by_owner = grads.transpose(0, 1).split(list(finished.receives.values()))
+        receives = [(rank, rows.count) for rank, rows in finished.sends.items()]
+        return self._link.exchange(list(zip(finished.receives, by_owner, strict=True)), receives)
 
 
 def _as_if_fresh(tensor: Tensor) -> Tensor:
@@ -136,7 +132,7 @@ def _collect(returning: list[tuple[Round, Transfer, Total]]) -> None:
     """Adds the gradients that peers send back, and empties the list."""
     while returning:
         finished, transfer, total = returning.pop(0)
-        by_peer = list(finished.outgoing_by_shift.values())
+        by_peer = list(finished.sends.values())
         # Peers share rows, so one at a time keeps the order of the sum fixed.
         for rows, part in zip(by_peer, transfer.wait().split([rows.count for rows in by_peer]), strict=True):
             if rows.count:

@@ -27,10 +27,8 @@ class Geometry(NamedTuple):
 class Round(NamedTuple):
     """One exchange of keys and values, and the calls on those that arrive."""
 
-    outgoing: Rows  # for all the peers, by rank
-    outgoing_by_shift: dict[int, Rows]  # for the peer that is so many ranks ahead, in the order of the ranks
-    sends: list[int]  # how many rows, for each rank of the group
-    receives: list[int]
+    sends: dict[int, Rows]  # for each peer, by rank
+    receives: dict[int, int]  # how many rows from each, in the order in which they are laid out
     calls: list[Call]
 
 
@@ -71,29 +69,26 @@ def _is_used(geometry: Geometry, shift: int) -> bool:
 
 def _make_round(geometry: Geometry, rank: int, own: list[list[Segment]], shifts: Sequence[int]) -> Round:
     lengths, ranks = geometry.sharding
-    sends, receives = [0] * ranks, [0] * ranks
-    by_shift = {}
-    for reader in sorted((rank + shift) % ranks for shift in shifts):
-        rows = Rows(
+    sends = {
+        reader: Rows(
             segment.clip(span.start, span.stop).rows
             for length, segments in zip(lengths, own, strict=True)
             for span in _needed(geometry, length, reader, rank)
             for segment in segments
         )
-        sends[reader] = rows.count
-        by_shift[(reader - rank) % ranks] = rows
-
+        for reader in sorted((rank + shift) % ranks for shift in shifts)
+    }
+    receives = dict.fromkeys(sorted((rank - shift) % ranks for shift in shifts), 0)
     arrivals: list[list[Segment]] = [[] for _ in lengths]
     row = 0
-    for owner in sorted((rank - shift) % ranks for shift in shifts):
+    for owner in receives:
         for length, segments in zip(lengths, arrivals, strict=True):
             for span in _needed(geometry, length, rank, owner):
                 segments.append(Segment(span.start, span.stop, row))
                 row += len(span)
                 receives[owner] += len(span)
     tiles = [remote_tiles(geometry.pattern, *pair) for pair in zip(own, arrivals, strict=True)]
-    outgoing = Rows(run for rows in by_shift.values() for run in rows.runs)
-    return Round(outgoing, by_shift, sends, receives, _batch(geometry.pattern, tiles))
+    return Round(sends, receives, _batch(geometry.pattern, tiles))
 
 
 def _batch(pattern: Pattern, tiles_by_sequence: list[list[Tile]]) -> list[Call]:
