@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from unattn.distributed.moves import Packing, Team
+from unattn.distributed.rows import Rows
 from unattn.problem import FLOAT8, Inputs
 
 
@@ -36,8 +37,9 @@ def trade_heads(shards: Inputs, deal: Deal, team: Team, member: int, packings: S
             tensor = tensor.expand(*tensor.shape[: dim + 1], deal.repeats, *tensor.shape[dim + 2 :]).flatten(
                 dim, dim + 1
             )
-        missing = deal.members * (deal.heads_kv if is_kv else deal.heads) - tensor.shape[dim]
-        return torch.nn.functional.pad(tensor, (0, 0) * (tensor.ndim - dim - 1) + (0, missing)) if missing else tensor
+        heads, wanted = tensor.shape[dim], deal.members * (deal.heads_kv if is_kv else deal.heads)
+        # torch 2.9's pad refuses a tensor with no tokens.
+        return tensor if heads == wanted else Rows([range(heads)]).spread(tensor, dim, wanted)
 
     def own_hand(tensor: Tensor | None, dim: int, is_kv: bool = False) -> Tensor | None:
         hand = deal.heads_kv if is_kv else deal.heads
