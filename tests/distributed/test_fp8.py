@@ -36,14 +36,14 @@ def qkv_of(case):
 
 @in_each_mode
 @pytest.mark.parametrize("scaling", SCALINGS)
-def test_the_error_is_that_of_one_device(pool, comm, scaling):
-    for index, model in enumerate(MODELS):
-        case = in_mode(model, comm)
-        for errors in pool.run(case.ranks, relative_errors, case, functools.partial(unattn.Fp8, scaling, index != 1)):
-            assert 0.02 < errors["out"][0] < 0.06
-            for name, (sharded, alone) in errors.items():
-                print(f"{name}: {sharded:.4f} sharded, {alone:.4f} on one device")
-                assert sharded <= 1.5 * alone < 0.3, (name, case)
+@pytest.mark.parametrize("model", MODELS, ids=["plain", "packed", "biased"])
+def test_the_error_is_that_of_one_device(pool, comm, scaling, model):
+    case, make_fp8 = in_mode(model, comm), functools.partial(unattn.Fp8, scaling, backward=model.layout != "thd")
+    by_rank = pool.run(case.ranks, relative_errors, case, make_fp8)
+    assert all(0.02 < errors["out"][0] < 0.06 for errors in by_rank)
+    results = [(name, *pair) for errors in by_rank for name, pair in errors.items()]
+    print(f"largest ratio: {max(sharded / alone for _, sharded, alone in results):.3f}")
+    assert [(name, sharded, alone) for name, sharded, alone in results if not sharded <= 1.5 * alone < 0.3] == []
 
 
 def train_on_uneven_ranks(case):

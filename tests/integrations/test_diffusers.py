@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import unattn
-from tests.harness.targets import DEVICE, ON_GPU
+from tests.harness.targets import DEVICE, ON_GPU, problem_of
 
 diffusers = pytest.importorskip("diffusers")
 unattn.integrations.diffusers.register()
@@ -48,10 +48,12 @@ def test_fullgraph_without_recompiling(build):
     assert graphs[0].count("torch.ops.unattn.attention") == 2
 
 
-@pytest.mark.parametrize("name", unattn.supported_backends(DEVICE))
 @torch.no_grad()
-def test_flux_in_bfloat16(name):
+def test_flux_in_bfloat16(target, backend):
     """At FLUX.1's width and under Inductor on a GPU."""
+    query = torch.empty((2, 1152, 24, 128) if ON_GPU else (2, 24, 2, 16), dtype=torch.bfloat16, device=DEVICE)
+    if reasons := target.refusals(problem_of(query, query, query)):
+        pytest.skip(f"{target} {reasons[0]}")
     torch.compiler.reset()
     model, inputs = flux(DEVICE, heads=24, dim=128, side=32, text=128) if ON_GPU else flux(DEVICE)
     model.bfloat16()
@@ -65,14 +67,14 @@ def test_flux_in_bfloat16(name):
         return 1 - torch.cosine_similarity(run(**inputs).sample.double().flatten(), expected, dim=0).item()
 
     model.set_attention_backend("unattn")
-    with unattn.use_backend(name):
+    with unattn.use_backend(backend):
         eager = distance(model)
         compiled = distance(torch.compile(model, fullgraph=True, backend="inductor" if ON_GPU else "aot_eager"))
     for gain in query_gains:
         gain.neg_()
     wrong = distance(model)
-    print(f"cosine distance on {name}: {eager:.1e} eager, {compiled:.1e} compiled, {wrong:.1e} with wrong queries")
-    assert max(eager, compiled) < (5e-4 if name == "cudnn" else 1e-4) and wrong > 1e-4
+    print(f"cosine distance on {target}: {eager:.1e} eager, {compiled:.1e} compiled, {wrong:.1e} with wrong queries")
+    assert max(eager, compiled) < (5e-4 if backend == "cudnn" else 1e-4) and wrong > 1e-4
 
 
 @pytest.mark.parametrize("is_bool", [False, True])
