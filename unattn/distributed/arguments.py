@@ -20,17 +20,8 @@ from unattn.problem import Inputs
 _SIGNATURE = inspect.signature(attention)
 _HONOURED = {
     *("query", "key", "value", "is_causal", "causal_type", "return_lse", "backend", "scale", "layout", "window_size"),
-    *(
-        "attn_mask",
-        "alibi_slopes",
-        "softcap",
-        "sinks",
-        "descale",
-        "fp8",
-        "return_max_logit",
-        "deterministic",
-        "backend_kwargs",
-    ),
+    *("attn_mask", "alibi_slopes", "softcap", "sinks", "descale", "fp8", "return_max_logit", "deterministic"),
+    "backend_kwargs",
 }
 _REASONS = {
     "dropout_p": "a kernel draws by position within its own call, so the shards could not repeat one device's draw",

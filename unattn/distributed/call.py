@@ -15,7 +15,7 @@ from unattn.problem import UNBOUNDED, Inputs, Mask, Problem, Side
 
 
 class Call:
-    """`whole` is the rank's Problem. Its float8 tensors are held as bytes, which every copy and collective takes.
+    """`whole` is the rank's Problem. Its float8 tensors are held as bytes.
 
     Sinks go to the diagonal tiles, which count each query once. So do the slopes of ALiBi, because a kernel measures
     distance from its own diagonal. In any other tile, a distance is the query's to the nearest key plus that key's to

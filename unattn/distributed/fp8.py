@@ -7,6 +7,7 @@ from torch import Tensor
 
 from unattn.dispatch.plan import Plan
 from unattn.distributed.arguments import ShardedCall
+from unattn.distributed.heads import float8_as_bytes
 from unattn.distributed.link import Link
 from unattn.distributed.moves import Packing
 from unattn.distributed.passes import Passes
@@ -22,15 +23,16 @@ class ShardedFp8:
     """One call's scales. Making it is a collective, and moves a delayed history."""
 
     def __init__(self, fp8: Fp8, link: Link, call: ShardedCall) -> None:
-        self._fp8, self._recipe, self._link, self._shards = fp8, fp8._recipe(), link, call.shards
+        self._fp8, self._recipe, self._link = fp8, fp8._recipe(), link
+        self._qkv = call.shards.query, call.shards.key, call.shards.value
         self._descales = None
         if not self._recipe.by_block:
             real = rows_in_shards(call.sharding, range(link.rank, link.rank + 1))
             amaxes = [
                 x.new_zeros((), dtype=torch.float32) if x.dtype in FLOAT8 else largest(real.take(token_amax(x), 1))
-                for x in (call.shards.query, call.shards.key, call.shards.value)
+                for x in self._qkv
             ]
-            self._descales = fp8._choose_descales(self._agree(torch.stack(amaxes)))
+            self._descales = fp8._choose_descales(link.maximum(torch.stack(amaxes)))
 
     def packings(self) -> list[Packing | None]:
         """For query, key and value. What arrives is rounded already, so rounding it again changes nothing."""
@@ -40,9 +42,7 @@ class ShardedFp8:
             None
             if x.dtype in FLOAT8
             else Packing(functools.partial(_pack, descale), functools.partial(_unpack, descale, x.dtype))
-            for x, descale in zip(
-                (self._shards.query, self._shards.key, self._shards.value), self._descales, strict=True
-            )
+            for x, descale in zip(self._qkv, self._descales, strict=True)
         ]
 
     def around(self, problem: Problem, passes: Passes) -> Plan:
@@ -51,7 +51,7 @@ class ShardedFp8:
         link, fp8, recipe = self._link, self._fp8, self._recipe
 
         def gradient_descale(_: Inputs, grad_out: Tensor) -> Tensor:
-            amax = link.gather(largest(token_amax(grad_out))[None]).amax(0)
+            amax = link.maximum(largest(token_amax(grad_out))[None])
             return choose_gradient_descale(amax, fp8._gradient_history(), recipe)
 
         return _QuantisedBytes(problem, recipe, Plan(passes, passes), self._descales, gradient_descale).as_plan()
@@ -60,20 +60,13 @@ class ShardedFp8:
         """If the output is wanted in float8, its bytes and their descale."""
         if not self._fp8._rounds_output:
             return out, None
-        stored, descale = quantise_output(out, self._agree)
+        stored, descale = quantise_output(out, self._link.maximum)
         return stored.view(torch.uint8), descale
-
-    def _agree(self, amaxes: Tensor) -> Tensor:
-        return self._link.gather(amaxes).amax(0)
 
 
 class _QuantisedBytes(Quantised):
     def _convert(self, inputs: Inputs) -> Inputs:
-        inputs = super()._convert(inputs)
-        query, key, value = (
-            x.view(torch.uint8) if x.dtype in FLOAT8 else x for x in (inputs.query, inputs.key, inputs.value)
-        )
-        return inputs._replace(query=query, key=key, value=value)
+        return float8_as_bytes(super()._convert(inputs))
 
 
 def _pack(descale: Tensor, tensor: Tensor) -> Tensor:

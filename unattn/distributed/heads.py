@@ -51,9 +51,7 @@ def trade_heads(shards: Inputs, deal: Deal, team: Team, member: int, packings: S
         mask = team.join(hands.transpose(1, 2)).transpose(1, 2)
     elif mask is not None and mask.shape[1] != 1:
         mask = own_hand(mask, 1)
-    query, key, value = (
-        x.view(torch.uint8) if x.dtype in FLOAT8 else x for x in (shards.query, shards.key, shards.value)
-    )
+    query, key, value, *_ = float8_as_bytes(shards)
     return Inputs(
         team.join(all_hands(query, 2), packings[0]),
         team.join(all_hands(key, 2, is_kv=True), packings[1]),
@@ -65,3 +63,11 @@ def trade_heads(shards: Inputs, deal: Deal, team: Team, member: int, packings: S
         k_descale=own_hand(shards.k_descale, 1, is_kv=True),
         v_descale=own_hand(shards.v_descale, 1, is_kv=True),
     )
+
+
+def float8_as_bytes(inputs: Inputs) -> Inputs:
+    """Every copy and collective takes bytes, and some refuse float8."""
+    query, key, value = (
+        x.view(torch.uint8) if x.dtype in FLOAT8 else x for x in (inputs.query, inputs.key, inputs.value)
+    )
+    return inputs._replace(query=query, key=key, value=value)

@@ -58,6 +58,10 @@ class Link:
             dist.all_gather(list(map(_bytes, received)), _bytes(sent), group=self._group)
         return received.to(tensor.device)
 
+    def maximum(self, tensor: Tensor) -> Tensor:
+        """Of each element, over the ranks."""
+        return self.gather(tensor).amax(0)
+
     def gather_texts(self, text: str) -> list[str]:
         texts = [""] * self.size
         dist.all_gather_object(texts, text, group=self._group)

@@ -13,7 +13,7 @@ from unattn.problem import lse_dtype
 # Parts wait, so that one pass over memory adds several. In all, they and a float32 total take no more memory than this
 # many 16-bit totals.
 _MOST_HELD = 5
-_MOST_WAITING = 6
+_MOST_WAITING = 6  # that the merge kernel takes without compiling again
 
 
 class _Part(NamedTuple):
@@ -61,7 +61,8 @@ class Total:
             folded = parts[0]._replace(values=parts.pop(0).values.to(self._wide))
         else:
             values = torch.zeros(self._shape, dtype=self._wide, device=self._device)
-            folded = _Part(self._all_rows, values, self._new_lse())
+            lse = self._new_lse()
+            folded = _Part(self._all_rows, values, lse if lse is None else lse.fill_(-math.inf))
         for part in parts:
             _add_in_place(folded, part)
         return folded
@@ -72,21 +73,18 @@ class Total:
         ]
         if (values := next((part.values for part in parts if self._can_hold(part, dtype)), None)) is None:
             values = torch.empty(self._shape, dtype=dtype, device=self._device)
-        total = _Part(self._all_rows, values, self._new_lse(is_written=True))
+        total = _Part(self._all_rows, values, self._new_lse())
         located = [(part.values, part.lse, *part.rows.locate(self._shape[1], self._device)) for part in parts]
         return total if try_kernel("merge.merge", total.values, total.lse, located) else None
 
     def _can_hold(self, part: _Part, dtype: torch.dtype) -> bool:
         """Not if it is a slice of a larger buffer, which the total would keep alive."""
-        is_slice = part.values.nbytes < part.values.untyped_storage().nbytes()
-        return part.rows.covers(self._shape[1]) and part.values.dtype == dtype and not is_slice
+        is_in_larger = part.values.nbytes < part.values.untyped_storage().nbytes()
+        return part.rows.covers(self._shape[1]) and part.values.dtype == dtype and not is_in_larger
 
-    def _new_lse(self, is_written: bool = False) -> Tensor | None:
-        if not self._is_softmax:
-            return None
+    def _new_lse(self) -> Tensor | None:
         batch, tokens, heads, _ = self._shape
-        lse = torch.empty(batch, heads, tokens, dtype=self._wide, device=self._device)
-        return lse if is_written else lse.fill_(-math.inf)
+        return torch.empty(batch, heads, tokens, dtype=self._wide, device=self._device) if self._is_softmax else None
 
 
 def _add_in_place(total: _Part, part: _Part) -> None:
