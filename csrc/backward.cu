@@ -19,7 +19,7 @@ class Consumer {
   Fragment<DIM_V> dv;
   Packed<DIM> keys;  // if HOLDS_OPERANDS
   Packed<DIM_V> values;
-  int clear_begin, clear_end;
+  int clear_begin, clear_end, q_len;
 
  public:
   DEVICE Consumer(const Params& p, Shared& shared, int warp) : p(p), shared(shared), warp(warp), group(warp / 4) {}
@@ -31,6 +31,7 @@ class Consumer {
       if (blocks < 0) break;
       const Tile& tile = shared.tiles[n];
       clear_begin = uniform(tile.shares[group].clear_begin), clear_end = uniform(tile.shares[group].clear_end);
+      q_len = uniform(tile.q.len);
       dk.clear(), dv.clear();
       const u32 held = shared.key_ring.slot(n);
       shared.key_ring.wait(n);
@@ -41,7 +42,7 @@ class Consumer {
       for (Walk walk(p, tile, blocks); walk.steps > 0; walk.advance(p), ++step, owes_dq = true)
         take_step(tile, walk, owes_dq, held);
 #if COMPUTES_DK
-      if (blocks > 0) add_pieces(first_piece(group, step - 1), held);
+      if (blocks > 0) add_pieces(tile, first_piece(group, step - 1), held);
 #endif
       write_tile(n);
     }
@@ -100,12 +101,13 @@ class Consumer {
     const int piece = first_piece(group, step - 1);
     if (owes_dq && piece < PIECES) {
       Fragment<DQ_COLUMNS> dq;
+      const Leg leg = shared.relay.wait(step - 1);
       start_dq(dq, piece, held);
       start_dv_and_dk();
       wait_products<1 + COMPUTES_DV>(dq);
-      add_dq(dq, piece, held);
+      add_dq(tile, leg, dq, piece, held);
       finish_dv_and_dk();
-      if (PIECES > 2) add_pieces(piece + 2, held);
+      if (PIECES > 2) add_pieces(tile, piece + 2, held);
     } else {
       start_dv_and_dk();
       finish_dv_and_dk();
@@ -113,12 +115,13 @@ class Consumer {
   }
 
   // This warpgroup's pieces of the previous step's dQ, from `piece` on.
-  DEVICE void add_pieces(int piece, u32 held) {
+  DEVICE void add_pieces(const Tile& tile, int piece, u32 held) {
     _Pragma("unroll 1") for (; piece < PIECES; piece += 2) {
       Fragment<DQ_COLUMNS> dq;
       start_dq(dq, piece, held);
+      const Leg leg = shared.relay.wait(step - 1);
       wait_products<0>(dq);
-      add_dq(dq, piece, held);
+      add_dq(tile, leg, dq, piece, held);
     }
   }
 
@@ -129,9 +132,9 @@ class Consumer {
     start_transposed_product(dq, grad_scores, piece / PIECES_ACROSS, shared.keys[held], key_panel);
   }
 
-  DEVICE void add_dq(Fragment<DQ_COLUMNS>& dq, int piece, u32 held) {
+  DEVICE void add_dq(const Tile& tile, const Leg& leg, Fragment<DQ_COLUMNS>& dq, int piece, u32 held) {
     if (piece + 2 >= PIECES) shared.grad_score_ring.release(step - 1);
-    shared.relay.deliver(p, step - 1, piece, warp % 4, dq, staging(held));
+    shared.relay.deliver(p, step - 1, leg, tile.q, q_len, piece, warp % 4, dq, staging(held));
   }
 #else
   DEVICE void take_step(const Tile& tile, const Walk& walk, bool, u32 held) {

@@ -21,16 +21,46 @@ DEVICE int first_piece(int group, u32 step) { return (group + step * PIECES) % 2
 
 // What to do with one step's dQ.
 struct alignas(16) Leg {
-  float* sum;  // null after the last step
-  int is_first, is_last;
-  Rows rows;
+  enum : u32 { IS_FIRST = 1, IS_LAST = 2, MUST_REPORT = 4, ENDS_RELAY = 8 };
+  u32 sum_slot, query;
   u32 slot;
-  bool must_report;
+  u32 flags : 4, head : 28;
+};
+
+// One step of a tile, on its way to a place in line.
+class Runner {
+  Leg leg;
+  u32 place, sharers;
+
+ public:
+  Runner() = default;
+  DEVICE Runner(const Params& p, const Tile& tile, const Walk& walk)
+      : leg{tile.sum_slot + walk.slot(p), u32(walk.query), tile.slot + walk.slot(p), 0, u32(walk.head(tile))} {
+    const KeyTiles sharing = key_tiles_of(p, tile.q.len, tile.kv.len, walk.query);
+    place = u32(tile.first) / BLOCK_KV - sharing.first, sharers = sharing.count;
+  }
+
+  // Returns once those that must go before it have delivered.
+  DEVICE const Leg& take_place(const Params& p) {
+    if (p.dq_order == FREELY) return leg;
+    u32 done = 0;
+    if (p.dq_order == RELAY && sharers > 1) {
+      const u64 before = increment_acquiring(reinterpret_cast<u64*>(p.dq_lines + leg.slot));
+      place = u32(before), done = before >> 32;
+    }
+    const bool is_last = place + 1 == sharers;
+    leg.flags = (place == 0) * Leg::IS_FIRST | is_last * Leg::IS_LAST | (!is_last || p.sum_heads) * Leg::MUST_REPORT;
+
+    u32 awaited = leg.slot, wanted = is_last || p.dq_order == STRICT_RELAY ? place : min(place, 1);
+    if (place == 0 && !is_last && leg.sum_slot != leg.slot) awaited -= p.sum_heads * p.slots, wanted = sharers;
+    while (done < wanted) done = load_acquiring(&p.dq_lines[awaited].done);
+    return leg;
+  }
 };
 
 // One warp admits the consumers to each leg, and another tells the other blocks when they are done.
 struct Relay {
-  static constexpr int DEPTH = 4;
+  static constexpr int DEPTH = 2;  // a place taken sooner keeps others waiting
   Ring<DEPTH> ring;
   Barrier done[DEPTH];
   Leg legs[DEPTH];
@@ -47,9 +77,13 @@ struct Relay {
       const int blocks = tiles.receive(n);
       if (blocks < 0) break;
       if (p.dq_order != STRICT_RELAY) tiles.wanted.arrive_as_warp();
-      for (Walk walk(p, tiles[n], blocks); walk.steps > 0; walk.advance(p), ++step) {
+      // The products leave this warp so little of shared memory that a dozen reads outlast a step. So each lane
+      // works out a step at once, and then they take turns.
+      Runner runner;
+      _Pragma("unroll 1") for (u32 number = 0; number < blocks * p.pack; ++number, ++step) {
+        if (number % 32 == 0) runner = Runner(p, tiles[n], Walk(p, tiles[n], blocks, number + lane_id()));
         Barrier& admitted = ring.acquire(step);
-        if (lane_id() == 0) plan(p, tiles[n], walk, legs[ring.slot(step)]), admitted.arrive();
+        if (lane_id() == number % 32) legs[ring.slot(step)] = runner.take_place(p), admitted.arrive();
         __syncwarp();
       }
       // Others will wait for the next tile by name, so it is not claimed while this one may still be held up.
@@ -57,67 +91,48 @@ struct Relay {
       tiles.release(n);
     }
     Barrier& admitted = ring.acquire(step);
-    if (lane_id() == 0) legs[ring.slot(step)].sum = nullptr, admitted.arrive();
+    if (lane_id() == 0) legs[ring.slot(step)].flags = Leg::ENDS_RELAY, admitted.arrive();
   }
 
   DEVICE void announce(const Params& p) {
     for (u32 step = 0;; ++step) {
       ring.wait(step);
-      const Leg& leg = legs[ring.slot(step)];
-      if (uniform(!leg.sum)) return;
+      const u32 slot = legs[ring.slot(step)].slot, flags = uniform(legs[ring.slot(step)].flags);
+      if (flags & Leg::ENDS_RELAY) return;
       done[ring.slot(step)].wait(step / DEPTH);
-      if (lane_id() == 0 && leg.must_report) increment_releasing(&p.dq_lines[leg.slot].done);
-      __syncwarp();
       ring.release(step);
+      if (lane_id() == 0 && flags & Leg::MUST_REPORT) increment_releasing(&p.dq_lines[slot].done);
+      __syncwarp();
     }
   }
 
-  DEVICE const Leg& wait(u32 step) {
+  DEVICE Leg wait(u32 step) {
     ring.wait(step);
     return legs[ring.slot(step)];
   }
 
-  // `warp` counts within the warpgroup.
-  DEVICE void deliver(const Params& p, u32 step, int piece, int warp, Fragment<DQ_COLUMNS>& dq, Staging& staging) {
-    const Leg leg = wait(step);
+  // `warp` counts within the warpgroup. `q_len` spares a read of shared memory.
+  DEVICE void deliver(const Params& p, u32 step, const Leg& leg, const Sequence& q, int q_len, int piece, int warp,
+                      Fragment<DQ_COLUMNS>& dq, Staging& staging) {
+    const u32 flags = uniform(leg.flags);
     const int row = piece / PIECES_ACROSS * 64 + warp * 16, column = piece % PIECES_ACROSS * DQ_COLUMNS;
-    float4* sum = reinterpret_cast<float4*>(leg.sum + row * DIM + column * 16) + lane_id();
-    const bool is_live = uniform(row < leg.rows.live);
-    if (CAN_RELAY && uniform(leg.is_last)) {
-      if (is_live && uniform(!leg.is_first)) {
+    float4* sum = reinterpret_cast<float4*>(dq_sum_of(p, leg.sum_slot, row) + column * 16) + lane_id();
+    const bool is_live = uniform(int(leg.query) + row < q_len);
+    if (CAN_RELAY && flags & Leg::IS_LAST) {
+      if (is_live && !(flags & Leg::IS_FIRST)) {
         UNROLL for (int i = 0; i < dq.SIZE; i += 4) {
           const float4 others = __ldcg(sum + 8 * i);
           dq[i] += others.x, dq[i + 1] += others.y, dq[i + 2] += others.z, dq[i + 3] += others.w;
         }
       }
-      store_rows(p.dq, {p.heads, p.dim}, leg.rows, row, dq, {p.scale, p.scale}, staging, column);
-    } else if (is_live && CAN_RELAY && uniform(leg.is_first)) {
+      const Rows rows = dq_rows(p, q, leg.head, leg.query);
+      store_rows(p.dq, {p.heads, p.dim}, rows, row, dq, {p.scale, p.scale}, staging, column);
+    } else if (is_live && CAN_RELAY && flags & Leg::IS_FIRST) {
       UNROLL for (int i = 0; i < dq.SIZE; i += 4) __stcg(sum + 8 * i, {dq[i], dq[i + 1], dq[i + 2], dq[i + 3]});
     } else if (is_live) {
       UNROLL for (int i = 0; i < dq.SIZE; i += 4) atomic_add(sum + 8 * i, {dq[i], dq[i + 1], dq[i + 2], dq[i + 3]});
     }
     __syncwarp();
     if (piece + 2 >= PIECES) done[ring.slot(step)].arrive_as_warp();
-  }
-
- private:
-  static DEVICE void plan(const Params& p, const Tile& tile, const Walk& walk, Leg& leg) {
-    leg.sum = dq_sum_of(p, tile.sum_slot + walk.slot(p), 0);
-    leg.rows = dq_rows(p, tile.q, walk.head(tile), walk.query);
-    leg.is_first = leg.is_last = leg.must_report = false;
-    if (p.dq_order == FREELY) return;
-    const KeyTiles sharing = key_tiles_of(p, tile.q.len, tile.kv.len, walk.query);
-    const u32 slot = leg.slot = tile.slot + walk.slot(p);
-    u32 place = u32(tile.first) / BLOCK_KV - sharing.first, done = 0;
-    if (p.dq_order == RELAY && sharing.count > 1) {
-      const u64 before = increment_acquiring(reinterpret_cast<u64*>(p.dq_lines + slot));
-      place = u32(before), done = before >> 32;
-    }
-    const bool is_last = place + 1 == sharing.count;
-    leg.is_first = place == 0, leg.is_last = is_last, leg.must_report = !is_last || p.sum_heads;
-
-    u32 awaited = slot, wanted = is_last || p.dq_order == STRICT_RELAY ? place : min(place, 1);
-    if (place == 0 && !is_last && tile.sum_slot != tile.slot) awaited -= p.sum_heads * p.slots, wanted = sharing.count;
-    while (done < wanted) done = load_acquiring(&p.dq_lines[awaited].done);
   }
 };

@@ -9,6 +9,12 @@ struct Walk {
 
   DEVICE Walk(const Params& p, const Tile& tile, int blocks)
       : steps(blocks * p.pack), query(uniform(tile.begin) + (blocks - 1) * BLOCK_Q), blocks(blocks) {}
+  // At step `number`, which may differ between lanes. It cannot advance.
+  DEVICE Walk(const Params& p, const Tile& tile, u32 blocks, u32 number) {
+    const u32 period = p.pack_outermost ? blocks : p.pack, outer = number / period, inner = number - outer * period;
+    head_in_pack = p.pack_outermost ? outer : inner;
+    query = tile.begin + (blocks - 1 - (p.pack_outermost ? inner : outer)) * BLOCK_Q;
+  }
   DEVICE void advance(const Params& p) {
     --steps;
     if (p.pack_outermost) {

@@ -36,23 +36,26 @@ class Carry {
   float2 lses[32];
 
  public:
-  DEVICE void store(const Fragment<DIM_V>& out, const float (&factor)[2], const float (&lse)[2]) {
+  // To a stretch, those before it are like a sink.
+  DEVICE void read_lse(float (&lse)[2]) const { lse[0] = lses[lane_id()].x, lse[1] = lses[lane_id()].y; }
+
+  // Adds a stretch, given the results of RowTotals::finish.
+  DEVICE void add(const Fragment<DIM_V>& out, const float (&lse)[2], const float (&factor)[2], const float (&share)[2],
+                  bool is_first) {
+    const u32 shares[2] = {pack_float16(share[0], share[0]), pack_float16(share[1], share[1])};
     UNROLL for (int k = 0; k < DIM_V / 16; ++k) {
-      const auto pair = [&](int i) {
-        return pack_float16(out[8 * k + 2 * i] * factor[i % 2], out[8 * k + 2 * i + 1] * factor[i % 2]);
+      const auto merge = [&](int i, u32 old) {
+        const float* own = out.at + 8 * k + 2 * i;
+        return fma_float16(old, shares[i % 2], pack_float16(own[0] * factor[i % 2], own[1] * factor[i % 2]));
       };
-      outs[k][lane_id()] = {pair(0), pair(1), pair(2), pair(3)};
+      const uint4 old = is_first ? uint4{} : outs[k][lane_id()];
+      outs[k][lane_id()] = {merge(0, old.x), merge(1, old.y), merge(2, old.z), merge(3, old.w)};
     }
     lses[lane_id()] = {lse[0], lse[1]};
   }
 
-  // As RowTotals::finish, after merging what is stored into `out`. To the last stretch, the others are like a sink.
-  DEVICE void finish(const Params& p, const RowTotals& totals, Fragment<DIM_V>& out, float (&lse)[2],
-                     float (&factor)[2]) const {
-    const float2 stored = lses[lane_id()];
-    const float before[2] = {stored.x, stored.y};
-    float share[2];
-    totals.finish(p, before, lse, factor, share);
+  // Sets `out` to `factor` times itself, plus `share` times the stretches before it.
+  DEVICE void merge_into(Fragment<DIM_V>& out, const float (&factor)[2], const float (&share)[2]) const {
     UNROLL for (int k = 0; k < DIM_V / 16; ++k) {
       const uint4 loaded = outs[k][lane_id()];
       const u32 pairs[4] = {loaded.x, loaded.y, loaded.z, loaded.w};
@@ -61,6 +64,5 @@ class Carry {
         out[8 * k + i] = fmaf(out[8 * k + i], factor[out.half(i)], old * share[out.half(i)]);
       }
     }
-    factor[0] = factor[1] = 1;
   }
 };

@@ -1,7 +1,7 @@
 // The forward pass. Each consumer warpgroup has 64 rows of a tile, and walks over its blocks of keys.
 //
 // A step runs two products, one block's scores and the previous block's share of the output, and then the softmax.
-// Warpgroups take turns, so that one's softmax runs under another's products. A walk carries on into the next tile.
+// One warpgroup's softmax runs under another's products. A walk carries on into the next tile.
 #include "combine.cuh"
 #include "forward_loads.cuh"
 #include "softmax.cuh"
@@ -9,6 +9,7 @@
 
 static_assert(BLOCK_Q == 64 * CONSUMERS);
 constexpr bool DEFERS_DESCALE = IS_FLOAT8 && !HAS_BIAS && !HAS_SOFTCAP;  // to the exponent
+constexpr bool TAKES_TURNS = !IS_FLOAT8 && CONSUMERS < 4;              // other products are too short to gain by it
 
 class Consumer {
   const Params& p;
@@ -16,6 +17,7 @@ class Consumer {
   const int warp, group;
   const bool counts[2];  // whether a query is ever loaded into each of this thread's rows
   u32 step = 0;          // blocks scored or skipped, over all tiles
+  Ring<STAGES>::Item current = 0, previous = 0;  // that step's block, and the one before
   Fragment<BLOCK_KV> scores;
   Packed<BLOCK_KV> weights;
   Fragment<DIM_V> out;
@@ -44,7 +46,7 @@ class Consumer {
         skip_blocks(from);
         first_step(n, from);
       }
-      for (int walked = 1; walked < to - from; ++walked) middle_step(n, walked);
+      for (int walked = 1; walked < to - from;) middle_steps(n, walked, to - from);
       ended = softmax.totals();
 
       has_begun = TILE_STAGES > 1 && to == blocks && from < to && begins_at_once(n + 1);
@@ -68,68 +70,88 @@ class Consumer {
 
   DEVICE void first_step(u32 n, int block) {
     enter_tile(n, block);
+    shared.key_ring.wait(current);
     start_scores(n);
     pass_turn();
     finish_scores<0>(n);
     softmax.first_block<true>(p, scores, weights, counts);
   }
 
-  DEVICE void middle_step(u32 n, u32 walked) {
-    run_products(n, has_output(walked));
+  // A warp's branches and waits come between its softmax and its next products, where nothing hides them. So it
+  // takes steps with a single vote after each, until something calls for more care.
+  DEVICE void middle_steps(u32 n, int& walked, int blocks) {
+    shared.value_ring.wait(previous), shared.key_ring.wait(current);
+    float sum_before[2];
+    bool is_sound, goes_on;
+    do {
+      run_products(n, has_output(walked));
+      sum_before[0] = softmax.sum[0], sum_before[1] = softmax.sum[1];
+      softmax.note_peaks(scores);
+      is_sound = !(ends_stretch(walked++) | softmax.is_wary);
+      if (__builtin_expect(!is_sound, false)) break;
+      goes_on = (walked < blocks) & shared.value_ring.holds(previous) & shared.key_ring.holds(current);
+      is_sound = softmax.try_block(p, scores, weights, counts);
+    } while (__all_sync(ALL_LANES, is_sound & goes_on));
+    if (ends_stretch(walked - 1)) start_stretch(n, walked - 1);
+    else if (!__all_sync(ALL_LANES, is_sound)) softmax.redo_block(p, scores, weights, sum_before, out, counts);
+  }
+
+  static DEVICE bool ends_stretch(u32 walked) { return IS_FLOAT8 && walked % STRETCH_BLOCKS == 0; }
+
+  DEVICE void start_stretch(u32 n, int walked) {
 #if IS_FLOAT8
-    if (__builtin_expect(walked % STRETCH_BLOCKS == 0, false)) {
-      float lse[2], factor[2];
-      finish_rows(shared.tiles[n], softmax.totals(), walked, lse, factor);
-      shared.carries[warp].store(out, factor, lse);
-      return softmax.first_block<false>(p, scores, weights, counts);
-    }
+    float lse[2], factor[2], share[2];
+    finish_rows(shared.tiles[n], softmax.totals(), walked, lse, factor, share);
+    shared.carries[warp].add(out, lse, factor, share, walked == STRETCH_BLOCKS);
+    softmax.first_block<false>(p, scores, weights, counts);
 #endif
-    softmax.next_block(p, scores, weights, out, counts);
   }
 
   // Ends the walk of the previous tile, and begins that of tile n.
   DEVICE void joining_step(u32 n, bool accumulate) {
     enter_tile(n, 0);
+    shared.value_ring.wait(previous), shared.key_ring.wait(current);
     run_products(n, accumulate);
     softmax.first_block<true>(p, scores, weights, counts);
   }
 
   DEVICE void last_step(bool accumulate) {
-    shared.value_ring.wait(step - 1);
+    shared.value_ring.wait(previous);
     start_output(accumulate);
     wait_products<0>(out, weights);
-    shared.value_ring.release(step - 1);
+    shared.value_ring.release(previous);
   }
 
   DEVICE void run_products(u32 n, bool accumulate) {
-    shared.value_ring.wait(step - 1);
+    const auto values = previous;
     start_scores(n);
     start_output(accumulate);
     pass_turn();
     finish_scores<1>(n);
     wait_products<0>(out, weights);
-    shared.value_ring.release(step - 2);
+    shared.value_ring.release(values);
   }
 
   // Blocks that only other warpgroups can see.
   DEVICE void skip_blocks(int count) {
-    _Pragma("unroll 1") for (; count > 0; --count, ++step) {
+    _Pragma("unroll 1") for (; count > 0; --count, advance()) {
       wait_for_turn();
       pass_turn();
-      shared.key_ring.wait(step), shared.key_ring.release(step);
+      shared.key_ring.wait(current), shared.key_ring.release(current);
 #if MASK_STAGES
       shared.mask_ring.wait(step), shared.mask_ring.release(step);
 #endif
-      shared.value_ring.wait(step), shared.value_ring.release(step);
+      shared.value_ring.wait(current), shared.value_ring.release(current);
     }
   }
 
-  // Float8 products are too short to be worth taking turns for.
+  DEVICE void advance() { ++step, previous = current, current.advance(); }
+
   DEVICE void wait_for_turn() {
-    if (!IS_FLOAT8) named_barrier_wait(1 + group, 256);
+    if (TAKES_TURNS) named_barrier_wait(1 + group, 256);
   }
   DEVICE void pass_turn() {
-    if (!IS_FLOAT8) named_barrier_arrive(group == CONSUMERS - 1 ? 1 : 2 + group, 256);
+    if (TAKES_TURNS) named_barrier_arrive(group == CONSUMERS - 1 ? 1 : 2 + group, 256);
   }
 
   DEVICE void enter_tile(u32 n, int block) {
@@ -149,14 +171,12 @@ class Consumer {
       UNROLL for (int i = 0; 32 * i < BLOCK_KV; ++i)
         key_biases[i] = key_bias(p, tile.sequence, tile.head, key + 32 * i + lane_id(), tile.kv.len);
     }
-    const KeyBlock& keys = shared.keys[shared.key_ring.slot(step)];
-    shared.key_ring.wait(step);
     wait_for_turn();
-    start_dots(scores, shared.queries[query_slot], 64 * group, keys);
+    start_dots(scores, shared.queries[query_slot], 64 * group, shared.keys[current.slot]);
   }
 
   DEVICE void start_output(bool accumulate) {
-    const auto& values = shared.values[shared.value_ring.slot(step - 1)];
+    const auto& values = shared.values[previous.slot];
 #if IS_FLOAT8
     out.pin();
     start_dots(out, weights, values, accumulate);
@@ -172,7 +192,7 @@ class Consumer {
   template <int Pending>
   DEVICE void finish_scores(u32 n) {
     wait_products<Pending>(scores);
-    shared.key_ring.release(step);
+    shared.key_ring.release(current);
     const Tile& tile = shared.tiles[n];
     if (IS_FLOAT8 && !DEFERS_DESCALE) scale_scores(tile.dot_descale);
     if (HAS_SOFTCAP) {
@@ -186,7 +206,7 @@ class Consumer {
         hide_outside(scores, half, diagonal - p.left, min(diagonal + p.right + 1, tile.kv.len - key));
       }
     }
-    key += BLOCK_KV, ++step;
+    key += BLOCK_KV, advance();
   }
 
   DEVICE int row_of(int half) const { return 16 * warp + row_in_warp(half); }
@@ -231,13 +251,14 @@ class Consumer {
     }
   }
 
-  // Sets each row's LSE over the blocks walked, and what `out` must be multiplied by.
-  DEVICE void finish_rows(const Tile& tile, const RowTotals& totals, int walked, float (&lse)[2], float (&factor)[2]) {
-#if IS_FLOAT8
-    if (walked > STRETCH_BLOCKS) return shared.carries[warp].finish(p, totals, out, lse, factor);
-#endif
-    float sinks[2] = {-INF, -INF}, share[2];
+  // As RowTotals::finish, over the blocks walked.
+  DEVICE void finish_rows(const Tile& tile, const RowTotals& totals, int walked, float (&lse)[2], float (&factor)[2],
+                          float (&share)[2]) {
+    float sinks[2] = {-INF, -INF};
     if (p.sinks && tile.split == 0) sinks[0] = p.sinks[head_of(tile, 0)], sinks[1] = p.sinks[head_of(tile, 1)];
+#if IS_FLOAT8
+    if (walked > STRETCH_BLOCKS) shared.carries[warp].read_lse(sinks);
+#endif
     totals.finish(p, sinks, lse, factor, share);
   }
 
@@ -245,9 +266,12 @@ class Consumer {
     const Tile& tile = shared.tiles[n];
     const Rows rows = tile.rows;
     if (uniform(16 * warp < rows.written)) {
-      float lse[2], factor[2];
-      finish_rows(tile, ended, walked, lse, factor);
-      if (IS_FLOAT8) factor[0] *= tile.value_descale, factor[1] *= tile.value_descale;
+      float lse[2], factor[2], share[2];
+      finish_rows(tile, ended, walked, lse, factor, share);
+#if IS_FLOAT8
+      if (walked > STRETCH_BLOCKS) shared.carries[warp].merge_into(out, factor, share), factor[0] = factor[1] = 1;
+      factor[0] *= tile.value_descale, factor[1] *= tile.value_descale;
+#endif
       if (uniform(tile.splits > 1)) {
         store_float_rows<false>(p.partial_out, {1, p.dim_v}, rows, 16 * warp, out, factor);
       } else {

@@ -70,35 +70,40 @@ struct Softmax : RowTotals {
     weigh_with_care(p, s, weights, sum, counts);
   }
 
-  // If it raises a reference, it rescales `out`, the output so far.
-  template <int N, int D>
-  DEVICE void next_block(const Params& p, Fragment<N>& s, Packed<N>& weights, Fragment<D>& out,
-                         const bool (&counts)[2]) {
-    if (HAS_MAX_LOGIT) peak[0] = fmaxf(peak[0], row_max(s, 0)), peak[1] = fmaxf(peak[1], row_max(s, 1));
+  // Weighs a block against the references as they are. If that was not sound for some lane, redo_block must follow.
+  template <int N>
+  DEVICE bool try_block(const Params& p, const Fragment<N>& s, Packed<N>& weights, const bool (&counts)[2]) {
     float added[2];
-    bool redo = is_wary;
-    if (!redo) {
-      weigh(p, s, reference, weights, added);
-      const auto strays = [&](int half) {
-        const bool fades = IS_FLOAT8 & (added[half] < SMALLEST_SUM) & (added[half] > 0);
-        return counts[half] & (!(added[half] < LARGEST_SUM) | fades);
-      };
-      redo = __any_sync(ALL_LANES, strays(0) | strays(1));
+    weigh(p, s, reference, weights, added);
+    bool strays = false;
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const bool fades = IS_FLOAT8 & (added[half] < SMALLEST_SUM) & (added[half] > 0);
+      strays |= counts[half] & (!(added[half] < LARGEST_SUM) | fades);
+      sum[half] += added[half];
     }
-    if (__builtin_expect(redo, false)) {
-      float factor[2];
-      UNROLL for (int half = 0; half < 2; ++half) {
-        const float top = max_lanes<4>(row_max(s, half));
-        factor[half] = top > reference[half] ? fast_exp2((reference[half] - top) * scale(p)) : 1.f;
-        if (IS_FLOAT8) factor[half] *= lift == LAZY_LIFT ? 1 << int(EXACT_LIFT - LAZY_LIFT) : 1;
-        reference[half] = fmaxf(reference[half], top);
-        sum[half] *= factor[half];
-      }
-      UNROLL for (int i = 0; i < out.SIZE; ++i) out[i] *= factor[out.half(i)];
-      lift = EXACT_LIFT;
-      weigh_with_care(p, s, weights, added, counts);
+    return !strays;
+  }
+
+  // Raises the references to the block's maxima, and rescales the sums and the output from before the block.
+  template <int N, int D>
+  DEVICE void redo_block(const Params& p, Fragment<N>& s, Packed<N>& weights, const float (&sum_before)[2],
+                         Fragment<D>& out, const bool (&counts)[2]) {
+    float factor[2], added[2];
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const float top = max_lanes<4>(row_max(s, half));
+      factor[half] = top > reference[half] ? fast_exp2((reference[half] - top) * scale(p)) : 1.f;
+      if (IS_FLOAT8) factor[half] *= lift == LAZY_LIFT ? 1 << int(EXACT_LIFT - LAZY_LIFT) : 1;
+      reference[half] = fmaxf(reference[half], top);
     }
-    sum[0] += added[0], sum[1] += added[1];
+    UNROLL for (int i = 0; i < out.SIZE; ++i) out[i] *= factor[out.half(i)];
+    lift = EXACT_LIFT;
+    weigh_with_care(p, s, weights, added, counts);
+    UNROLL for (int half = 0; half < 2; ++half) sum[half] = fmaf(sum_before[half], factor[half], added[half]);
+  }
+
+  template <int N>
+  DEVICE void note_peaks(const Fragment<N>& s) {
+    if (HAS_MAX_LOGIT) peak[0] = fmaxf(peak[0], row_max(s, 0)), peak[1] = fmaxf(peak[1], row_max(s, 1));
   }
 
  private:

@@ -30,12 +30,31 @@ struct Barrier {
         : "r"(shared_address(this)), "r"(phase & 1)
         : "memory");
   }
+  // Whether `wait` would return at once.
+  DEVICE bool has_completed(u32 phase) {
+    u32 done;
+    asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(done)
+                 : "r"(shared_address(this)), "r"(phase & 1)
+                 : "memory");
+    return done;
+  }
 };
 
 // Item number n of an endless stream lives in slot n % Stages.
 template <int Stages>
 struct Ring {
   Barrier full[Stages], empty[Stages];
+
+  // A loop that keeps one of these has no division to wait for.
+  struct Item {
+    u32 slot, lap;
+
+    DEVICE Item(u32 n) : slot(n % Stages), lap(n / Stages) {}
+    DEVICE void advance() {
+      if (++slot == Stages) slot = 0, ++lap;
+    }
+  };
 
   static DEVICE u32 slot(u32 n) { return n % Stages; }
   DEVICE void init(int consumer_warps, int producer_warps = 1) {
@@ -52,8 +71,9 @@ struct Ring {
     __syncwarp();
     return arrived;
   }
-  DEVICE void wait(u32 n) { full[slot(n)].wait(n / Stages); }
-  DEVICE void release(u32 n) { empty[slot(n)].arrive_as_warp(); }
+  DEVICE void wait(Item item) { full[item.slot].wait(item.lap); }
+  DEVICE bool holds(Item item) { return full[item.slot].has_completed(item.lap); }
+  DEVICE void release(Item item) { empty[item.slot].arrive_as_warp(); }
 };
 
 // Orders this thread's ordinary accesses to shared memory before those of the copy engine and the tensor cores.
