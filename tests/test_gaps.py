@@ -75,7 +75,8 @@ def test_under_the_interpreter():
 @pytest.mark.parametrize("absent", [(), ("lens", "second", "lse")], ids=["all", "fewest"])
 def test_it_compiles(gpu, absent):
     types = {"offsets": "*i32", "lens": "*i32", "first": "*bf16", "second": "*bf16", "lse": "*fp32"}
-    constants = {"BLOCK": 1024, "heads": 1} | dict.fromkeys(absent)  # Triton makes a constant of an argument of 1
+    # Triton makes a constant of an argument of 1.
+    constants = {"BLOCK": 1024, "IS_EARLY": gpu[0] == "cuda", "heads": 1} | dict.fromkeys(absent)
     names = clear.clear_kernel.arg_names
     signature = {name: "constexpr" if name in constants else types.get(name, "i32") for name in names}
     source = triton.compiler.ASTSource(clear.clear_kernel, signature, constants)

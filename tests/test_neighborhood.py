@@ -8,7 +8,7 @@ import random
 import pytest
 import torch
 
-from tests.harness.checker import assert_close, poisoned_memory
+from tests.harness.checker import assert_close, poisoned_memory, skipping_what_the_build_lacks
 from tests.harness.running import results_of
 from tests.harness.targets import DEVICE, DTYPE, ON_GPU, targets
 from tests.neighborhood_oracle import attend_neighborhood, keys_of, visibility
@@ -74,7 +74,7 @@ def problem_of(*args, **kwargs):
 def attend(target, *args, **kwargs):
     if refusals := target.refusals(problem_of(*args, **kwargs)):
         pytest.skip(f"{target} {refusals[0]}")
-    with target.alone():
+    with target.alone(), skipping_what_the_build_lacks():
         return neighborhood_attention(*args, backend=target.name, **kwargs)
 
 

@@ -1,7 +1,8 @@
 """Our own kernels stay in bounds on lengths that were never validated.
 
 A stray access seldom faults by itself, so run this under a checker, with one allocation for each tensor:
-PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer python -m pytest tests/test_wrong_lengths.py --backend hopper
+PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --report-api-errors no \\
+    python -m pytest tests/test_wrong_lengths.py --backend hopper
 """
 
 import pytest

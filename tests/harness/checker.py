@@ -23,12 +23,8 @@ def check(case, backend, device):
     __tracebackhide__ = True
     kernels = [] if backend == "auto" else relevant_kernels(backend, targets.describe_device(device))
     call = Call(case, device, wild_padding=not any(kernel.reads_padding for kernel in kernels))
-    try:
+    with skipping_what_the_build_lacks():
         got, grad_out, grad_lse = _run(call, backend)
-    except unattn.UnsupportedError as error:
-        if lacking := re.search(r"This flash attention build does not support [^.]*", str(error)):
-            pytest.skip(lacking[0])
-        raise
     keeps = _recover_dropout(call, backend) if case.dropout else None
     right, visible = reference(call, torch.float64, grad_out, grad_lse, keeps)
     plain, _ = reference(call, case.out_dtype, grad_out, grad_lse, keeps)
@@ -39,6 +35,17 @@ def check(case, backend, device):
         faults += _wrong_dropout_rate(case.dropout, keeps, visible)
     if faults:
         raise AssertionError(f"{backend}: {'; '.join(faults)} in {case}")
+
+
+@contextlib.contextmanager
+def skipping_what_the_build_lacks():
+    """Vendors take hours to build, so they are often built with kernels left out."""
+    try:
+        yield
+    except unattn.UnsupportedError as error:
+        if lacking := re.search(r"(This flash attention build|dispatch failed! It) does not support [^.]*", str(error)):
+            pytest.skip(lacking[0])
+        raise
 
 
 def assert_close(got, right, what="result", dtype=None):

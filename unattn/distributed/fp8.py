@@ -48,11 +48,11 @@ class ShardedFp8:
     def around(self, problem: Problem, passes: Passes) -> Plan:
         """`problem` is the rank's, in the dtypes that the caller gave."""
         # The step lives until backward, so it must not keep the shards alive through `self`.
-        link, fp8, recipe = self._link, self._fp8, self._recipe
+        link, history, recipe = self._link, self._fp8._gradient_history(), self._recipe
 
         def gradient_descale(_: Inputs, grad_out: Tensor) -> Tensor:
             amax = link.maximum(largest(token_amax(grad_out))[None])
-            return choose_gradient_descale(amax, fp8._gradient_history(), recipe)
+            return choose_gradient_descale(amax, history, recipe)
 
         return _QuantisedBytes(problem, recipe, Plan(passes, passes), self._descales, gradient_descale).as_plan()
 

@@ -29,7 +29,9 @@ class Total:
         self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, rows: int = 0, is_softmax: bool = False
     ) -> None:
         """`rows` is how many the parts will hold in all, if that is known."""
-        self._most_rows = (_MOST_HELD if 0 < rows <= _MOST_HELD * shape[1] else _MOST_HELD - 2) * shape[1]
+        # On a long ring, which is chosen for its memory, parts do not wait.
+        held = _MOST_HELD - 2 if rows == 0 else _MOST_HELD if rows <= _MOST_HELD * shape[1] else 1
+        self._most_rows = held * shape[1]
         self._rows_to_come = rows
         self._shape, self._dtype, self._device, self._is_softmax = shape, dtype, device, is_softmax
         self._all_rows, self._wide = Rows([range(shape[1])]), lse_dtype(dtype)

@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from unattn.device import describe_device
+
 _PROGRAMS = 1024
 _MOST_PER_GAP = 128
 _BLOCK = 1024
@@ -14,10 +16,13 @@ def clear(first: Tensor, second: Tensor | None, lse: Tensor | None, offsets: Ten
     batch, tokens, heads, _ = first.shape
     sequences = len(offsets) - 1
     gaps = 2 if lens is None else sequences + 1
+    # There is mostly nothing to clear, so the launch is the cost. Hopper can overlap it with the kernel before.
+    is_early = describe_device(first.device).capability >= 90
     clear_kernel[gaps, min(max(_PROGRAMS // gaps, 1), _MOST_PER_GAP)](
         offsets, lens, first, second, lse, sequences, batch * tokens, tokens, heads,
         heads * first.shape[3], 0 if second is None else heads * second.shape[3],
         *((0, 0, 0) if lse is None else lse.stride()), BLOCK=_BLOCK,
+        IS_EARLY=is_early, **({"launch_pdl": True} if is_early else {}),
     )  # fmt: skip
 
 
@@ -26,7 +31,11 @@ def clear_kernel(
     offsets: tl.tensor, lens: tl.tensor, first: tl.tensor, second: tl.tensor, lse: tl.tensor, sequences: tl.tensor,
     total: tl.tensor, tokens: tl.tensor, heads: tl.tensor, first_width: tl.tensor, second_width: tl.tensor,
     batch_stride: tl.tensor, head_stride: tl.tensor, token_stride: tl.tensor, BLOCK: tl.constexpr,
+    IS_EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
+    if IS_EARLY:
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
     gap = tl.program_id(0)  # the one before that sequence
     if lens is None:  # there are two: before the first sequence and after the last
         begin = tl.load(offsets + sequences)

@@ -88,8 +88,9 @@ def _forward_options(
             loading = _loading(problem, tiles, steps * step, processors) + _TILE_OVERHEAD * step
             yield max(computing, loading) + merging, Schedule(pack, rows // pack, splits, final_tiles)
         if rows == block_q and counts[pack] > processors and _may_split_last_wave(problem):
-            for cost, schedule in _last_wave_options(problem, Schedule(pack, rows // pack, 1, 0), walk, processors):
-                yield cost * step * _WORTH_ITS_MEMORY, schedule
+            for pack in counts:  # smaller packs make smaller units, so fewer walks are split
+                for cost, schedule in _last_wave_options(problem, Schedule(pack, rows // pack, 1, 0), walk, processors):
+                    yield cost * step * _WORTH_ITS_MEMORY, schedule
 
 
 def _loading(problem: Problem, tiles: int, walk_time: float, processors: int) -> float:
