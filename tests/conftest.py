@@ -19,6 +19,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a GPU")
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
+    torch.backends.cudnn.allow_tf32 = False  # or the models' convolutions would magnify the last bits
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # or each worker starts a pool of its own
     folder = tempfile.TemporaryDirectory()
     config.add_cleanup(folder.cleanup)
@@ -62,3 +63,10 @@ def file(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _leave_room_for_other_workers():
+    yield
+    if ON_GPU and torch.cuda.memory_reserved() > 2**30:
+        torch.cuda.empty_cache()

@@ -43,7 +43,9 @@ def tilings(work):
 
 
 @pytest.mark.parametrize("work", MAIN + WITH_OPTIONS, ids=lambda work: "-".join(map(str, work)))
-def test_compiles_without_serialising_or_spilling(work):
+def test_compiles_without_serialising_or_spilling(work, monkeypatch):
+    if compiler.nvrtc_version() >= (12, 9):  # a result from the driver's cache comes without ptxas's report
+        monkeypatch.setattr(compiler, "_FLAGS", (*compiler._FLAGS, "--no-cache"))
     for tiling in tilings(work):
         cubin, log = compiler.compile_source(*source_and_switches(work, tiling))
         assert cubin.startswith(b"\x7fELF")

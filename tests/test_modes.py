@@ -89,6 +89,7 @@ def test_auto_when_one_input_alone_needs_a_gradient(wanted):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_autocast_casts_as_it_does_for_sdpa(target, backend, dtype):
+    target.require(DENSE.but(dtype=dtype))
     call = Call(DENSE.but(dtype=torch.float32), DEVICE)
     function = bind(call, backend)
     expected = results_of(lambda *qkv: function(*(x.to(dtype) for x in qkv)), *call.args)
@@ -112,6 +113,7 @@ def test_autocast_ends_with_its_block():
 
 
 def test_threads(target, backend):
+    target.require(DENSE)
     calls = [Call(DENSE.but(q_lens=(40 + seed % 2,) * 2, seed=seed), DEVICE) for seed in range(8)]
 
     def run(call):
@@ -125,6 +127,7 @@ def test_threads(target, backend):
 
 @pytest.mark.parametrize("layout", ["bshd", "bhsd"])
 def test_out_may_be_edited_in_place(target, backend, layout):
+    target.require(DENSE)
     call = Call(DENSE.but(layout=layout), DEVICE)
     out, lse = bind(call, backend)(*call.args)
     expected = out.detach() * 2

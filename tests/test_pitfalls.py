@@ -25,7 +25,8 @@ def test_a_causal_window_of_three_shows_four_keys(target, backend):
 
 
 def test_the_lse_is_a_natural_log(target, backend):
-    call = Call(BASE.but(data="zero_query", grad=False), DEVICE)
+    target.require(case := BASE.but(data="zero_query", grad=False))
+    call = Call(case, DEVICE)
     _, lse = unattn.attention(*call.args, backend=backend, **call.kwargs)
     torch.testing.assert_close(lse, torch.full_like(lse, math.log(150)), atol=1e-4, rtol=0)
 
@@ -63,6 +64,7 @@ def test_any_upper_bound_on_the_lengths_will_do(target, backend, bound):
     case = BASE.but(q_lens=(300, 20), q_form="packed", lengths_as="bounded", causal=True, grad=False, lse=False)
     if not target.takes(case):
         case = case.but(q_lens=(300,), q_form="dense")  # where the bound is ignored
+    target.require(case)
     call = Call(case, DEVICE)
     out = unattn.attention(*call.args, backend=backend, **call.kwargs | {"max_seqlen_Q": bound})
     right, _ = attend_batch(*(x[:, :300] for x in call.args), causal=True)
@@ -71,7 +73,8 @@ def test_any_upper_bound_on_the_lengths_will_do(target, backend, bound):
 
 @pytest.mark.parametrize("where", ["query", "key"])
 def test_a_nan_shows_in_the_rows_that_see_it(target, backend, where):
-    call = Call(BASE.but(causal=True, grad=False, lse=False), DEVICE)
+    target.require(case := BASE.but(causal=True, grad=False, lse=False))
+    call = Call(case, DEVICE)
     getattr(call, where)[0, 140, 1, 7] = math.nan
     is_nan = unattn.attention(*call.args, backend=backend, **call.kwargs).isnan()[0]
     assert is_nan[140 : 141 if where == "query" else None, 1].all()

@@ -6,6 +6,7 @@ import re
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import unattn
 from tests.harness import targets
@@ -195,7 +196,7 @@ def _errors(got, right):
 
 
 def _peak(tensor):
-    return tensor.double().nan_to_num(0, 0, 0).abs().max()
+    return F.pad(tensor.double().nan_to_num(0, 0, 0).abs().flatten(), (0, 1)).max()
 
 
 def _describe(name, got, right, errors, limit):
