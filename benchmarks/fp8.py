@@ -14,7 +14,7 @@ from torch import Tensor
 import unattn
 from unattn.bench.contenders import unattn_options
 from unattn.bench.workloads import Case, load_workloads, make_case
-from unattn.timing import time_calls
+from unattn.timing import Effort, time_calls
 
 SCALINGS = ("current", "delayed", "mxfp8")
 KEY_COUNTS = (127, 128, 1024, 8192, 65536)
@@ -158,7 +158,8 @@ def time_forward(case: Case) -> Iterator[str]:
     calls = forward_calls(case)
     right = calls["bfloat16"]()
     errors = {name: _error(call(), right) for name, call in calls.items()}
-    times = time_calls({name: call for name, call in calls.items() if errors[name] <= _WRONG}, torch.device("cuda"))
+    timed_calls = {name: call for name, call in calls.items() if errors[name] <= _WRONG}
+    times = time_calls(timed_calls, torch.device("cuda"), Effort(rounds=7, calls=2, spin_ms=3))
     for name, call in calls.items():
         choice = unattn.explain(*call.args, **call.keywords)
         timed = f"{times[name]:8.0f} us {times['bfloat16'] / times[name]:5.2f} x" if name in times else "WRONG"

@@ -29,6 +29,7 @@ CROWDED = {
     "one-key-tile": BASE.but(q_lens=(2000,) * 3, kv_lens=(77,) * 3),
     "short-keys": BASE.but(q_lens=(5000,), kv_lens=(300,), heads=2),
     "split-keys": BASE.but(q_lens=(3, 0, 40), kv_lens=(9000, 50, 4000), q_form="packed", kv_form="padded", causal=True),
+    "even-waves": BASE.but(q_lens=(1,) * 23, kv_lens=(300,) * 23, heads=16, heads_kv=8, grad=False),
     "paged": BASE.but(q_lens=(1,) * 45, kv_lens=RAGGED, kv_form="paged", heads=16, heads_kv=8, page_size=8),
 }
 

@@ -44,6 +44,14 @@ def test_each_pass_follows_its_own_rule(choose):
     assert choose(dense(32, 1024)) == ("hopper", "hopper")
 
 
+def test_long_packed_sequences_follow_the_rule_of_dense_ones():
+    def mask_of(sequences):
+        row = Side("packed", 1, 32768, 32768)
+        return rules.kind_of(dense(1, 32768, sequences=sequences, q=row, kv=row, right=0), backward=True).mask
+
+    assert (mask_of(2), mask_of(8)) == ("causal", "packed")
+
+
 @pytest.mark.parametrize("changes", [{"deterministic": True}, {"softcap": 30.0}, {"kv": Side("dense", 1, 512, 512)}])
 def test_a_call_that_was_not_measured_has_no_rule(changes):
     assert list(rules.kind_of(dense(1, 32768), backward=True)) == KIND

@@ -219,6 +219,17 @@ def test_cudnn_plans_the_first_size_exactly_and_then_once_for_each_power_of_two(
         assert [plan.queries for plan in plans] == [140, 140, 256, 256]  # both passes of each
 
 
+def test_named_cudnn_decodes_through_torch_until_its_lengths_keep_changing(monkeypatch):
+    monkeypatch.setattr("unattn.backends.cudnn._cudnn_version", lambda: 91900)
+    with pretend("H100") as machine:
+        plans = machine.cudnn()
+        machine.use_named("cudnn")
+        for keys in range(2, 19):
+            assert not plans
+            explain(DENSE.but(q_lens=(1,), kv_lens=(keys,), grad=False), backend="cudnn")
+        assert len(plans) == 1
+
+
 @pytest.mark.parametrize("form", ["dense", "padded"])
 @pytest.mark.parametrize("window", [None, (9, 0)])
 def test_cudnn_takes_rows_of_a_fixed_size_without_offsets(form, window):

@@ -35,8 +35,9 @@ def kind_of(problem: Problem, backward: bool) -> Kind | None:
     if q.longest <= DECODING_QUERIES < kv.longest and not used & {"packed", "window"}:
         mask, length, is_small = "decoding", "any", kv.batch * kv.tokens * problem.heads_kv < FULL_CACHE
     elif kv.longest <= 2 * q.longest <= 4 * kv.longest:
-        mask = next((name for name in ("packed", "window", "causal") if name in used), "none")
-        length = _band(q.batch * q.tokens // problem.sequences, LENGTHS)
+        mean = q.batch * q.tokens // problem.sequences
+        masks = ("packed", "window", "causal")[mean > LENGTHS[-1] :]  # sequences that long run as if they were dense
+        mask, length = next((name for name in masks if name in used), "none"), _band(mean, LENGTHS)
         is_small = q.batch * q.tokens * problem.heads < FULL_ROWS
     else:
         return None

@@ -60,6 +60,7 @@ class _Search:
         self._problem, self._device, self._request = problem, device, request
         self._is_auto = request.backend == "auto"
         self._passes = (False, True) if problem.backward else (False,)
+        self._known_routes: dict[tuple[Backend, bool], Route] = {}
         self._reasons: dict[tuple[Backend, bool], list[str]] = {}
         named = all_backends() if self._is_auto else backends_named(request.backend)
         self.candidates = in_order(named, device, bool(problem.neighborhood))
@@ -96,7 +97,7 @@ class _Search:
         times = self._timings.get("backward" if backward else "forward", {})
         for backend in sorted((x for x in among if label_of(x) in times), key=lambda x: times[label_of(x)]):
             if not self._against(backend, backward):
-                route = route_for(backend, self._problem, backward)
+                route = self._route(backend, backward)
                 if not _would_stall(route):
                     yield route
 
@@ -104,18 +105,33 @@ class _Search:
         """Of the backends that take the call: those with no drawback, then those with one, then the last resort."""
         later = []
         leading = leaders(self._problem, self._device, backward, among) if self._is_auto else []
-        registered = [backend for backend in among if backend not in BUILT_IN]
-        for backend in dict.fromkeys([*registered, *leading, *among] if leading else among):
+        if leading:
+            among = [*(backend for backend in among if backend not in BUILT_IN), *leading, *among]
+        for backend in dict.fromkeys(among):
             if any(self._against(backend, each) for each in needed):
                 continue
-            route = route_for(backend, self._problem, backward)
-            if drawback := _drawback(route, self._device, backward, backend in leading):
+            route = self._route(backend, backward)
+            if drawback := self._drawback(route, backward, backend in leading):
                 self.drawbacks[backend.name] = drawback
             if drawback or backend.name == _LAST_RESORT:
                 later.append(route)
             else:
                 yield route
         yield from sorted(later, key=lambda route: route.backend.name == _LAST_RESORT)
+
+    def _drawback(self, route: Route, backward: bool, leads: bool) -> str | None:
+        for rewrite, given in route.rewrites:
+            if rewrite.copies_keys and not (rewrite is Dequantise and _rereads_cache_often(given)):
+                return f"would {rewrite.description}"
+        # What a backend expects of itself is beside other backends, and yields to a rule's measurement.
+        may_demur = self._is_auto and not leads
+        stall = _would_stall(route, leads)
+        return stall or (route.backend.drawback(route.problem, self._device, backward) if may_demur else None)
+
+    def _route(self, backend: Backend, backward: bool) -> Route:
+        if (backend, backward) not in self._known_routes:
+            self._known_routes[backend, backward] = route_for(backend, self._problem, backward)
+        return self._known_routes[backend, backward]
 
     def _against(self, backend: Backend, backward: bool) -> list[str]:
         if (backend, backward) not in self._reasons:
@@ -127,7 +143,7 @@ class _Search:
         return self._reasons[backend, backward]
 
     def _get_ready(self, backend: Backend, backward: bool) -> bool:
-        route = route_for(backend, self._problem, backward)
+        route = self._route(backend, backward)
         failure = prepare_route(route, backward)
         if not failure and self._is_auto and backend.name != _LAST_RESORT:
             failure = self.guard.objection(route, backward)
@@ -150,14 +166,6 @@ def declared_reasons(backend: Backend, problem: Problem, device: Device, request
     if not problem.is_empty:
         reasons += backend.refusals(route_for(backend, problem, backward).problem, device, backward)
     return reasons
-
-
-def _drawback(route: Route, device: Device, backward: bool, leads: bool) -> str | None:
-    """If it `leads` by a rule, the measurement overrides what the backend expects of itself."""
-    for rewrite, given in route.rewrites:
-        if rewrite.copies_keys and not (rewrite is Dequantise and _rereads_cache_often(given)):
-            return f"would {rewrite.description}"
-    return _would_stall(route, leads) or (None if leads else route.backend.drawback(route.problem, device, backward))
 
 
 def _rereads_cache_often(problem: Problem) -> bool:

@@ -10,9 +10,9 @@ from unattn.distributed.rows import Rows
 from unattn.kernels.glue import runs_on, try_kernel
 from unattn.problem import lse_dtype
 
-# Parts wait, so that one pass over memory adds several. In all, they and a float32 total take no more memory than this
-# many 16-bit totals.
-_MOST_HELD = 5
+# Parts wait, so that one pass over memory adds several. These limits count whole totals' worth of rows.
+_HELD_TO_THE_END = 4  # if all fit, no float32 total is needed
+_HELD_IF_UNKNOWN = 3
 _MOST_WAITING = 6  # that the merge kernel takes without compiling again
 
 
@@ -30,7 +30,7 @@ class Total:
     ) -> None:
         """`rows` is how many the parts will hold in all, if that is known."""
         # On a long ring, which is chosen for its memory, parts do not wait.
-        held = _MOST_HELD - 2 if rows == 0 else _MOST_HELD if rows <= _MOST_HELD * shape[1] else 1
+        held = _HELD_IF_UNKNOWN if rows == 0 else _HELD_TO_THE_END if rows <= _HELD_TO_THE_END * shape[1] else 1
         self._most_rows = held * shape[1]
         self._rows_to_come = rows
         self._shape, self._dtype, self._device, self._is_softmax = shape, dtype, device, is_softmax

@@ -31,7 +31,8 @@ def token_amax(tensor: Tensor) -> Tensor:
 
 def largest(amaxes: Tensor, inside: Tensor | None = None) -> Tensor:
     """The maximum of those that are `inside`, or 0 if there are none."""
-    return F.pad((amaxes if inside is None else torch.where(inside, amaxes, 0)).flatten(), (0, 1)).amax()
+    amaxes = amaxes if inside is None else torch.where(inside, amaxes, 0)
+    return (F.pad(amaxes.flatten(), (0, 1)) if torch.compiler.is_compiling() or not amaxes.numel() else amaxes).amax()
 
 
 def exponent_for(amax: Tensor, fp8: torch.dtype) -> Tensor:
@@ -48,11 +49,11 @@ def quantise(tensor: Tensor, descale: Tensor, fp8: torch.dtype) -> Tensor:
     """Finite values saturate. An infinity becomes NaN, so that an overflow upstream still shows."""
     # Nor may a value round up past the range of its own dtype.
     widest = 2.0 ** (15 if tensor.dtype == torch.float16 else 127) * (2 - torch.finfo(fp8).eps)
-    limit = (torch.full_like(descale, widest) / descale).clamp(max=torch.finfo(fp8).max)
     if descale.ndim == 0 and tensor.numel() and _converts_float8(tensor.device):
         stored = tensor.new_empty(tensor.shape, dtype=fp8)
-        if try_kernel("float8.narrow", tensor, descale, limit, stored):
+        if try_kernel("float8.narrow", tensor, descale, widest, stored):
             return stored
+    limit = (torch.full_like(descale, widest) / descale).clamp(max=torch.finfo(fp8).max)
     wide = torch.bfloat16 if tensor.dtype == torch.bfloat16 else torch.float32  # float16 cannot hold every descale
     scaled = tensor.nan_to_num(math.nan, math.nan, math.nan).to(wide).div_(descale.to(wide))
     return scaled.clamp_(-limit.to(wide), limit.to(wide)).to(fp8)

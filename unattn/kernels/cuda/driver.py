@@ -15,6 +15,7 @@ _DEFAULT_SHARED_LIMIT = 48 * 1024
 _TENSOR_MAP_BYTES = 128
 _ANY_ADDRESS = 0x7ABC_DEF0_1230
 _Pointers = ctypes.c_char_p * 1
+_uint32, _uint64 = map(functools.lru_cache(maxsize=256), (driver.cuuint32_t, driver.cuuint64_t))
 _TYPES_BY_SIZE = {
     1: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
     2: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
@@ -65,10 +66,10 @@ def map_layout(
     Axes are fastest first. `strides` are in bytes, and leave out the first. Boxes get the 128-byte swizzle.
     """
     layout = (
-        [driver.cuuint64_t(size) for size in sizes],
-        [driver.cuuint64_t(stride) for stride in strides],
-        [driver.cuuint32_t(size) for size in box],
-        [driver.cuuint32_t(1)] * len(box),
+        list(map(_uint64, sizes)),
+        list(map(_uint64, strides)),
+        list(map(_uint32, box)),
+        [_uint32(1)] * len(box),
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
         driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,

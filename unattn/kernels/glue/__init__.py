@@ -10,12 +10,19 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 
+from unattn.device import describe_device
+
 _IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 _failed: set[str] = set()
 
 
 def runs_on(device: torch.device) -> bool:
     return device.type == "cuda" or _IS_INTERPRETED
+
+
+def early_launch(device: torch.device) -> dict[str, bool]:
+    """Options for a kernel so short that its launch is the cost. From Hopper on, that overlaps the kernel before."""
+    return {"IS_EARLY": True, "launch_pdl": True} if describe_device(device).capability >= 90 else {"IS_EARLY": False}
 
 
 def try_kernel(name: str, first: Tensor, *arguments: object) -> bool:

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from unattn.device import describe_device
+from unattn.kernels.glue import early_launch
 
 _PROGRAMS = 1024
 _MOST_PER_GAP = 128
@@ -16,13 +16,10 @@ def clear(first: Tensor, second: Tensor | None, lse: Tensor | None, offsets: Ten
     batch, tokens, heads, _ = first.shape
     sequences = len(offsets) - 1
     gaps = 2 if lens is None else sequences + 1
-    # There is mostly nothing to clear, so the launch is the cost. Hopper can overlap it with the kernel before.
-    is_early = describe_device(first.device).capability >= 90
     clear_kernel[gaps, min(max(_PROGRAMS // gaps, 1), _MOST_PER_GAP)](
         offsets, lens, first, second, lse, sequences, batch * tokens, tokens, heads,
         heads * first.shape[3], 0 if second is None else heads * second.shape[3],
-        *((0, 0, 0) if lse is None else lse.stride()), BLOCK=_BLOCK,
-        IS_EARLY=is_early, **({"launch_pdl": True} if is_early else {}),
+        *((0, 0, 0) if lse is None else lse.stride()), BLOCK=_BLOCK, **early_launch(first.device),
     )  # fmt: skip
 
 

@@ -1,5 +1,6 @@
 """Quantising in one pass over memory for the scale and one for the values, where torch would take several each."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -13,12 +14,12 @@ def measure(source: Tensor, amaxes: Tensor) -> None:
     _launch(measure_kernel, source, amaxes)
 
 
-def narrow(source: Tensor, descale: Tensor, limit: Tensor, target: Tensor) -> None:
-    """Scales, saturates and rounds. `descale` and `limit` are float32 scalars, and `target` is contiguous."""
-    _launch(narrow_kernel, source, descale, limit, target)
+def narrow(source: Tensor, descale: Tensor, widest: float, target: Tensor) -> None:
+    """Saturates at `widest` and at the range of `target`, which is contiguous. `descale` is a float32 scalar."""
+    _launch(narrow_kernel, source, descale, widest, torch.finfo(target.dtype).max, target)
 
 
-def _launch(kernel: triton.JITFunction, source: Tensor, *others: Tensor) -> None:
+def _launch(kernel: triton.JITFunction, source: Tensor, *others: Tensor | float) -> None:
     _, tokens, heads, dim = source.shape
     block_dim = triton.next_power_of_2(dim)
     rows, block_rows = source.numel() // dim, max(1, _BLOCK_ELEMENTS // block_dim)
@@ -38,12 +39,14 @@ def measure_kernel(
 
 @triton.jit(do_not_specialize=_COUNTS)
 def narrow_kernel(
-    source: tl.tensor, descale: tl.tensor, limit: tl.tensor, target: tl.tensor,
+    source: tl.tensor, descale: tl.tensor, widest: tl.tensor, top: tl.tensor, target: tl.tensor,
     rows: tl.tensor, tokens: tl.tensor, heads: tl.tensor, strides: tl.tuple,
     DIM: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_DIM: tl.constexpr,
 ) -> None:  # fmt: skip
     given, row, column = _load_rows(source, rows, tokens, heads, strides, DIM, BLOCK_ROWS, BLOCK_DIM)
-    scaled = tl.clamp(given * (1 / tl.load(descale)), -tl.load(limit), tl.load(limit))
+    scale = 1 / tl.load(descale)
+    limit = tl.minimum(widest * scale, top)
+    scaled = tl.clamp(given * scale, -limit, limit)
     scaled = tl.where(tl.abs(given) < float("inf"), scaled, float("nan"))
     tl.store(
         target + row.to(tl.int64) * DIM + column, scaled.to(target.dtype.element_ty), (row < rows) & (column < DIM)

@@ -4,11 +4,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from unattn.kernels.glue import early_launch
+
 _BLOCK = 512
 
 
 def ragged(lens: Tensor, *others: object) -> None:
-    ragged_kernel[(triton.cdiv(lens.shape[1], _BLOCK),)](lens, *others, lens.shape[1], _BLOCK)
+    columns = lens.shape[1]
+    ragged_kernel[(triton.cdiv(columns, _BLOCK),)](lens, *others, columns, _BLOCK, **early_launch(lens.device))
 
 
 def drop_keyless(q_offsets: Tensor, *others: Tensor) -> None:
@@ -20,8 +23,11 @@ def ragged_kernel(
     lens: tl.tensor, q_starts: tl.tensor, kv_starts: tl.tensor,
     q_offsets: tl.tensor, q_lens: tl.tensor, q_tokens: tl.tensor,
     kv_offsets: tl.tensor, kv_lens: tl.tensor, kv_tokens: tl.tensor,
-    sequences: tl.tensor, q_widths: tl.tuple, kv_widths: tl.tuple, columns: tl.tensor, BLOCK: tl.constexpr,
+    sequences: tl.tensor, q_widths: tl.tuple, kv_widths: tl.tuple, columns: tl.tensor,
+    BLOCK: tl.constexpr, IS_EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
+    if IS_EARLY:
+        tl.extra.cuda.gdc_wait()
     number = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     q_start, q_len = _locate(q_offsets, q_lens, q_tokens, number, sequences)
     kv_start, kv_len = _locate(kv_offsets, kv_lens, kv_tokens, number, sequences)

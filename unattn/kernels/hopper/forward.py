@@ -4,6 +4,7 @@ import functools
 import math
 import operator
 import struct
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,7 +21,7 @@ from unattn.kernels.hopper.params import (
     pack_scalars,
 )
 from unattn.kernels.hopper.program import SequenceParams, load_programs
-from unattn.kernels.hopper.schedule import plan_forward
+from unattn.kernels.hopper.schedule import Schedule, plan_forward
 from unattn.kernels.hopper.variants import forward_tilings, work_of
 from unattn.problem import Bare, Inputs, Problem
 
@@ -38,7 +39,8 @@ class Forward:
         self._problem, self._schedule, self._is_float8 = problem, schedule, work.is_float8
         self._program = load_programs(work, tilings, device)[tiling]
         tiles = schedule.most_tiles(problem, q)
-        self._blocks, self._needs_queue = min(tiles, processors), tiles > processors
+        self._blocks = min(tiles, processors - schedule.idle_processors)
+        self._needs_queue = tiles > self._blocks
         box = math.gcd(kv.tokens, tiling.block_kv) if kv.form == "paged" else tiling.block_kv
         query_shape, size = (q.batch, q.tokens, problem.heads, problem.dim), problem.dtype.itemsize
         self._query_map = TokenMaps(device, query_shape, size, schedule.tile_tokens, schedule.pack)
@@ -48,9 +50,7 @@ class Forward:
         self._out_shape = (q.batch, q.tokens, problem.heads, problem.dim_v)
         self._out_dtype = problem.out_dtype
         self._rows = schedule.split_units(problem, q) * schedule.pack * q.tokens  # that have partial results
-        self._ending = functools.lru_cache(maxsize=1)(
-            lambda table_width: bytes(GRADIENTS.size) + pack_scalars(problem, schedule, table_width, box)
-        )
+        self._box, self._usual_ending = box, _ending(problem, schedule, 0, box)
 
     def __call__(self, inputs: Inputs) -> tuple[Tensor, Tensor | None, Tensor | None]:
         problem, program = self._problem, self._program
@@ -70,7 +70,8 @@ class Forward:
             max_logit = query.new_full((problem.heads,), -math.inf, dtype=torch.float32)
         partials, _partials = self._new_partials(query)
         results = RESULTS.pack(out.data_ptr(), address(lse), queue, address(sinks), address(max_logit), *partials)
-        ending = self._ending(0 if inputs.page_table is None else inputs.page_table.shape[1])
+        table = inputs.page_table
+        ending = self._usual_ending if table is None else _ending(problem, self._schedule, table.shape[1], self._box)
         descales = pack_descales(inputs) if self._is_float8 else NO_DESCALES
         self._launch(
             b"".join((query_map, key_map, value_map, NO_TOKEN_MAP, sequences, results, descales, ending)), stream
@@ -86,18 +87,23 @@ class Forward:
         reorder = operator.itemgetter(*axes)
         out_layout = reorder(self._out_shape), reorder((tokens * heads * dim, heads * dim, dim, 1))
         maps, device = (self._query_map, self._key_map, self._value_map), problem.device.index
-        middle, ending = NO_TOKEN_MAP + sequences, NO_DESCALES + self._ending(0)
+        middle, ending = NO_TOKEN_MAP + sequences, NO_DESCALES + self._usual_ending
         pack = struct.Struct(
             f"Q {len(NO_TOKEN_MAP) - 8}s " * 3 + f"{len(middle)}s {RESULTS.format} {len(ending)}s"
         ).pack
 
-        @functools.lru_cache(maxsize=16)
-        def layouts_for(*strides: tuple[int, ...]) -> list[bytes] | None:
+        known: tuple[Any, list[bytes] | None] = (), None
+
+        def layouts_for(strides: tuple[tuple[int, ...], ...]) -> list[bytes] | None:
+            nonlocal known
             layouts = [each.layout_for(reorder(given)) for each, given in zip(maps, strides, strict=True)]
-            return layouts if all(layouts) else None
+            known = _, rest = strides, layouts if all(layouts) else None
+            return rest
 
         def run(query: Tensor, key: Tensor, value: Tensor) -> Tensor | None:
-            rest = layouts_for(query.stride(), key.stride(), value.stride())
+            strides, (known_strides, rest) = (query.stride(), key.stride(), value.stride()), known
+            if strides != known_strides:
+                rest = layouts_for(strides)
             q, k, v = query.data_ptr(), key.data_ptr(), value.data_ptr()
             if rest is None or (q | k | v) % ALIGNMENT:
                 return None
@@ -122,3 +128,8 @@ class Forward:
         self._program.main.launch(self._blocks, params, stream)
         if self._schedule.splits > 1:
             self._program.after.launch(-(-self._rows // _ROWS_PER_COMBINING_BLOCK), params, stream, early=True)
+
+
+@functools.lru_cache(maxsize=256)
+def _ending(problem: Problem, schedule: Schedule, table_width: int, box_tokens: int) -> bytes:
+    return bytes(GRADIENTS.size) + pack_scalars(problem, schedule, table_width, box_tokens)

@@ -21,10 +21,14 @@ class TokenMaps:
     def __init__(
         self, device: int, shape: tuple[int, int, int, int], itemsize: int, box_tokens: int, box_heads: int = 1
     ) -> None:
-        box = (_PANEL_BYTES // itemsize, box_heads, box_tokens, 1, 1)
-        self.layout_for = functools.lru_cache(maxsize=16)(
-            functools.partial(_token_layout, device, shape, itemsize, box)
-        )
+        self._fixed = device, shape, itemsize, (_PANEL_BYTES // itemsize, box_heads, box_tokens, 1, 1)
+        self._last: tuple[tuple[int, ...], bytes] = (), b""
+
+    def layout_for(self, strides: tuple[int, ...]) -> bytes:
+        last_strides, layout = self._last
+        if strides != last_strides:
+            self._last = _, layout = strides, _token_layout(*self._fixed, strides)
+        return layout
 
     def __call__(self, tensor: Tensor) -> tuple[bytes, Tensor]:
         """Also returns the tensor that the map describes, which must outlive the launch."""
@@ -34,6 +38,7 @@ class TokenMaps:
         return MAP_ADDRESS.pack(address) + layout, tensor
 
 
+@functools.lru_cache(maxsize=1024)
 def _token_layout(
     device: int, shape: tuple[int, ...], itemsize: int, box: tuple[int, ...], strides: tuple[int, ...]
 ) -> bytes:

@@ -18,6 +18,7 @@ _LAUNCH_OVERHEAD = 3
 _BYTES_PER_STEP = 4e6
 _STEP_OVERHEAD_ROWS = 170  # a step with fewer rows is shorter, as if every step had this many more
 _WARPGROUP_GAIN = 0.075  # in speed, from each further warpgroup that a forward tiling has
+_FEW_WAVES = 3  # with more, the last one counts for little
 _LONG_WALK_TOKENS = 768  # from here on, a backward pass gains from wider blocks
 # Splitting a last wave takes scratch memory, so it is kept for walks this long, and must gain this much.
 _VERY_LONG_WALK_TOKENS, _WORTH_ITS_MEMORY = 8192, 1.015
@@ -36,6 +37,7 @@ class Schedule(NamedTuple):
     dq_order: int = FREELY
     sum_heads: int = 0  # if not 0, how many heads' sums of dq there is room for
     whole_units: int = 0  # packs of heads, counted through the batch, that come first and are not split
+    idle_processors: int = 0
 
     def split_units(self, problem: Problem, own: Side) -> int:
         return own.batch * problem.heads // self.pack - self.whole_units
@@ -71,7 +73,8 @@ def _forward_options(
     # A tile reads one head's mask.
     packs = [1] if mask is not None and max(mask.shape[1:3]) > 1 else _divisors(problem.heads // problem.heads_kv)
     partial_bytes = 8 * problem.q.batch * problem.q.tokens * problem.heads * problem.dim_v
-    final_tiles = 3 * processors if _is_triangular(problem) else 0
+    is_triangular, loaded = _is_triangular(problem), _steps_to_load(problem)
+    final_tiles = 3 * processors if is_triangular else 0
     for rows in range(block_q, 0, -_WARPGROUP_ROWS) if tiling is unit else [block_q]:
         counts = {
             pack: _likely_tiles(problem, problem.q, rows // pack) * (problem.heads // pack)
@@ -85,22 +88,38 @@ def _forward_options(
             merging = _LAUNCH_OVERHEAD + splits * partial_bytes / _BYTES_PER_STEP if splits > 1 else 0
             tiles, steps = counts[pack] * splits, ceil_div(walk, splits)
             computing = _duration(problem, tiles, steps, processors) * step
-            loading = _loading(problem, tiles, steps * step, processors) + _TILE_OVERHEAD * step
-            yield max(computing, loading) + merging, Schedule(pack, rows // pack, splits, final_tiles)
+            is_decoding = loaded and splits == 1 and not is_triangular and problem.q.tokens * pack <= _WARPGROUP_ROWS
+            busy = _even_wave(tiles, processors) if is_decoding else processors
+            loading = _loading(loaded, tiles, 0 if is_triangular else steps * step, busy) + _TILE_OVERHEAD * step
+            schedule = Schedule(pack, rows // pack, splits, final_tiles, idle_processors=processors - busy)
+            yield max(computing, loading) + merging, schedule
         if rows == block_q and counts[pack] > processors and _may_split_last_wave(problem):
             for pack in counts:  # smaller packs make smaller units, so fewer walks are split
                 for cost, schedule in _last_wave_options(problem, Schedule(pack, rows // pack, 1, 0), walk, processors):
                     yield cost * step * _WORTH_ITS_MEMORY, schedule
 
 
-def _loading(problem: Problem, tiles: int, walk_time: float, processors: int) -> float:
-    """The time of the tiles if each wave must wait for its keys and values, or 0 if their number is unknown."""
+def _even_wave(tiles: int, processors: int) -> int:
+    """Half the processors can draw all of memory's bandwidth, but a short last wave cannot."""
+    waves = ceil_div(tiles, processors)
+    is_short = 0 < tiles % processors < 2 * processors / 3
+    return ceil_div(tiles, waves) if is_short and waves <= _FEW_WAVES else processors
+
+
+def _steps_to_load(problem: Problem) -> float:
+    """The time that all keys and values take to arrive, or 0 if their number is unknown."""
     if problem.kv.form != "dense" or (problem.left, problem.right) not in ((UNBOUNDED, UNBOUNDED), (UNBOUNDED, 0)):
         return 0
     keys = problem.kv.batch * problem.kv.tokens * problem.heads_kv
-    per_tile = keys * (problem.dim + problem.dim_v) * problem.key_dtype.itemsize / _BYTES_PER_STEP / tiles
+    return keys * (problem.dim + problem.dim_v) * problem.key_dtype.itemsize / _BYTES_PER_STEP
+
+
+def _loading(loaded: float, tiles: int, shortest: float, processors: int) -> float:
+    """The time of the tiles if each wave must wait for its share of `loaded`, and takes at least `shortest`."""
+    if not loaded:
+        return 0
     full_waves, rest = divmod(tiles, processors)
-    shortest = 0 if _is_triangular(problem) else walk_time
+    per_tile = loaded / tiles
     return full_waves * max(shortest, per_tile * processors) + (max(shortest, per_tile * rest) if rest else 0)
 
 
