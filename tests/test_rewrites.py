@@ -74,6 +74,26 @@ def test_descales_follow_repeated_heads():
         check(RAGGED.but(fp8="qkv", descale="heads", heads_kv=2), "auto", "cpu")
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: x[..., :8],
+        lambda x: x[..., 1:9],
+        lambda x: x[..., :3],
+        lambda x: x[..., ::2],
+        lambda x: x[:1].expand_as(x),
+    ],
+    ids=["aligned", "offset", "odd", "strided", "broadcast"],
+)
+def test_heads_are_repeated_from_any_view(dtype, view):
+    query, key, value = (view(torch.randn(2, 5, heads, 16, dtype=dtype)) for heads in (4, 2, 2))
+    with lacking("gqa"):
+        out = unattn.attention(query, key, value)
+        repeated = unattn.attention(query, key.repeat_interleave(2, 2), value.repeat_interleave(2, 2))
+    torch.testing.assert_close(out, repeated)
+
+
 def test_a_page_shared_by_two_sequences_takes_each_ones_descale():
     query, (key, value) = torch.randn(2, 1, 1, 8), torch.randn(2, 1, 4, 1, 8).to(torch.float8_e4m3fn)
     options = {"page_table": torch.zeros(2, 1, dtype=torch.int32), "seqlens_KV": [4, 4]}

@@ -201,7 +201,7 @@ class RepeatKvHeads(Rewrite):
         group = self.problem.heads // self.problem.heads_kv
         head_axes = {"key": 2, "value": 2, "q_descale": 1, "k_descale": 1, "v_descale": 1}
         given = {name: tensor for name in head_axes if (tensor := getattr(inputs, name)) is not None}
-        return inputs._replace(**{name: x.repeat_interleave(group, head_axes[name]) for name, x in given.items()})
+        return inputs._replace(**{name: _repeat(x, group, head_axes[name]) for name, x in given.items()})
 
     def backward(self, inputs: Inputs, outputs: Outputs, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
         grads = super().backward(inputs, outputs, grad_out, grad_lse)
@@ -256,6 +256,15 @@ REWRITES: tuple[type[Rewrite], ...] = (
     RepeatKvHeads,
     LseGradient,
 )
+
+
+def _repeat(tensor: Tensor, times: int, axis: int) -> Tensor:
+    """torch copies a broadcast tensor an element at a time, so wider elements are several times as fast."""
+    steps = (tensor.storage_offset(), tensor.shape[-1], *tensor.stride()[:-1])
+    is_aligned = tensor.data_ptr() % 8 == 0 and all(step * tensor.itemsize % 8 == 0 for step in steps)
+    if axis == tensor.ndim - 1 or tensor.stride(-1) != 1 or not is_aligned:
+        return tensor.repeat_interleave(times, axis)
+    return tensor.detach().view(torch.int64).repeat_interleave(times, axis).view(tensor.dtype)
 
 
 def _pad(tensor: Tensor, dim: int) -> Tensor:
