@@ -4,6 +4,7 @@ import argparse
 import re
 import runpy
 import shlex
+import subprocess
 import sys
 
 import pytest
@@ -65,17 +66,26 @@ def test_a_cheap_command_runs(command, capsys):
     assert "math" in capsys.readouterr().out
 
 
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """A folder with the workload files that the manual has its reader make."""
+    folder = tmp_path_factory.mktemp("saved")
+    (example,) = re.findall(r"(?ms)^```json\n(\[.*?)^```", (ROOT / "docs" / "tuning.md").read_text())
+    (folder / "mine.json").write_text(example)
+    (draw,) = commands_of("python -m benchmarks.rules draw")
+    (folder / draw.split()[-1]).write_bytes(subprocess.check_output([sys.executable, *words_of(draw)[1:]], cwd=ROOT))
+    return folder
+
+
 @pytest.mark.parametrize("command", commands_of("unattn"))
-def test_an_unattn_command_names_real_workloads_and_contenders(command, parse, tmp_path):
+def test_an_unattn_command_names_real_workloads_and_contenders(command, parse, saved):
     arguments = parse("unattn.__main__", *words_of(command)[1:])
     known = {"unattn", *PEERS, *(f"unattn:{backend.name}" for backend in BUILT_IN)}
     assert set(getattr(arguments, "contenders", None) or ()) <= known
     if arguments.command not in ("bench", "tune"):
         return
-    (example,) = re.findall(r"(?ms)^```json\n(\[.*?)^```", (ROOT / "docs" / "tuning.md").read_text())
-    (tmp_path / "mine.json").write_text(example)
     if arguments.file:
-        arguments.file = (tmp_path if arguments.file.name == "mine.json" else ROOT) / arguments.file
+        arguments.file = (saved if (saved / arguments.file).exists() else ROOT) / arguments.file
     assert options.read_workloads(arguments, torch.device("cuda"))
 
 
