@@ -9,7 +9,7 @@ import unattn
 from tests.harness.call import Call
 from tests.harness.running import DENSE, FORMS, PACKED, PADDED, PAGED, assert_same, bind, results_of
 from tests.harness.targets import DEVICE
-from unattn.frontend.attention import _read_call
+from unattn.frontend.attention import read_call
 
 LENGTHS = (17, 130, 64, 33, 257, 5, 128, 90, 200, 47)
 RICH = PADDED.but(
@@ -175,8 +175,8 @@ def test_make_fx_records_the_op(pre_dispatch):
 def test_opcheck(name):
     call = Call(CASES[name], DEVICE, wild_padding=False)
     given = dict(zip(("query", "key", "value"), call.args, strict=True)) | call.kwargs
-    defaults = dict.fromkeys(_read_call.__annotations__.keys() - {"return"})
-    inputs, options = _read_call(**defaults | given)
+    defaults = dict.fromkeys(read_call.__annotations__.keys() - {"return"})
+    inputs, options = read_call(**defaults | given)
     checks = ("test_schema", "test_autograd_registration", "test_faketensor")
     outcomes = torch.library.opcheck(torch.ops.unattn.attention.default, (*inputs, *options), test_utils=checks)
     if options.backward:

@@ -14,7 +14,7 @@ from unattn.backends import BUILT_IN
 from unattn.device import describe_device
 from unattn.dispatch import plan, registry, selection, tuning, tuning_file
 from unattn.frontend import shortcut
-from unattn.frontend.attention import _read_call
+from unattn.frontend.attention import read_call
 from unattn.ops.call import normalise
 
 ON_GPU = torch.cuda.is_available()
@@ -70,7 +70,7 @@ def problem_of(*args, **kwargs):
     """The Problem that `attention` would dispatch for these arguments."""
     bound = inspect.signature(unattn.attention).bind(*args, **kwargs)
     bound.apply_defaults()
-    return normalise(*_read_call(**bound.arguments))[0]
+    return normalise(*read_call(**bound.arguments))[0]
 
 
 @functools.cache

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from unattn.distributed.sharding import Sharding
 from unattn.errors import UnsupportedError
-from unattn.frontend.attention import _read_call, attention
+from unattn.frontend.attention import attention, read_call
 from unattn.frontend.fp8 import Fp8
 from unattn.frontend.scores import read_mask
-from unattn.frontend.sequences import Split, _lengths
+from unattn.frontend.sequences import Split, read_lengths
 from unattn.frontend.tensors import check_tensor, read_qkv
 from unattn.ops.call import Options
 from unattn.ops.library import are_plain
@@ -72,7 +72,7 @@ def read_sharded_call(args: tuple[Any, ...], kwargs: dict[str, Any], seqlens: An
         "seqlens_Q": [2 * sharding.chunk(length) for length in sharding.lengths] if is_packed else None,
         "attn_mask": None if mask is None else mask[..., : min(1, tokens)],
     }
-    inputs, options = _read_call(**(given | local))
+    inputs, options = read_call(**(given | local))
     inputs = inputs._replace(mask=mask, q_lens=None, kv_lens=None)
     if not are_plain(inputs):
         raise TypeError("context parallelism takes plain tensors, got a meta tensor or a subclass such as DTensor")
@@ -129,7 +129,7 @@ def read_shard_lengths(name: str, tokens: int, seqlens: Any, ranks: int) -> Shar
 def _read_seqlens(seqlens: Any) -> tuple[int, ...]:
     if isinstance(seqlens, Tensor) and not seqlens.is_cpu:
         raise ValueError(f"seqlens must be on the host, got a tensor on {seqlens.device}")
-    checked = _lengths("seqlens", seqlens, torch.device("cpu"))
+    checked = read_lengths("seqlens", seqlens, torch.device("cpu"))
     lengths = tuple(checked.tolist() if isinstance(checked, Tensor) else checked or ())
     if min(lengths, default=0) < 0:
         raise ValueError(f"seqlens must not be negative, got {min(lengths)}")

@@ -113,7 +113,7 @@ def attention(
         views = view_qkv(query, key, value, layout, page_table is not None)
         out, lse, max_logit, _ = run_plan(plan, Inputs(*views, *extras), options.backward)
     else:
-        inputs, options = _read_call(
+        inputs, options = read_call(
             query, key, value, is_causal, causal_type, seqlens_Q, seqlens_KV, return_lse, backend, scale, layout,
             cumulative_seqlen_Q, cumulative_seqlen_KV, max_seqlen_Q, max_seqlen_KV, page_table, window_size, attn_mask,
             alibi_slopes, softcap, sinks, dropout_p, descale, fp8, return_max_logit, deterministic, backend_kwargs,
@@ -143,13 +143,13 @@ def explain(*args: Any, **kwargs: Any) -> Explanation:
     """Say which backends `attention` would use for these arguments, and why not the others. Does not run it."""
     call = inspect.signature(attention).bind(*args, **kwargs)
     call.apply_defaults()
-    inputs, options = _read_call(**call.arguments)
+    inputs, options = read_call(**call.arguments)
     problem, _ = normalise(inputs, options)
     fp8, request = call.arguments["fp8"], Request(options.backend, options.switched_off)
     return explain_problem(problem, request) if fp8 is None else explain_fp8(fp8, problem, request)
 
 
-def _read_call(
+def read_call(
     query: Any, key: Any, value: Any, is_causal: Any, causal_type: Any, seqlens_Q: Any, seqlens_KV: Any,
     return_lse: Any, backend: Any, scale: Any, layout: Any, cumulative_seqlen_Q: Any, cumulative_seqlen_KV: Any,
     max_seqlen_Q: Any, max_seqlen_KV: Any, page_table: Any, window_size: Any, attn_mask: Any, alibi_slopes: Any,

@@ -38,9 +38,12 @@ def read_split(
 
     device = query.device
     same_offsets, same_lens = q_offsets is kv_offsets, q_lens is kv_lens
-    q_offsets, q_lens = _lengths("cumulative_seqlen_Q", q_offsets, device), _lengths("seqlens_Q", q_lens, device)
-    kv_offsets = q_offsets if same_offsets else _lengths("cumulative_seqlen_KV", kv_offsets, device)
-    kv_lens = q_lens if same_lens else _lengths("seqlens_KV", kv_lens, device)
+    q_offsets, q_lens = (
+        read_lengths("cumulative_seqlen_Q", q_offsets, device),
+        read_lengths("seqlens_Q", q_lens, device),
+    )
+    kv_offsets = q_offsets if same_offsets else read_lengths("cumulative_seqlen_KV", kv_offsets, device)
+    kv_lens = q_lens if same_lens else read_lengths("seqlens_KV", kv_lens, device)
     sequences = _count("Q", q_shape[0], q_offsets, q_lens)
     kv_sequences = (
         _count_paged(page_table, kv_offsets, kv_lens, device)
@@ -71,7 +74,7 @@ def read_bound(name: str, bound: Any) -> int | None:
     return bound if isinstance(bound, (int, torch.SymInt)) else int(bound)  # type: ignore[return-value]
 
 
-def _lengths(name: str, lengths: Any, device: torch.device) -> Tensor | list[int] | None:
+def read_lengths(name: str, lengths: Any, device: torch.device) -> Tensor | list[int] | None:
     if lengths is None:
         return None
     if isinstance(lengths, Tensor):
