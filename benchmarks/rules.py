@@ -168,9 +168,8 @@ def _gain(name: str, kind: rules.Kind, shapes: Sequence[dict[str, float]]) -> fl
     """Over the first backend, if that earns it a rule."""
     speeds = [each[FIRST] / each.get(name, float("inf")) for each in shapes]
     is_hidden = all(2 * each[FIRST] >= _HOST_MICROSECONDS[name] for each in shapes)
-    if (
-        min(speeds) < _LEAST_SPEED or not is_hidden or (name == "cudnn" and kind.mask == "decoding")
-    ):  # whose lengths all differ
+    would_replan = name == "cudnn" and kind.mask == "decoding"  # whose lengths all differ
+    if min(speeds) < _LEAST_SPEED or not is_hidden or would_replan:
         return None
     gain = statistics.geometric_mean(speeds)
     return gain if gain >= max(_LEAST_GAIN[name], _GAIN_OF_ONE_SHAPE * (len(shapes) == 1)) else None

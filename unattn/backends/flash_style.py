@@ -70,7 +70,7 @@ class FlashStyle(Backend):
         is_flat, lse = given.q_offsets is not None, outputs.lse
         # Padding may be given as queries over no keys.
         if self.empty_lse != -math.inf and (gaps.may_have_keyless_queries(problem) or _has_gaps(problem)):
-            lse = lse.nan_to_num(math.nan, math.inf, self.empty_lse or gaps.SILENT_LSE)
+            lse = gaps.silenced(lse, self.empty_lse or gaps.SILENT_LSE)
         if is_flat:
             lse, grad_lse = _flat_lse(lse), None if grad_lse is None else _flat_lse(grad_lse)
         outputs = outputs._replace(out=_operand(outputs.out, is_flat), lse=lse)

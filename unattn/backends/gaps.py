@@ -82,7 +82,12 @@ def queried_keys(problem: Problem, inputs: Inputs) -> Extents | None:
 
 def silence_keyless(problem: Problem, lse: Tensor) -> Tensor:
     """The LSE for a backward pass that may not expect -inf."""
-    return lse.nan_to_num(math.nan, math.inf, SILENT_LSE) if may_have_keyless_queries(problem) else lse
+    return silenced(lse) if may_have_keyless_queries(problem) else lse
+
+
+def silenced(lse: Tensor, stand_in: float = SILENT_LSE) -> Tensor:
+    """With `stand_in` for -inf. NaN stays, so that it still shows in the gradients."""
+    return lse.nan_to_num(math.nan, math.inf, stand_in)
 
 
 def clear_gradients(problem: Problem, inputs: Inputs, dq: Tensor, dk: Tensor, dv: Tensor) -> tuple[Tensor, ...]:

@@ -9,6 +9,7 @@ from torch import Tensor
 from unattn.distributed.moves import Packing, Team
 from unattn.distributed.rows import Rows
 from unattn.problem import FLOAT8, Inputs
+from unattn.rounding import ceil_div
 
 
 class Deal(NamedTuple):
@@ -22,7 +23,7 @@ class Deal(NamedTuple):
 
 def deal_heads(heads: int, heads_kv: int, members: int) -> Deal:
     group = heads // heads_kv
-    hands = {repeats: -(-heads_kv * repeats // members) for repeats in range(1, group + 1) if group % repeats == 0}
+    hands = {repeats: ceil_div(heads_kv * repeats, members) for repeats in range(1, group + 1) if group % repeats == 0}
     deals = (Deal(members, repeats, hand * group // repeats, hand) for repeats, hand in hands.items())
     return min(deals, key=lambda deal: deal.heads)
 

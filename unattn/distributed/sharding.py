@@ -4,6 +4,7 @@ import functools
 from typing import NamedTuple
 
 from unattn.distributed.rows import Rows
+from unattn.rounding import ceil_div
 
 
 class Segment(NamedTuple):
@@ -36,7 +37,7 @@ class Sharding(NamedTuple):
     ranks: int
 
     def chunk(self, length: int) -> int:
-        return -(-length // (2 * self.ranks))
+        return ceil_div(length, 2 * self.ranks)
 
     @property
     def shard_tokens(self) -> int:

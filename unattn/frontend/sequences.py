@@ -38,10 +38,8 @@ def read_split(
 
     device = query.device
     same_offsets, same_lens = q_offsets is kv_offsets, q_lens is kv_lens
-    q_offsets, q_lens = (
-        read_lengths("cumulative_seqlen_Q", q_offsets, device),
-        read_lengths("seqlens_Q", q_lens, device),
-    )
+    q_offsets = read_lengths("cumulative_seqlen_Q", q_offsets, device)
+    q_lens = read_lengths("seqlens_Q", q_lens, device)
     kv_offsets = q_offsets if same_offsets else read_lengths("cumulative_seqlen_KV", kv_offsets, device)
     kv_lens = q_lens if same_lens else read_lengths("seqlens_KV", kv_lens, device)
     sequences = _count("Q", q_shape[0], q_offsets, q_lens)

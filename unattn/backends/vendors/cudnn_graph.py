@@ -7,7 +7,6 @@ and the true lengths are data.
 
 import functools
 import importlib.metadata
-import math
 import threading
 from collections.abc import Callable, Sequence
 from types import ModuleType
@@ -82,8 +81,11 @@ class CudnnGraph(Vendor):
         kind, size = _describe(problem, backward=True)
         # Under a padding mask it may read the LSE of the padding too.
         is_finite = not gaps.may_outrun_keys(problem) and (size.is_packed or problem.q.form == "dense")
-        lse = outputs.lse if is_finite else outputs.lse.nan_to_num(math.nan, math.inf, gaps.SILENT_LSE)
-        lse = fresh_copy(lse.transpose(1, 2)) if size.is_packed else fresh_copy(lse) if lse.data_ptr() % 16 else lse
+        lse = outputs.lse if is_finite else gaps.silenced(outputs.lse)
+        if size.is_packed:
+            lse = fresh_copy(lse.transpose(1, 2))
+        elif lse.data_ptr() % 16:
+            lse = fresh_copy(lse)
         query, key, value, out, grad_out = map(_dense, (inputs.query, inputs.key, inputs.value, outputs.out, grad_out))
         dq, dk, dv = map(torch.empty_like, (query, key, value))
         queries, keys = _run(problem, inputs, kind, size, [query, key, value, out, lse, grad_out, dq, dk, dv])

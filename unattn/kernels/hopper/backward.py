@@ -10,6 +10,7 @@ from unattn.kernels.hopper.program import SequenceParams, load_programs
 from unattn.kernels.hopper.schedule import FREELY, plan_backward
 from unattn.kernels.hopper.variants import backward_tilings, work_of
 from unattn.problem import Gradients, Inputs, Outputs, Problem
+from unattn.rounding import ceil_div
 
 
 class Backward:
@@ -31,7 +32,7 @@ class Backward:
         self._key_map = TokenMaps(device, (kv.batch, kv.tokens, problem.heads_kv, problem.dim), 2, block_kv)
         self._value_map = TokenMaps(device, (kv.batch, kv.tokens, problem.heads_kv, problem.dim_v), 2, block_kv)
         self._sequence_params = SequenceParams(problem, block_q)
-        slots = q.tokens // block_q + problem.sequences + 2 if q.is_packed else -(-q.tokens // block_q)
+        slots = q.tokens // block_q + problem.sequences + 2 if q.is_packed else ceil_div(q.tokens, block_q)
         self._scalars = pack_scalars(problem, schedule, slots=slots)
         self._all_slots = q.batch * slots * problem.heads
         sums = schedule.sum_heads * slots or self._all_slots

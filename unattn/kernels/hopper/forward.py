@@ -24,6 +24,7 @@ from unattn.kernels.hopper.program import SequenceParams, load_programs
 from unattn.kernels.hopper.schedule import Schedule, plan_forward
 from unattn.kernels.hopper.variants import forward_tilings, work_of
 from unattn.problem import Bare, Inputs, Problem
+from unattn.rounding import ceil_div
 
 _ROWS_PER_COMBINING_BLOCK = 4
 
@@ -50,6 +51,7 @@ class Forward:
         self._out_shape = (q.batch, q.tokens, problem.heads, problem.dim_v)
         self._out_dtype = problem.out_dtype
         self._rows = schedule.split_units(problem, q) * schedule.pack * q.tokens  # that have partial results
+        self._combining_blocks = ceil_div(self._rows, _ROWS_PER_COMBINING_BLOCK)
         self._box, self._usual_ending = box, _ending(problem, schedule, 0, box)
 
     def __call__(self, inputs: Inputs) -> tuple[Tensor, Tensor | None, Tensor | None]:
@@ -127,7 +129,7 @@ class Forward:
     def _launch(self, params: bytes, stream: int) -> None:
         self._program.main.launch(self._blocks, params, stream)
         if self._schedule.splits > 1:
-            self._program.after.launch(-(-self._rows // _ROWS_PER_COMBINING_BLOCK), params, stream, early=True)
+            self._program.after.launch(self._combining_blocks, params, stream, early=True)
 
 
 @functools.lru_cache(maxsize=256)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from unattn.kernels.cuda.driver import MAP_ADDRESS, map_layout
 from unattn.kernels.hopper.params import MAP_STEPS
+from unattn.rounding import round_up
 
 _PANEL_BYTES = 128
 ALIGNMENT = 16
@@ -66,7 +67,7 @@ def mask_map(mask: Tensor, block_q: int) -> tuple[bytes, Tensor]:
     sequences, heads, queries, keys = mask.shape
     steps = _byte_strides(mask.shape[:3], mask.stride(), mask.itemsize)
     if mask.stride(3) != 1 or not _is_addressable(mask.data_ptr(), steps):
-        padded = mask.new_empty((sequences, heads, queries, -(-keys // ALIGNMENT) * ALIGNMENT))
+        padded = mask.new_empty((sequences, heads, queries, round_up(keys, ALIGNMENT)))
         return mask_map(padded[..., :keys].copy_(mask), block_q)
     sizes, box = (keys, queries, heads, sequences, 1), (_PANEL_BYTES // mask.itemsize, block_q, 1, 1, 1)
     strides = (*reversed(steps), ALIGNMENT)

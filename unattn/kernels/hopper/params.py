@@ -9,6 +9,7 @@ from torch import Tensor
 from unattn.kernels.hopper.schedule import Schedule
 from unattn.kernels.hopper.variants import MASK_ELEMENTS, BackwardTiling, Tiling, Work
 from unattn.problem import UNBOUNDED, Inputs, Problem
+from unattn.rounding import ceil_div, round_up
 
 LONGEST = 2**29  # no sequence may be this long, so that sums of three positions fit in an int
 QUEUES = 1024
@@ -23,7 +24,7 @@ _SCALARS = struct.Struct("23i 4f i")
 _SECTIONS = (SEQUENCES, RESULTS, DESCALES, GRADIENTS, _SCALARS)
 _USED_BYTES = 4 * len(NO_TOKEN_MAP) + len(NO_MAP) + sum(section.size for section in _SECTIONS)
 NO_DESCALES = bytes(DESCALES.size)
-PARAMS_BYTES = -(-_USED_BYTES // 64) * 64
+PARAMS_BYTES = round_up(_USED_BYTES, 64)
 
 
 def source_and_switches(work: Work, tiling: Tiling) -> tuple[str, dict[str, int | str]]:
@@ -80,7 +81,7 @@ def pack_scalars(
     scalars = _SCALARS.pack(
         problem.sequences, problem.q.batch, problem.heads, problem.heads_kv, problem.dim, problem.dim_v,
         left, right, problem.bottom_right,
-        schedule.pack, -(-(2**16) // schedule.pack), schedule.tile_tokens, schedule.splits,
+        schedule.pack, ceil_div(2**16, schedule.pack), schedule.tile_tokens, schedule.splits,
         schedule.final_tiles, schedule.interleaved, problem.shares_bias, schedule.pack_outermost,
         schedule.dq_order, slots, schedule.sum_heads, problem.kv.batch, table_width, box_tokens,
         problem.scale, unit, problem.scale / unit, exponent_scale, schedule.whole_units,

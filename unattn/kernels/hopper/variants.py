@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 
 from unattn.problem import Problem
+from unattn.rounding import round_up
 
 SHARED_BYTES = 227 * 1024
 MASK_ELEMENTS = {torch.bool: "bool", torch.float16: "Float16", torch.bfloat16: "BFloat16", torch.float32: "float"}
@@ -167,7 +168,7 @@ def _fit_backward(best: BackwardTiling, work: Work) -> BackwardTiling | None:
 
 
 def _matrix_bytes(rows: int, columns: int, itemsize: int = 2) -> int:
-    return rows * -(-columns * itemsize // 128) * 128
+    return rows * round_up(columns * itemsize, 128)
 
 
 def _mask_bytes(tiling: Tiling, work: Work) -> int:
