@@ -226,20 +226,24 @@ class Consumer {
   DEVICE void write_tile(u32 n) {
     if (CAN_RELAY) shared.key_ring.release(n);
     Staging& own = staging(shared.key_ring.slot(n));
-    if (COMPUTES_DV) write_gradient(shared.tiles[n], p.dv, p.dim_v, dv, 1.f, own);
-    if (COMPUTES_DK) write_gradient(shared.tiles[n], p.dk, p.dim, dk, p.scale, own);
+    const Tile& tile = shared.tiles[n];
+    if (tile.cut.is(p, CLOSING)) tile.cut.wait_for_opening(p);
+    if (COMPUTES_DV) write_gradient(tile, p.dv, p.dim_v, dv, 1.f, own);
+    if (COMPUTES_DK) write_gradient(tile, p.dk, p.dim, dk, p.scale, own);
+    if (tile.cut.is(p, OPENING)) tile.cut.announce_opening(p);
     shared.tiles.release(n);
     if (!CAN_RELAY) shared.key_ring.release(n);
   }
 
   template <int N>
-  DEVICE void write_gradient(const Tile& tile, void* tensor, int dim, const Fragment<N>& x, float factor,
-                             Staging& own) {
+  DEVICE void write_gradient(const Tile& tile, void* tensor, int dim, Fragment<N>& x, float scale, Staging& own) {
     const Shape shape = {p.heads_kv, dim};
+    float factor[2] = {scale, scale};
     if (p.splits > 1 || p.pack * p.heads_kv < p.heads)
-      store_float_rows<true>(static_cast<float*>(tensor), shape, tile.rows, 16 * warp, x, {factor, factor});
-    else
-      store_rows(static_cast<Element*>(tensor), shape, tile.rows, 16 * warp, x, {factor, factor}, own);
+      return store_float_rows<true>(static_cast<float*>(tensor), shape, tile.rows, 16 * warp, x, factor);
+    Element* const gradient = static_cast<Element*>(tensor);
+    if (tile.cut.is(p, CLOSING)) add_stored_rows(gradient, shape, tile.rows, 16 * warp, x, factor, {1, 1}, own);
+    store_rows(gradient, shape, tile.rows, 16 * warp, x, factor, own);
   }
 };
 
@@ -247,18 +251,19 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) unattn_backward(const _
   extern __shared__ Shared memory[];
   Shared& shared = memory[0];
   const int warp = uniform(threadIdx.x / 32);
-  if (threadIdx.x == 0) shared.init(), fence_async_proxy();
-  if (threadIdx.x == 32) prefetch_map(p.key.map), prefetch_map(p.value.map);
-  if (threadIdx.x == 64) prefetch_map(p.query.map), prefetch_map(p.grad_out.map);
-  __syncthreads();
   allow_next_kernel();
   if (warp < 4) {
     shrink_registers<PRODUCER_REGISTERS>();
+    if (warp > 0) wait_for_init();
     if (warp == 0) schedule_and_load_keys(p, shared);
     if (warp == 1) load_queries(p, shared);
     if (COMPUTES_DK && warp == 2) shared.relay.admit(p, shared.tiles);
     if (COMPUTES_DK && warp == 3) shared.relay.announce(p);
   } else {
+    if (threadIdx.x == 128) shared.init(), fence_async_proxy();
+    if (threadIdx.x == 160) prefetch_map(p.key.map), prefetch_map(p.value.map);
+    if (threadIdx.x == 192) prefetch_map(p.query.map), prefetch_map(p.grad_out.map);
+    wait_for_init();
     grow_registers<CONSUMER_REGISTERS>();
     Consumer(p, shared, warp - 4).run();
   }

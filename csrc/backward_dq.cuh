@@ -88,6 +88,8 @@ struct Relay {
       }
       // Others will wait for the next tile by name, so it is not claimed while this one may still be held up.
       if (p.dq_order == STRICT_RELAY) tiles.wanted.arrive_as_warp();
+      // A closing waits for its opening, which must not wait for a place that the tile after it has taken.
+      if (tiles[n].cut.is(p, CLOSING)) tiles[n].cut.wait_for_opening(p);
       tiles.release(n);
     }
     Barrier& admitted = ring.acquire(step);

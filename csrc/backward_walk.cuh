@@ -3,14 +3,19 @@
 #include "scheduler.cuh"
 
 // A tile's steps: its blocks of queries from last to first, for each of its heads. Under a causal mask, tiles that
-// start together then read the same queries at the same time.
+// start together then read the same queries at the same time. A staggered walk begins part of the way along, and
+// goes round.
 struct Walk {
-  int steps, query, head_in_pack = 0, blocks, block = 0;
+  int steps, query, head_in_pack = 0, blocks, block;
 
   DEVICE Walk(const Params& p, const Tile& tile, int blocks)
-      : steps(blocks * p.pack), query(uniform(tile.begin) + (blocks - 1) * BLOCK_Q), blocks(blocks) {}
+      : steps(blocks * p.pack), blocks(blocks), block(uniform(tile.stagger)) {
+    query = uniform(tile.begin) + (blocks - 1 - block) * BLOCK_Q;
+  }
   // At step `number`, which may differ between lanes. It cannot advance.
   DEVICE Walk(const Params& p, const Tile& tile, u32 blocks, u32 number) {
+    number += tile.stagger;
+    if (number >= blocks * p.pack) number -= blocks * p.pack;
     const u32 period = p.pack_outermost ? blocks : p.pack, outer = number / period, inner = number - outer * period;
     head_in_pack = p.pack_outermost ? outer : inner;
     query = tile.begin + (blocks - 1 - (p.pack_outermost ? inner : outer)) * BLOCK_Q;
@@ -20,6 +25,7 @@ struct Walk {
     if (p.pack_outermost) {
       query -= BLOCK_Q;
       if (++block == blocks) block = 0, query += blocks * BLOCK_Q, ++head_in_pack;
+      if (head_in_pack == p.pack) head_in_pack = 0;
     } else if (++head_in_pack == p.pack) {
       head_in_pack = 0, query -= BLOCK_Q;
     }

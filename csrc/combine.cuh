@@ -3,26 +3,27 @@
 #include "params.cuh"
 
 extern "C" __global__ void __launch_bounds__(128, 8) unattn_combine(const __grid_constant__ Params p) {
-  const u32 rows = split_units(p) * p.q.tokens * p.pack, row = blockIdx.x * 4 + threadIdx.x / 32;
+  const u32 rows = p.batch * p.q.tokens * p.heads, row = blockIdx.x * 4 + threadIdx.x / 32;
   if (row >= rows) return;
-  const u32 token = row / p.pack % p.q.tokens, unit = p.whole_units + row / p.pack / p.q.tokens;
-  const u32 lane = unit * p.pack + row % p.pack;  // a head, counted through the batch
-  Element* const out = p.out + ((i64(lane / p.heads) * p.q.tokens + token) * p.heads + lane % p.heads) * p.dim_v;
+  const u32 head = row % p.heads, token = row / p.heads % p.q.tokens, batch_row = row / p.heads / p.q.tokens;
+  Element* const out = p.out + i64(row) * p.dim_v;
   wait_for_previous_kernel();
 
   // Each lane has the weights of this many splits.
   constexpr int WORDS = 4;
+  Mass masses[WORDS];
   float weights[WORDS], top = -INF, total = 0;
   UNROLL for (int word = 0; word < WORDS; ++word) {
     const int split = 32 * word + lane_id();
-    weights[word] = split < p.splits ? p.partial_lse[i64(split) * rows + row] : -INF;
-    top = fmaxf(top, weights[word]);
+    masses[word] = split < p.splits ? p.masses[i64(split) * rows + row] : Mass{-INF, 0};
+    top = fmaxf(top, masses[word].top);
   }
   top = max_lanes<32>(top);
   if (top == -INF) top = 0;
-  UNROLL for (int word = 0; word < WORDS; ++word) total += weights[word] = fast_exp(weights[word] - top);
+  UNROLL for (int word = 0; word < WORDS; ++word)
+    total += weights[word] = masses[word].total * fast_exp(masses[word].top - top);
   total = sum_lanes<32>(total);
-  if (p.lse && lane_id() == 0) p.lse[i64(lane) * p.q.tokens + token] = top + __logf(total);
+  if (p.lse && lane_id() == 0) p.lse[(i64(batch_row) * p.heads + head) * p.q.tokens + token] = top + __logf(total);
 
   UNROLL for (int base = 0; base < DIM_V; base += 128) {
     const int column = min(base + 4 * lane_id(), p.dim_v - 4);

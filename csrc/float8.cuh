@@ -33,14 +33,14 @@ constexpr int STRETCH_BLOCKS = 16;
 // A warp's result over the stretches that have ended. It is normalised, so float16 holds it.
 class Carry {
   uint4 outs[DIM_V / 16][32];
-  float2 lses[32];
+  Mass masses[2][32];
 
  public:
   // To a stretch, those before it are like a sink.
-  DEVICE void read_lse(float (&lse)[2]) const { lse[0] = lses[lane_id()].x, lse[1] = lses[lane_id()].y; }
+  DEVICE void read(Mass (&mass)[2]) const { mass[0] = masses[0][lane_id()], mass[1] = masses[1][lane_id()]; }
 
   // Adds a stretch, given the results of RowTotals::finish.
-  DEVICE void add(const Fragment<DIM_V>& out, const float (&lse)[2], const float (&factor)[2], const float (&share)[2],
+  DEVICE void add(const Fragment<DIM_V>& out, const Mass (&mass)[2], const float (&factor)[2], const float (&share)[2],
                   bool is_first) {
     const u32 shares[2] = {pack_float16(share[0], share[0]), pack_float16(share[1], share[1])};
     UNROLL for (int k = 0; k < DIM_V / 16; ++k) {
@@ -51,7 +51,7 @@ class Carry {
       const uint4 old = is_first ? uint4{} : outs[k][lane_id()];
       outs[k][lane_id()] = {merge(0, old.x), merge(1, old.y), merge(2, old.z), merge(3, old.w)};
     }
-    lses[lane_id()] = {lse[0], lse[1]};
+    masses[0][lane_id()] = mass[0], masses[1][lane_id()] = mass[1];
   }
 
   // Sets `out` to `factor` times itself, plus `share` times the stretches before it.

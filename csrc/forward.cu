@@ -14,8 +14,9 @@ constexpr bool TAKES_TURNS = !IS_FLOAT8 && CONSUMERS < 4;              // other 
 class Consumer {
   const Params& p;
   Shared& shared;
-  const int warp, group;
-  const bool counts[2];  // whether a query is ever loaded into each of this thread's rows
+  const int own_warp, group;
+  int warp;        // its place in the tile at hand
+  bool counts[2];  // whether a query is ever loaded into each of this thread's rows
   u32 step = 0;          // blocks scored or skipped, over all tiles
   Ring<STAGES>::Item current = 0, previous = 0;  // that step's block, and the one before
   Fragment<BLOCK_KV> scores;
@@ -28,16 +29,15 @@ class Consumer {
   float key_biases[ceil_div(BLOCK_KV, 32)];
 
  public:
-  DEVICE Consumer(const Params& p, Shared& shared, int warp)
-      : p(p), shared(shared), warp(warp), group(warp / 4),
-        counts{row_of(0) < p.tile_tokens * p.pack, row_of(1) < p.tile_tokens * p.pack} {}
+  DEVICE Consumer(const Params& p, Shared& shared, int warp) : p(p), shared(shared), own_warp(warp), group(warp / 4) {}
 
   DEVICE void run() {
     if (group == CONSUMERS - 1) pass_turn();
     bool has_begun = false;
     int blocks = shared.tiles.receive(0);
     for (u32 n = 0; blocks >= 0; ++n) {
-      const Share& share = shared.tiles[n].shares[group];
+      take_place(n);
+      const Share& share = shared.tiles[n].shares[warp / 4];
       const int from = uniform(share.from), to = uniform(share.to);
       if (from == to) {
         shared.query_ring.wait(n);
@@ -63,8 +63,16 @@ class Consumer {
   // Whether `out` holds a sum when the last of so many blocks is added to it.
   static DEVICE bool has_output(u32 walked) { return IS_FLOAT8 ? walked % STRETCH_BLOCKS != 1 : walked > 1; }
 
+  // Four warpgroups do not take turns, and reverse their order in every other tile. So those that a short sequence
+  // or a causal mask leaves idle get on with the next.
+  DEVICE int place_in(u32 n) const { return CONSUMERS == 4 ? own_warp ^ n % 2 * 12 : own_warp; }
+  DEVICE void take_place(u32 n) {
+    warp = place_in(n);
+    UNROLL for (int half = 0; half < 2; ++half) counts[half] = row_of(half) < p.tile_tokens * p.pack;
+  }
+
   DEVICE bool begins_at_once(u32 n) {
-    const Share& share = shared.tiles[n].shares[group];
+    const Share& share = shared.tiles[n].shares[place_in(n) / 4];
     return shared.tiles.receive(n) > 0 && uniform(share.from == 0 && share.to > 0);
   }
 
@@ -100,9 +108,10 @@ class Consumer {
 
   DEVICE void start_stretch(u32 n, int walked) {
 #if IS_FLOAT8
-    float lse[2], factor[2], share[2];
-    finish_rows(shared.tiles[n], softmax.totals(), walked, lse, factor, share);
-    shared.carries[warp].add(out, lse, factor, share, walked == STRETCH_BLOCKS);
+    Mass masses[2];
+    float factor[2], share[2];
+    finish_rows(shared.tiles[n], softmax.totals(), walked, masses, factor, share);
+    shared.carries[warp].add(out, masses, factor, share, walked == STRETCH_BLOCKS);
     softmax.first_block<false>(p, scores, weights, counts);
 #endif
   }
@@ -156,8 +165,9 @@ class Consumer {
 
   DEVICE void enter_tile(u32 n, int block) {
     const Tile& tile = shared.tiles[n];
+    take_place(n);
     key = uniform(tile.begin) + block * BLOCK_KV;
-    clear_begin = uniform(tile.shares[group].clear_begin), clear_end = uniform(tile.shares[group].clear_end);
+    clear_begin = uniform(tile.shares[warp / 4].clear_begin), clear_end = uniform(tile.shares[warp / 4].clear_end);
     // The exponent's factor must stay positive, so a negative descale takes every block through the masking.
     softmax.unit = DEFERS_DESCALE ? fabsf(p.unit * tile.dot_descale) + 1e-30f : HAS_BIAS ? 1.f : p.unit;
     if (DEFERS_DESCALE && uniform(tile.dot_descale < 0)) clear_end = 0;
@@ -172,7 +182,7 @@ class Consumer {
         key_biases[i] = key_bias(p, tile.sequence, tile.head, key + 32 * i + lane_id(), tile.kv.len);
     }
     wait_for_turn();
-    start_dots(scores, shared.queries[query_slot], 64 * group, shared.keys[current.slot]);
+    start_dots(scores, shared.queries[query_slot], warp / 4 * 64, shared.keys[current.slot]);
   }
 
   DEVICE void start_output(bool accumulate) {
@@ -252,46 +262,67 @@ class Consumer {
   }
 
   // As RowTotals::finish, over the blocks walked.
-  DEVICE void finish_rows(const Tile& tile, const RowTotals& totals, int walked, float (&lse)[2], float (&factor)[2],
+  DEVICE void finish_rows(const Tile& tile, const RowTotals& totals, int walked, Mass (&masses)[2], float (&factor)[2],
                           float (&share)[2]) {
-    float sinks[2] = {-INF, -INF};
-    if (p.sinks && tile.split == 0) sinks[0] = p.sinks[head_of(tile, 0)], sinks[1] = p.sinks[head_of(tile, 1)];
+    masses[0] = masses[1] = {-INF, 1};
+    if (p.sinks && tile.split == 0 && tile.cut.part != CLOSING)
+      masses[0].top = p.sinks[head_of(tile, 0)], masses[1].top = p.sinks[head_of(tile, 1)];
 #if IS_FLOAT8
-    if (walked > STRETCH_BLOCKS) shared.carries[warp].read_lse(sinks);
+    if (walked > STRETCH_BLOCKS) shared.carries[warp].read(masses);
 #endif
-    totals.finish(p, sinks, lse, factor, share);
+    totals.finish(p, masses, factor, share);
   }
 
   DEVICE void write_tile(u32 n, int walked) {
     const Tile& tile = shared.tiles[n];
     const Rows rows = tile.rows;
+    const bool opens = tile.cut.is(p, OPENING), closes = tile.cut.is(p, CLOSING);
+    take_place(n);
+    if (closes) tile.cut.wait_for_opening(p);
     if (uniform(16 * warp < rows.written)) {
-      float lse[2], factor[2], share[2];
-      finish_rows(tile, ended, walked, lse, factor, share);
+      Mass masses[2];
+      float factor[2], share[2];
+      finish_rows(tile, ended, walked, masses, factor, share);
 #if IS_FLOAT8
       if (walked > STRETCH_BLOCKS) shared.carries[warp].merge_into(out, factor, share), factor[0] = factor[1] = 1;
       factor[0] *= tile.value_descale, factor[1] *= tile.value_descale;
 #endif
-      if (uniform(tile.splits > 1)) {
-        store_float_rows<false>(p.partial_out, {1, p.dim_v}, rows, 16 * warp, out, factor);
-      } else {
-        u8* own_queries = shared.queries[shared.query_ring.slot(n)].row(16 * warp);
-        store_rows(p.out, shape(), rows, 16 * warp, out, factor, *reinterpret_cast<Staging*>(own_queries));
-      }
-      write_statistics(tile, rows, lse);
+      Staging& own_queries = *reinterpret_cast<Staging*>(shared.queries[shared.query_ring.slot(n)].row(16 * warp));
+      if (closes) merge_opening(tile, rows, masses, factor, own_queries);
+      write_statistics(tile, rows, masses, opens);
+      if (p.splits > 1) store_float_rows<false>(p.partial_out, shape(), rows, 16 * warp, out, factor);
+      else store_rows(p.out, shape(), rows, 16 * warp, out, factor, own_queries);
     }
+    if (opens) tile.cut.announce_opening(p);
     shared.tiles.release(n);
     shared.query_ring.release(n);
   }
 
+  DEVICE Mass* opening_mass(const Tile& tile, int row) const { return p.masses + tile.cut.number * BLOCK_Q + row; }
+
+  DEVICE void merge_opening(const Tile& tile, const Rows& rows, Mass (&masses)[2], float (&factor)[2],
+                            Staging& staging) {
+    float share[2];
+    UNROLL for (int half = 0; half < 2; ++half) {
+      float2 opened = {-INF, 0};
+      if (row_of(half) < rows.live) opened = __ldcg(reinterpret_cast<float2*>(opening_mass(tile, row_of(half))));
+      float scale;
+      factor[half] *= masses[half].total;
+      masses[half].add({opened.x, opened.y}, scale, share[half]);
+      factor[half] *= scale;
+    }
+    add_stored_rows(p.out, shape(), rows, 16 * warp, out, factor, share, staging);
+  }
+
   // Of the four lanes that share two rows, the first speaks for one and the second for the other.
-  DEVICE void write_statistics(const Tile& tile, const Rows& rows, const float (&lse)[2]) {
+  DEVICE void write_statistics(const Tile& tile, const Rows& rows, const Mass (&masses)[2], bool opens) {
     const int half = lane_id() % 2, row = row_of(half);
     const bool speaks = lane_id() % 4 < 2;
-    if (speaks && row < rows.written) {
-      const float own = row >= rows.live ? -INF : half ? lse[1] : lse[0];
-      if (tile.splits > 1) p.partial_lse[rows.origin + row] = own;
-      else if (p.lse) p.lse[tile.lse_origin + i64(shape().head(row)) * p.q.tokens + shape().token(row)] = own;
+    if ((p.lse || p.masses) && speaks && row < rows.written) {
+      const Mass own = row >= rows.live ? Mass{-INF, 0} : half ? masses[1] : masses[0];
+      if (opens) *opening_mass(tile, row) = own;
+      else if (p.splits > 1) p.masses[rows.origin + shape().rows_before(row)] = own;
+      else if (p.lse) p.lse[tile.lse_origin + i64(shape().head(row)) * p.q.tokens + shape().token(row)] = own.lse();
     }
     if (HAS_MAX_LOGIT) {
       const float peaks[2] = {max_lanes<4>(ended.peak[0]), max_lanes<4>(ended.peak[1])};
@@ -306,18 +337,19 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) unattn_forward(const __
   extern __shared__ Shared memory[];
   Shared& shared = memory[0];
   const int warp = uniform(threadIdx.x / 32);
-  if (threadIdx.x == 0) shared.init(), fence_async_proxy();
-  if (threadIdx.x == 32) prefetch_map(p.query.map), prefetch_map(p.key.map), prefetch_map(p.value.map);
-  __syncthreads();
   allow_next_kernel();
   if (warp < 4) {
     shrink_registers<PRODUCER_REGISTERS>();
+    if (warp > 0) wait_for_init();
     if (warp == 0) schedule_and_load_queries(p, shared);
     if (warp == 1) load_keys_and_values(p, shared);
 #if IS_FLOAT8
     if (warp >= 2) transpose_all_values(shared, warp - 2);
 #endif
   } else {
+    if (threadIdx.x == 128) shared.init(), fence_async_proxy();
+    if (threadIdx.x == 160) prefetch_map(p.query.map), prefetch_map(p.key.map), prefetch_map(p.value.map);
+    wait_for_init();
     grow_registers<CONSUMER_REGISTERS>();
     Consumer(p, shared, warp - 4).run();
   }

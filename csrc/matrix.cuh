@@ -65,11 +65,12 @@ struct alignas(1024) Matrix {
 
   // Between a warp's registers and the 16 rows from first_row on.
   DEVICE void read(Packed<Columns>& x, int first_row) const {
-    UNROLL for (int k = 0; k < Columns / 16; ++k) load_matrices<false>(x.at + 4 * k, lane_address(first_row, k));
+    UNROLL for (int k = 0; k < Columns / 16; ++k) read16(x.at + 4 * k, first_row, k);
   }
   DEVICE void write(const Packed<Columns>& x, int first_row) {
     UNROLL for (int k = 0; k < Columns / 16; ++k) write16(x.at + 4 * k, first_row, k);
   }
+  DEVICE void read16(u32* x, int first_row, int k) const { load_matrices<false>(x, lane_address(first_row, k)); }
   DEVICE void write16(const u32* x, int first_row, int k) { store_matrices(x, lane_address(first_row, k)); }
 
  private:

@@ -1,6 +1,8 @@
 // What a kernel is told: switches when it is compiled, and Params when it is launched.
 // unattn/kernels/hopper/params.py provides both.
 #pragma once
+#include "mass.cuh"
+#include "order.cuh"
 #include "ptx/tma.cuh"
 
 enum MaskKind { NO_MASK, KEY_MASK, FULL_MASK };
@@ -32,6 +34,12 @@ struct alignas(8) Line {
   u32 placed, done;
 };
 
+// Counts, which a kernel puts back to zero.
+struct Queue {
+  u32 claims, finished;  // of tiles, and of blocks
+  u32 handovers[MOST_CUTS];
+};
+
 // A factor for each sequence and KV head.
 struct Descale {
   const float* data;  // null for 1
@@ -54,11 +62,11 @@ struct Params {
 
   Element* out;  // contiguous, like every result
   float* lse;    // may be null in the forward pass
-  u32* queue;    // two zeros, which the kernel restores; null if there is a block for every tile
+  Queue* queue;  // null if there is a block for every tile
   const float* sinks;
   float* max_logit;
-  float* partial_out;  // [splits, split packs, tokens, pack, ...], if the keys are split
-  float* partial_lse;
+  float* partial_out;  // [splits, batch, tokens, heads, dim], if the keys are split
+  Mass* masses;        // of those rows; or [cuts, BLOCK_Q], of the openings
   Descale query_descale, key_descale, value_descale;
 
   const Element* grad_out_data;
@@ -76,15 +84,10 @@ struct Params {
   int bottom_right;
   int pack;             // query heads in one tile
   int pack_reciprocal;  // 2^16 / pack, rounded up
-  int tile_tokens;      // queries of a forward tile, keys of a backward one
-  int splits;           // tiles that share the other side's tokens
-  int final_tiles;      // about this many, at the end of the queue, are sorted longest first
-  int interleaved;      // heads whose tiles alternate in the rest of the queue
-  int heads_outermost;  // in the queue, so that sequences share a bias while it is in L2
   int pack_outermost;   // in the walk of a backward tile
+  int staggers;         // each backward tile of a head begins its walk at another block
   DqOrder dq_order;
   int slots;            // see first_slot
-  int sum_heads;        // if not 0, dq_sums has room for this many heads of a sequence, and is reused
   int pages;            // in the cache
   int table_width;      // pages for each sequence
   int box_tokens;       // keys in one copy from a page
@@ -92,8 +95,18 @@ struct Params {
   float unit;  // a score is this times the dot product, or times its tanh: the scale, or the softcap
   float scale_over_cap;
   float exponent_scale;  // log2(e), times `unit` unless there is a bias
-  int whole_units;       // forward, this many packs of heads, counted through the batch, are not split
+
+  Divisor group;         // query heads for each KV head
+  Divisor tile_tokens;   // queries of a forward tile, keys of a backward one
+  Divisor splits;        // tiles that share the other side's tokens
+  Divisor sum_heads;     // if not 0, dq_sums has room for this many heads of a sequence, and is reused
+  Divisor cuts;          // see handover.cuh
+  Divisor ranks;         // tiles for each pack of heads, in a batch row
+  Divisor inner;         // packs in a sequence; or sequences, if heads are outermost
+  Order<Divisor> order;  // of a batch of rows
+  u32 tiles, first_cut;  // likewise
+  u32 packs;
+  u32 final_tiles;      // about this many are in the final section of a packed sequence
+  int heads_outermost;  // in the queue, so that sequences share a bias while it is in L2
 };
 static_assert(sizeof(Params) == PARAMS_BYTES, "params.py packs another layout");
-
-DEVICE u32 split_units(const Params& p) { return u32(p.heads) / p.pack * p.batch - p.whole_units; }

@@ -1,9 +1,10 @@
 // Hands out tiles to persistent blocks, from one queue.
 //
 // A tile holds a few tokens of one side (queries in the forward pass, keys in the backward) and walks over blocks
-// of the other. The queue takes one head at a time, so that the tiles in flight share what they walk over through
-// L2, and ends with several heads at once, longest tile first, so that all blocks finish together.
+// of the other. The queue takes a few heads at a time, so that the tiles in flight share what they walk over
+// through L2.
 #pragma once
+#include "handover.cuh"
 #include "sequences.cuh"
 #include "store.cuh"
 
@@ -11,7 +12,7 @@ constexpr int WALK_BLOCK = IS_BACKWARD ? BLOCK_Q : BLOCK_KV;
 
 // A queue for each stream, for the host to pass as Params::queue. Here they need neither allocating nor zeroing.
 extern "C" {
-__device__ u32 unattn_queues[QUEUES][2];
+__device__ Queue unattn_queues[QUEUES];
 }
 
 // One warpgroup's share of a tile.
@@ -31,13 +32,14 @@ struct Tile {
   int nominal_first;  // if the tiles before it were all full
   int sequence, head, head_kv, split;
   int shift;  // query i is level with key i + shift
+  Cut cut;
   Sequence q, kv;
   union {
     struct {               // backward
       u32 slot, sum_slot;  // of the sequence's first queries, for the first head; the two differ if sums are reused
+      int stagger;         // steps of the walk that are put off to its end
     };
     struct {  // forward
-      int splits;
       float dot_descale, value_descale;  // of float8 operands
     };
   };
@@ -65,13 +67,16 @@ struct TileChannel {
   }
 };
 
+// Every warp comes here once, before it uses a barrier. The scheduler works out its first tile meanwhile.
+DEVICE void wait_for_init() { named_barrier_wait(0, THREADS); }
+
 // Runs on one whole warp.
 class Scheduler {
   const Params& p;
   TileChannel& channel;
   // Packed sequences are dealt out in batches of 32, one to a lane, the longest walk first.
   int batch_first = -33, batch_begin = 0, batch_end = 0;
-  int lane_begin = 0, lane_tiles = 0;
+  int lane_begin = 0, lane_ranks = 0;
 
  public:
   DEVICE Scheduler(const Params& p, TileChannel& channel) : p(p), channel(channel) {}
@@ -80,25 +85,27 @@ class Scheduler {
   DEVICE bool publish(u32 n) {
     int index = blockIdx.x;
     if (n > 0) channel.wanted.wait(n - 1);
-    // Backward tiles wait for one another, so none may belong to a block that has not started.
-    if (n > 0 || IS_BACKWARD) {
-      if (lane_id() == 0) index = p.queue ? (IS_BACKWARD ? 0 : gridDim.x) + atomicAdd(p.queue, 1) : 0x7fffffff;
+    // Where tiles wait for one another, none may belong to a block that has not started.
+    const u32 dealt = IS_BACKWARD || p.cuts ? 0 : gridDim.x;
+    if (n > 0 || !dealt) {
+      if (lane_id() == 0) index = p.queue ? dealt + atomicAdd(&p.queue->claims, 1) : 0x7fffffff;
       index = uniform(index);
     }
     Place place;
-    place.splits = p.splits;
+    place.cut.part = WHOLE;
     const bool found = own_side().offsets ? find_packed(index, place) : find_in_rows(index, place);
-    Barrier& published = channel.ring.acquire(n);
+    if (n > 0) channel.ring.acquire(n);
     Tile& tile = channel.tiles[channel.ring.slot(n)];
     // These pass their results on through the tile, because this warp has few registers.
-    if (found) locate(tile, place), __syncwarp(), cut(tile), __syncwarp(), plan_walk(tile);
+    if (found) locate(tile, place), __syncwarp(), find_rows(tile), __syncwarp(), plan_walk(tile);
     __syncwarp();
     if (found && IS_BACKWARD) find_slots(tile);
     __syncwarp();
+    if (n == 0) wait_for_init();
     if (lane_id() == 0) {
       if (!found) tile.blocks = -1;
-      published.arrive();
-      if (!found && p.queue && atomicInc(p.queue + 1, gridDim.x - 1) == gridDim.x - 1) p.queue[0] = 0;
+      channel.ring.full[channel.ring.slot(n)].arrive();
+      if (!found && p.queue && atomicInc(&p.queue->finished, gridDim.x - 1) == gridDim.x - 1) p.queue->claims = 0;
     }
     __syncwarp();
     return found;
@@ -108,25 +115,18 @@ class Scheduler {
   struct Place {
     int sequence;
     u32 pack, rank, ranks;  // which pack of heads, and which of its tiles, longest first
-    u32 splits;
+    Cut cut;
   };
 
   DEVICE const Side& own_side() const { return IS_BACKWARD ? p.kv : p.q; }
   DEVICE const Side& walked_side() const { return IS_BACKWARD ? p.q : p.kv; }
-  DEVICE u32 packs() const { return u32(p.heads) / p.pack; }
-  DEVICE u32 tiles_per_pack(int span) const { return u32(span + p.tile_tokens - 1) / p.tile_tokens * p.splits; }
 
-  DEVICE bool find_in_rows(int index, Place& place) const {
-    u32 each = tiles_per_pack(own_side().tokens), units = packs() * p.sequences, before = 0;
-    if (!IS_BACKWARD && p.whole_units) {
-      const int whole_tiles = each / p.splits * p.whole_units;
-      if (index < whole_tiles) each /= p.splits, units = p.whole_units, place.splits = 1;
-      else index -= whole_tiles, units -= before = p.whole_units;
-    }
-    if (index >= units * each) return false;
-    const u32 unit = before + order(index, units, place.ranks = each, place.rank);
-    if (p.heads_outermost) place.sequence = unit % p.sequences, place.pack = unit / p.sequences;
-    else place.sequence = unit / packs(), place.pack = unit % packs();
+  DEVICE bool find_in_rows(u32 index, Place& place) const {
+    place.cut = Cut(p, index);
+    if (index >= p.tiles) return false;
+    const u32 unit = p.order.find(index, place.rank), outer = unit / p.inner, inner = unit % p.inner;
+    place.sequence = p.heads_outermost ? inner : outer, place.pack = p.heads_outermost ? outer : inner;
+    place.ranks = p.ranks;
     return true;
   }
 
@@ -136,42 +136,35 @@ class Scheduler {
       if (batch_first > p.sequences) return false;
       const int sequence = min(batch_first + lane_id(), p.sequences);
       const bool repeats = sequence < batch_first + lane_id();
-      lane_tiles = repeats ? 0 : tiles_per_pack(find_sequence(p, own_side(), sequence).span) * packs();
+      const u32 span = repeats ? 0 : find_sequence(p, own_side(), sequence).span;
+      lane_ranks = (span + p.tile_tokens - 1) / p.tile_tokens * p.splits;
       batch_begin = batch_end;
-      batch_end += __reduce_add_sync(ALL_LANES, lane_tiles);
+      batch_end += __reduce_add_sync(ALL_LANES, lane_ranks) * p.packs;
       if (index < batch_end) sort_batch(find_sequence(p, walked_side(), sequence).len);
     }
-    const int owner = __ffs(__ballot_sync(ALL_LANES, u32(index - lane_begin) < u32(lane_tiles))) - 1;
+    const int owner = __ffs(__ballot_sync(ALL_LANES, u32(index - lane_begin) < lane_ranks * p.packs)) - 1;
     place.sequence = batch_first + owner;
-    place.ranks = __shfl_sync(ALL_LANES, lane_tiles, owner) / packs();
-    place.pack = order(index - __shfl_sync(ALL_LANES, lane_begin, owner), packs(), place.ranks, place.rank);
+    place.ranks = __shfl_sync(ALL_LANES, lane_ranks, owner);
+    index -= __shfl_sync(ALL_LANES, lane_begin, owner);
+    if (place.ranks == 1) place.pack = index, place.rank = 0;
+    else place.pack = order_of(p.packs, place.ranks, p.order.section_units, p.final_tiles).find(index, place.rank);
     return true;
   }
 
   DEVICE void sort_batch(int walk) {
-    lane_begin = batch_begin;
-    _Pragma("unroll 2") for (int other = 0; other < 32; ++other) {
-      const int other_walk = __shfl_sync(ALL_LANES, walk, other), tiles = __shfl_sync(ALL_LANES, lane_tiles, other);
-      if (other_walk > walk || (other_walk == walk && other < lane_id())) lane_begin += tiles;
+    int before = 0;
+    _Pragma("unroll 4") for (int other = 0; other < 32; ++other) {
+      const int other_walk = __shfl_sync(ALL_LANES, walk, other), ranks = __shfl_sync(ALL_LANES, lane_ranks, other);
+      if (other_walk > walk || (other_walk == walk && other < lane_id())) before += ranks;
     }
-  }
-
-  // Of `units` with `each` tiles: the unit that has place `index` in the queue, and the rank of the tile in it.
-  DEVICE u32 order(u32 index, u32 units, u32 each, u32& rank) const {
-    const u32 final_units = min(units, max(p.final_tiles / each + 1, p.interleaved));
-    const u32 sections = (units - final_units) / p.interleaved, section = min(index / (each * p.interleaved), sections);
-    const u32 before = section * p.interleaved, together = section == sections ? units - before : p.interleaved;
-    index -= before * each;
-    rank = index / together;
-    return before + index % together;
+    lane_begin = batch_begin + before * p.packs;
   }
 
   DEVICE void locate(Tile& tile, const Place& place) const {
     // Under a causal mask, the last queries and the first keys have the longest walks.
     const u32 position = IS_BACKWARD ? place.rank : place.ranks - 1 - place.rank;
-    const u32 splits = IS_BACKWARD ? p.splits : tile.splits = place.splits;
-    tile.nominal_first = position / splits * p.tile_tokens, tile.split = position % splits;
-    tile.head = place.pack * p.pack, tile.head_kv = place.pack * p.pack / (u32(p.heads) / p.heads_kv);
+    tile.nominal_first = position / p.splits * p.tile_tokens, tile.split = position % p.splits, tile.cut = place.cut;
+    tile.head = place.pack * p.pack, tile.head_kv = place.pack * p.pack / p.group;
     tile.sequence = clamp(place.sequence, 0, p.sequences - 1);
     tile.q = find_sequence(p, p.q, place.sequence), tile.kv = find_sequence(p, p.kv, place.sequence);
     if (IS_FLOAT8) {
@@ -181,7 +174,7 @@ class Scheduler {
     }
   }
 
-  DEVICE void cut(Tile& tile) const {
+  DEVICE void find_rows(Tile& tile) const {
     const Sequence own = IS_BACKWARD ? tile.kv : tile.q;
     // Warpgroups that a sequence leaves idle are put in its first tile, where a causal walk is shortest.
     const int spare = p.tile_tokens - 1 - u32(own.span - 1) % p.tile_tokens;
@@ -193,12 +186,8 @@ class Scheduler {
     if (IS_BACKWARD) {
       tile.rows = {(own.first(p.kv) + first) * p.heads_kv + tile.head_kv, live, written};
     } else {
-      i64 origin = (own.first(p.q) + first) * p.heads + tile.head;
-      if (tile.splits > 1) {
-        const int unit = (own.row * p.heads + tile.head) / p.pack - p.whole_units;
-        origin = ((i64(tile.split) * split_units(p) + unit) * p.q.tokens + own.start + first) * p.pack;
-      }
-      tile.rows = {origin, live * p.pack, written * p.pack};
+      const i64 earlier_splits = i64(tile.split) * p.batch * p.q.tokens;
+      tile.rows = {(earlier_splits + own.first(p.q) + first) * p.heads + tile.head, live * p.pack, written * p.pack};
       tile.lse_origin = (i64(own.row) * p.heads + tile.head) * p.q.tokens + own.start + first;
     }
   }
@@ -207,6 +196,7 @@ class Scheduler {
     const u32 head = tile.q.row * p.heads + tile.head;
     tile.slot = head * p.slots + first_slot(p, tile.q, tile.sequence);
     tile.sum_slot = p.sum_heads ? head % p.sum_heads * p.slots : tile.slot;
+    tile.stagger = p.staggers ? u32(tile.first) / BLOCK_KV * tile.blocks / p.ranks : 0;
   }
 
   // Each of the first lanes also works out the share of the warpgroup with its number.
@@ -221,9 +211,10 @@ class Scheduler {
     const bool sees_any = last >= first && end > begin;
     if (IS_BACKWARD || MASK == FULL_MASK || p.page_table) begin -= u32(begin) % WALK_BLOCK;
     const u32 all_blocks = sees_any ? u32(end - begin + WALK_BLOCK - 1) / WALK_BLOCK : 0;
-    const u32 splits = IS_BACKWARD ? p.splits : tile.splits, skipped = all_blocks * split / splits;
-    const int blocks = tile.blocks = all_blocks * (split + 1) / splits - skipped;
-    tile.begin = begin += skipped * WALK_BLOCK;
+    u32 from = all_blocks * split / p.splits, to = all_blocks * (split + 1) / p.splits;
+    tile.cut.narrow(p, from, to);
+    const int blocks = tile.blocks = to - from;
+    tile.begin = begin += from * WALK_BLOCK;
 
     const int group = lane_id(), reciprocal = IS_BACKWARD ? 1 << 16 : p.pack_reciprocal;
     if (group >= CONSUMERS) return;

@@ -12,16 +12,12 @@ struct RowTotals {
     UNROLL for (int half = 0; half < 2; ++half) reference[half] = peak[half] = -INF, sum[half] = 0;
   }
 
-  // Sets each row's LSE, what its output must be multiplied by, and its sink's share of the softmax.
-  DEVICE void finish(const Params& p, const float (&sinks)[2], float (&lse)[2], float (&factor)[2],
-                     float (&share)[2]) const {
+  // Adds each row's keys to its mass. Sets what its output must be multiplied by, and the share of what it had before.
+  DEVICE void finish(const Params& p, Mass (&masses)[2], float (&factor)[2], float (&share)[2]) const {
     UNROLL for (int half = 0; half < 2; ++half) {
-      const float score = natural(p, reference[half]), top = fmaxf(score, sinks[half]);
-      const float base = top == -INF ? 0.f : top, keys = fast_exp(score - base);
-      const float sink = fast_exp(sinks[half] - base), total = sum_lanes<4>(sum[half]) * keys + sink;
-      const float normaliser = total == 0 ? 0.f : fast_reciprocal(total);
-      factor[half] = keys * normaliser, share[half] = sink * normaliser;
-      lse[half] = base + fast_log(total);
+      Mass keys = {natural(p, reference[half]), sum_lanes<4>(sum[half])};
+      keys.add(masses[half], factor[half], share[half]);
+      masses[half] = keys;
     }
   }
 

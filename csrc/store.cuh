@@ -1,4 +1,4 @@
-// Writes a warp's 16 rows of a result to a contiguous [tokens, heads, dim] tensor.
+// Moves a warp's 16 rows of a result between its registers and a contiguous [tokens, heads, dim] tensor.
 #pragma once
 #include "matrix.cuh"
 
@@ -16,23 +16,42 @@ struct Shape {
 
   DEVICE int token(int row) const { return row * pack_reciprocal >> 16; }
   DEVICE int head(int row) const { return row - token(row) * pack; }
+  DEVICE u32 rows_before(int row) const { return token(row) * (heads - pack) + row; }  // in the tensor
   template <class T>
   DEVICE T* find(T* tensor, const Rows& rows, int row) const {
-    return tensor + rows.origin * dim + u64(u32(token(row) * (heads - pack) + row)) * u32(dim);
+    return tensor + rows.origin * dim + u64(rows_before(row)) * u32(dim);
   }
 };
 
 // Room for a warp to turn fragments into whole rows, so that it stores 128 bytes of each at once.
 using Staging = Matrix<16, 64, Element>;
 
+// A lane's part of 64 columns of those rows: 16 bytes of every fourth.
+template <class T>
+class Chunks {
+  const int lane_row = lane_id() / 8, lane_column = lane_id() % 8 * 8, rows_left, columns_left;
+  T* starts[4];
+
+ public:
+  DEVICE Chunks(T* tensor, Shape shape, Rows rows, int first_row, int from_column)
+      : rows_left(rows.live - first_row - lane_row), columns_left(shape.dim - from_column - lane_column) {
+    const T* origin = shape.find(tensor + from_column + lane_column, rows, 0);
+    UNROLL for (int i = 0; i < 4; ++i)
+      starts[i] = advanced<T>(origin, shape.rows_before(first_row + lane_row + 4 * i), shape.dim * sizeof(T));
+  }
+  DEVICE uint4& in(Staging& staging, int i) const {
+    const u32 first = swizzled(lane_row, 2 * lane_column);
+    return *reinterpret_cast<uint4*>(staging.row(4 * i) + (first ^ i % 2 * 64));
+  }
+  DEVICE bool is_live(int i, int column) const { return (4 * i < rows_left) & (column < columns_left); }
+  DEVICE uint4 load(int i, int column) const { return load_if(is_live(i, column), starts[i] + column); }
+  DEVICE void store(int i, int column, uint4 x) const { store_if(is_live(i, column), starts[i] + column, x); }
+};
+
 template <int N>
 DEVICE void store_rows(Element* tensor, Shape shape, Rows rows, int first_row, const Fragment<N>& x,
                        const float (&factor)[2], Staging& staging, int from_column = 0) {
-  const int chunk = lane_id() % 8, lane_row = lane_id() / 8, own_column = from_column + chunk * 8;
-  Element* targets[4];
-  UNROLL for (int i = 0; i < 4; ++i) targets[i] = shape.find(tensor + own_column, rows, first_row + lane_row + 4 * i);
-  const int live = rows.live - first_row - lane_row, written = rows.written - first_row - lane_row;
-
+  const Chunks chunks(tensor, shape, rows, first_row, from_column);
   UNROLL for (int column = 0; column < N; column += 64) {
     UNROLL for (int k = 0; k < 4 && column + 16 * k < N; ++k) {
       const float* source = x.at + column / 2 + 8 * k;
@@ -43,16 +62,38 @@ DEVICE void store_rows(Element* tensor, Shape shape, Rows rows, int first_row, c
     }
     __syncwarp();
     uint4 values[4];
-    UNROLL for (int i = 0; i < 4; ++i) {
-      values[i] = {0, 0, 0, 0};
-      if (4 * i < live)
-        values[i] = *reinterpret_cast<const uint4*>(staging.bytes + swizzled(lane_row + 4 * i, chunk * 16));
-    }
-    UNROLL for (int i = 0; i < 4; ++i)
-      if (4 * i < written && column + own_column < shape.dim)
-        *reinterpret_cast<uint4*>(targets[i] + column) = values[i];
+    UNROLL for (int i = 0; i < 4; ++i) values[i] = chunks.in(staging, i);
+    UNROLL for (int i = 0; i < 4; ++i) chunks.store(i, column, values[i]);
     __syncwarp();
   }
+  _Pragma("unroll 1") for (int row = max(rows.live, first_row); row < min(rows.written, first_row + 16); ++row) {
+    const int column = from_column + 8 * lane_id();
+    store_if((8 * lane_id() < N) & (column < shape.dim), shape.find(tensor + column, rows, row), {});
+  }
+}
+
+// Sets x to `factor` times itself plus `share` times what the tensor holds, and the factor to 1.
+template <int N>
+DEVICE void add_stored_rows(const Element* tensor, Shape shape, Rows rows, int first_row, Fragment<N>& x,
+                            float (&factor)[2], const float (&share)[2], Staging& staging) {
+  const Chunks chunks(tensor, shape, rows, first_row, 0);
+  UNROLL for (int column = 0; column < N; column += 64) {
+    uint4 values[4];
+    UNROLL for (int i = 0; i < 4; ++i) values[i] = chunks.load(i, column);
+    UNROLL for (int i = 0; i < 4; ++i) chunks.in(staging, i) = values[i];
+    __syncwarp();
+    UNROLL for (int k = 0; k < 4 && column + 16 * k < N; ++k) {
+      float* own = x.at + column / 2 + 8 * k;
+      u32 pairs[4];
+      staging.read16(pairs, 0, k);
+      UNROLL for (int i = 0; i < 8; ++i) {
+        const float stored = i % 2 ? high_of(pairs[i / 2]) : low_of(pairs[i / 2]);
+        own[i] = fmaf(own[i], factor[x.half(i)], stored * share[x.half(i)]);
+      }
+    }
+    __syncwarp();
+  }
+  factor[0] = factor[1] = 1;
 }
 
 // For a result that several tiles share: stored as this tile's own part, or added to their sum.

@@ -9,7 +9,7 @@ import unattn
 from tests.harness.call import Call
 from tests.harness.case import Case
 from tests.harness.checker import assert_close, check
-from tests.harness.targets import DEVICE, forget_plans, problem_of
+from tests.harness.targets import DEVICE, forget_plans
 from tests.oracle import attend_batch
 from unattn.frontend import shortcut
 
@@ -72,6 +72,11 @@ def test_scores_that_outgrow_the_first_block(dtype, rise):
     right_out, right_lse = attend_batch(query.double(), key.double(), value.double())
     assert_close(out, right_out, "out")
     assert (lse - right_lse.view_as(lse)).abs().max() < 5e-3
+
+
+def test_split_keys_keep_their_shares_beside_huge_scores():
+    """All scores are equal, and the last split has the fewest keys."""
+    check(Case(q_lens=(1,), kv_lens=(1030,), data="very_large", dtype=torch.bfloat16, grad=False), "hopper", DEVICE)
 
 
 def test_a_wholly_clipped_box_touches_nothing():
@@ -168,19 +173,6 @@ def test_a_tensor_map_depends_on_its_address_only_in_its_first_word(monkeypatch)
         with monkeypatch.context() as patch:
             patch.setattr(driver, "_ANY_ADDRESS", tensor.data_ptr() + offset)
             assert driver.map_layout.__wrapped__(*arguments) == usual
-
-
-@pytest.mark.parametrize("batch, heads, heads_kv", [(1, 32, 8), (3, 7, 7)])
-def test_a_last_wave_that_is_split(batch, heads, heads_kv):
-    from unattn.backends.hopper import _forward
-
-    qkv = normal(batch, 4090, heads, 128), *(normal(batch, 9001, heads_kv, 128) for _ in range(2))
-    options = {"return_lse": True, "sinks": normal(heads, dtype=torch.float32)}
-    with torch.no_grad():
-        assert _forward(problem_of(*qkv, **options))._schedule.whole_units
-        results = [unattn.attention(*qkv, backend=backend, **options) for backend in ("hopper", "triton")]
-    for got, right in zip(*results, strict=True):
-        assert_close(got, right)
 
 
 @pytest.mark.parametrize("layout", ["bshd", "bhsd", "sbhd"])

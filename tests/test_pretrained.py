@@ -10,6 +10,7 @@ import torch
 
 import unattn
 from tests.harness.targets import DEVICE, ON_GPU
+from tests.hub import skip_if_offline
 from tests.oracle import attend
 
 MODEL = os.environ.get("UNATTN_TEST_MODEL") or "sentence-transformers/all-MiniLM-L6-v2"
@@ -26,6 +27,7 @@ SENTENCES = [
 def recorded():
     """The sentences' lengths, and each layer's (query, key, value, out) as [tokens, heads, dim]."""
     transformers = pytest.importorskip("transformers")
+    skip_if_offline(MODEL)
     batch = transformers.AutoTokenizer.from_pretrained(MODEL)(SENTENCES, padding=True, return_tensors="pt")
     model = transformers.AutoModel.from_pretrained(MODEL, attn_implementation="eager", add_pooling_layer=False)
     is_token, heads, seen = batch["attention_mask"].bool(), model.config.num_attention_heads, []

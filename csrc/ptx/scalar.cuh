@@ -130,6 +130,29 @@ DEVICE void atomic_add(float4* target, float4 x) {
                : "memory");
 }
 
+// One instruction, which the compiler would otherwise rearrange into six.
+template <class T>
+DEVICE T* advanced(const T* pointer, u32 steps, u32 bytes) {
+  T* result;
+  asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(result) : "r"(steps), "r"(bytes), "l"(pointer));
+  return result;
+}
+// Written in C++, this became four stores of 4 bytes behind a branch.
+DEVICE void store_if(bool wanted, void* target, uint4 x) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v4.u32 [%1], {%2, %3, %4, %5}; }" ::"r"(u32(wanted)),
+               "l"(target), "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w)
+               : "memory");
+}
+// What another block wrote, or zeros.
+DEVICE uint4 load_if(bool wanted, const void* source) {
+  uint4 x = {};
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %4, 0; @p ld.global.cg.v4.u32 {%0, %1, %2, %3}, [%5]; }"
+               : "+r"(x.x), "+r"(x.y), "+r"(x.z), "+r"(x.w)
+               : "r"(u32(wanted)), "l"(source)
+               : "memory");
+  return x;
+}
+
 // A counter through which one block's writes become visible to another.
 DEVICE void increment_releasing(u32* counter) {
   asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");

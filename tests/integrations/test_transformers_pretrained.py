@@ -5,6 +5,7 @@ import torch
 
 import unattn
 from tests.harness.targets import DEVICE
+from tests.hub import skip_if_offline
 
 transformers = pytest.importorskip("transformers")
 unattn.integrations.transformers.register()
@@ -25,6 +26,7 @@ MODELS = [
 @pytest.mark.parametrize(("name", "kind"), MODELS)
 @torch.no_grad()
 def test_logits_and_greedy_tokens(name, kind, record):
+    skip_if_offline(name)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     model = getattr(transformers, kind).from_pretrained(name, attn_implementation="unattn", dtype=torch.float32)

@@ -33,7 +33,7 @@ class Backward:
         self._value_map = TokenMaps(device, (kv.batch, kv.tokens, problem.heads_kv, problem.dim_v), 2, block_kv)
         self._sequence_params = SequenceParams(problem, block_q)
         slots = q.tokens // block_q + problem.sequences + 2 if q.is_packed else ceil_div(q.tokens, block_q)
-        self._scalars = pack_scalars(problem, schedule, slots=slots)
+        self._scalars = pack_scalars(problem, schedule, kv, slots=slots)
         self._all_slots = q.batch * slots * problem.heads
         sums = schedule.sum_heads * slots or self._all_slots
         is_one_tile = self._relays and kv.tokens <= block_kv  # which then writes dq by itself

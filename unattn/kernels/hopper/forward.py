@@ -50,8 +50,11 @@ class Forward:
         self._sequence_params = SequenceParams(problem, tiling.block_q)
         self._out_shape = (q.batch, q.tokens, problem.heads, problem.dim_v)
         self._out_dtype = problem.out_dtype
-        self._rows = schedule.split_units(problem, q) * schedule.pack * q.tokens  # that have partial results
-        self._combining_blocks = ceil_div(self._rows, _ROWS_PER_COMBINING_BLOCK)
+        rows = q.batch * q.tokens * problem.heads
+        partial_rows = schedule.splits * rows if schedule.splits > 1 else 0
+        self._partial_floats = partial_rows * problem.dim_v
+        self._mass_floats = 2 * (partial_rows or schedule.cuts * tiling.block_q)
+        self._combining_blocks = ceil_div(rows, _ROWS_PER_COMBINING_BLOCK)
         self._box, self._usual_ending = box, _ending(problem, schedule, 0, box)
 
     def __call__(self, inputs: Inputs) -> tuple[Tensor, Tensor | None, Tensor | None]:
@@ -119,12 +122,11 @@ class Forward:
         return run
 
     def _new_partials(self, like: Tensor) -> tuple[tuple[int, int], Tensor | None]:
-        """The addresses of the partial outputs and LSEs, and the tensor that holds both."""
-        if self._schedule.splits == 1:
+        """The addresses of the partial outputs and masses, and the tensor that holds both."""
+        if not self._mass_floats:
             return (0, 0), None
-        rows, dim = self._schedule.splits * self._rows, self._problem.dim_v
-        partials = like.new_empty(rows * (dim + 1), dtype=torch.float32)
-        return (partials.data_ptr(), partials.data_ptr() + 4 * rows * dim), partials
+        partials = like.new_empty(self._partial_floats + self._mass_floats, dtype=torch.float32)
+        return (partials.data_ptr(), partials.data_ptr() + 4 * self._partial_floats), partials
 
     def _launch(self, params: bytes, stream: int) -> None:
         self._program.main.launch(self._blocks, params, stream)
@@ -134,4 +136,4 @@ class Forward:
 
 @functools.lru_cache(maxsize=256)
 def _ending(problem: Problem, schedule: Schedule, table_width: int, box_tokens: int) -> bytes:
-    return bytes(GRADIENTS.size) + pack_scalars(problem, schedule, table_width, box_tokens)
+    return bytes(GRADIENTS.size) + pack_scalars(problem, schedule, problem.q, table_width, box_tokens)

@@ -1,27 +1,31 @@
 """What csrc/params.cuh is told: a variant's switches, and the Params of a launch, packed section by section."""
 
+import functools
 import math
 import struct
 
 import torch
 from torch import Tensor
 
-from unattn.kernels.hopper.schedule import Schedule
+from unattn.kernels.hopper.schedule import MOST_CUTS, Schedule
 from unattn.kernels.hopper.variants import MASK_ELEMENTS, BackwardTiling, Tiling, Work
-from unattn.problem import UNBOUNDED, Inputs, Problem
+from unattn.problem import UNBOUNDED, Inputs, Problem, Side
 from unattn.rounding import ceil_div, round_up
 
 LONGEST = 2**29  # no sequence may be this long, so that sums of three positions fit in an int
-QUEUES = 1024
+QUEUES = 256
+QUEUE_BYTES = 4 * (2 + MOST_CUTS)
 NO_MAP = bytes(128)
 MAP_STEPS = struct.Struct("2i 56x")  # what a TokenMap adds to a map
 NO_TOKEN_MAP = NO_MAP + bytes(MAP_STEPS.size)
 SEQUENCES = struct.Struct("2Q2i 2Q2i 3Q 3q")  # from q to mask_strides
-RESULTS = struct.Struct("7Q")  # from out to partial_lse
+RESULTS = struct.Struct("7Q")  # from out to masses
 DESCALES = struct.Struct("Q2q" * 3)
 GRADIENTS = struct.Struct("Q 3q 8Q")  # from grad_out_data to grad_sinks
-_SCALARS = struct.Struct("23i 4f i")
-_SECTIONS = (SEQUENCES, RESULTS, DESCALES, GRADIENTS, _SCALARS)
+_SCALARS = struct.Struct("18i 4f")
+_QUEUE = struct.Struct("12s" * 10 + "7I")  # from group on
+_DIVISOR = struct.Struct("3I")
+_SECTIONS = (SEQUENCES, RESULTS, DESCALES, GRADIENTS, _SCALARS, _QUEUE)
 _USED_BYTES = 4 * len(NO_TOKEN_MAP) + len(NO_MAP) + sum(section.size for section in _SECTIONS)
 NO_DESCALES = bytes(DESCALES.size)
 PARAMS_BYTES = round_up(_USED_BYTES, 64)
@@ -34,7 +38,12 @@ def source_and_switches(work: Work, tiling: Tiling) -> tuple[str, dict[str, int 
     values["mask_element"] = MASK_ELEMENTS[work.mask_dtype]
     del values["mask_dtype"]
     values["consumer_registers"] = tiling.consumer_registers(work)
-    values |= {"params_bytes": PARAMS_BYTES, "queues": QUEUES, "shared_bytes": tiling.shared_bytes(work)}
+    values |= {
+        "params_bytes": PARAMS_BYTES,
+        "queues": QUEUES,
+        "most_cuts": MOST_CUTS,
+        "shared_bytes": tiling.shared_bytes(work),
+    }
     switches = {name.upper(): value if isinstance(value, str) else int(value) for name, value in values.items()}
     return "backward.cu" if is_backward else "forward.cu", switches
 
@@ -72,7 +81,7 @@ def pack_descales(inputs: Inputs) -> bytes:
 
 
 def pack_scalars(
-    problem: Problem, schedule: Schedule, table_width: int = 0, box_tokens: int = 0, slots: int = 0
+    problem: Problem, schedule: Schedule, own: Side, table_width: int = 0, box_tokens: int = 0, slots: int = 0
 ) -> bytes:
     unit = problem.softcap or problem.scale
     has_bias = problem.alibi or problem.mask is not None
@@ -81,9 +90,31 @@ def pack_scalars(
     scalars = _SCALARS.pack(
         problem.sequences, problem.q.batch, problem.heads, problem.heads_kv, problem.dim, problem.dim_v,
         left, right, problem.bottom_right,
-        schedule.pack, ceil_div(2**16, schedule.pack), schedule.tile_tokens, schedule.splits,
-        schedule.final_tiles, schedule.interleaved, problem.shares_bias, schedule.pack_outermost,
-        schedule.dq_order, slots, schedule.sum_heads, problem.kv.batch, table_width, box_tokens,
-        problem.scale, unit, problem.scale / unit, exponent_scale, schedule.whole_units,
+        schedule.pack, ceil_div(2**16, schedule.pack), schedule.pack_outermost, schedule.staggers,
+        schedule.dq_order, slots, problem.kv.batch, table_width, box_tokens,
+        problem.scale, unit, problem.scale / unit, exponent_scale,
     )  # fmt: skip
-    return scalars + bytes(PARAMS_BYTES - _USED_BYTES)
+    return scalars + _pack_queue(problem, schedule, own) + bytes(PARAMS_BYTES - _USED_BYTES)
+
+
+def _pack_queue(problem: Problem, schedule: Schedule, own: Side) -> bytes:
+    """`own` is the side that is cut into tiles. The order is that of `order_of` in csrc/order.cuh."""
+    packs, section, cuts = problem.heads // schedule.pack, schedule.interleaved, schedule.cuts
+    units, ranks = packs * own.batch, ceil_div(own.tokens, schedule.tile_tokens) * schedule.splits
+    least_final = min(units, max(schedule.final_tiles // ranks + 1, section))
+    earlier, tiles = (units - least_final) // section * section, units * ranks
+    divisors = (
+        problem.heads // problem.heads_kv, schedule.tile_tokens, schedule.splits, schedule.sum_heads, cuts,
+        ranks, own.batch if problem.shares_bias else packs, section, section * ranks, units - earlier,
+    )  # fmt: skip
+    first_cut = cuts and (tiles // cuts - 1) * cuts
+    return _QUEUE.pack(
+        *map(pack_divisor, divisors), earlier, earlier * ranks,
+        tiles, first_cut, packs, schedule.final_tiles, problem.shares_bias,
+    )  # fmt: skip
+
+
+@functools.lru_cache(maxsize=1024)
+def pack_divisor(value: int) -> bytes:
+    shift = (value - 1).bit_length()
+    return _DIVISOR.pack(value, value and ceil_div(2**31 << shift, value), shift)

@@ -10,11 +10,9 @@ from torch import Tensor
 from unattn.kernels.cuda.compiler import cached_cubin
 from unattn.kernels.cuda.driver import Kernel, Module
 from unattn.kernels.hopper.operands import mask_map
-from unattn.kernels.hopper.params import NO_MAP, QUEUES, pack_sequences, source_and_switches
+from unattn.kernels.hopper.params import NO_MAP, QUEUE_BYTES, QUEUES, pack_sequences, source_and_switches
 from unattn.kernels.hopper.variants import BackwardTiling, Tiling, Work
 from unattn.problem import Inputs, Problem
-
-_QUEUE_BYTES = 8
 
 
 class Program:
@@ -41,8 +39,8 @@ class Program:
             if number is None:
                 number = self._queue_of_stream.setdefault(stream, next(self._queue_numbers))
             if number < QUEUES:
-                return self._first_queue + _QUEUE_BYTES * number, None
-        queue = torch.zeros(_QUEUE_BYTES, dtype=torch.uint8, device=self._device)
+                return self._first_queue + QUEUE_BYTES * number, None
+        queue = torch.zeros(QUEUE_BYTES, dtype=torch.uint8, device=self._device)
         return queue.data_ptr(), queue
 
 

@@ -9,6 +9,7 @@ from unattn.problem import UNBOUNDED, Problem, Side
 from unattn.rounding import ceil_div
 
 FREELY, RELAY, STRICT_RELAY = range(3)  # see csrc/backward_dq.cuh
+MOST_CUTS = 144  # the processors of a whole Hopper chip
 _MOST_SPLITS = 128  # that the combine kernel takes
 _WARPGROUP_ROWS = 64
 
@@ -20,8 +21,10 @@ _STEP_OVERHEAD_ROWS = 170  # a step with fewer rows is shorter, as if every step
 _WARPGROUP_GAIN = 0.075  # in speed, from each further warpgroup that a forward tiling has
 _FEW_WAVES = 3  # with more, the last one counts for little
 _LONG_WALK_TOKENS = 768  # from here on, a backward pass gains from wider blocks
-# Splitting a last wave takes scratch memory, so it is kept for walks this long, and must gain this much.
-_VERY_LONG_WALK_TOKENS, _WORTH_ITS_MEMORY = 8192, 1.015
+_CUT_OVERHEAD = 6  # of evening out the last wave
+_BACKWARD_DRIFT = 0.07  # even a full last wave ends about this much of a walk apart
+_STAGGERED_WAVES = 8  # with more, a slow tile counts for less than the room that staggering takes in L2
+_LONGEST_STAGGERED_WALK = 4096  # keeps the kernel's arithmetic in range
 # Under a causal mask, backward tiles drift apart by a few steps for each head that they walk over. L2 covers that for
 # short tiles, and for a few heads.
 _CACHED_STEPS, _DRIFTING_HEADS = 192, 4
@@ -36,15 +39,13 @@ class Schedule(NamedTuple):
     pack_outermost: bool = False  # a backward tile finishes one head before it starts the next
     dq_order: int = FREELY
     sum_heads: int = 0  # if not 0, how many heads' sums of dq there is room for
-    whole_units: int = 0  # packs of heads, counted through the batch, that come first and are not split
+    staggers: bool = False  # each backward tile of a head begins its walk at another block
+    cuts: int = 0  # tiles that one block opens and another closes; see csrc/handover.cuh
     idle_processors: int = 0
-
-    def split_units(self, problem: Problem, own: Side) -> int:
-        return own.batch * problem.heads // self.pack - self.whole_units
 
     def most_tiles(self, problem: Problem, own: Side) -> int:
         per_row = ceil_div(own.tokens, self.tile_tokens) + (problem.sequences + 1 if own.is_packed else 0)
-        return per_row * (self.whole_units + self.split_units(problem, own) * self.splits)
+        return per_row * own.batch * (problem.heads // self.pack) * self.splits
 
 
 def plan_forward(problem: Problem, tilings: Sequence[ForwardTiling], processors: int) -> tuple[ForwardTiling, Schedule]:
@@ -69,6 +70,7 @@ def _forward_options(
     block_q, block_kv = tiling.block_q, tiling.block_kv
     full_step = block_q * block_kv / (unit.block_q * unit.block_kv)
     full_step *= 1 + _WARPGROUP_GAIN * (unit.consumers - tiling.consumers)
+    overhead = _TILE_OVERHEAD * unit.block_kv / block_kv  # it does not grow with the block
     mask = problem.mask
     # A tile reads one head's mask.
     packs = [1] if mask is not None and max(mask.shape[1:3]) > 1 else _divisors(problem.heads // problem.heads_kv)
@@ -84,19 +86,18 @@ def _forward_options(
         pack = min(counts, key=counts.__getitem__)
         walk = _likely_walk(problem, problem.kv, rows // pack, block_kv)
         step = full_step * (rows + _STEP_OVERHEAD_ROWS) / (block_q + _STEP_OVERHEAD_ROWS)
-        for splits in _splits_that_fill(counts[pack], min(walk, _MOST_SPLITS), processors):
+        for splits in _splits_that_fill(counts[pack], walk, processors):
             merging = _LAUNCH_OVERHEAD + splits * partial_bytes / _BYTES_PER_STEP if splits > 1 else 0
             tiles, steps = counts[pack] * splits, ceil_div(walk, splits)
-            computing = _duration(problem, tiles, steps, processors) * step
+            computing = _duration(problem, tiles, steps, processors, overhead) * step
             is_decoding = loaded and splits == 1 and not is_triangular and problem.q.tokens * pack <= _WARPGROUP_ROWS
             busy = _even_wave(tiles, processors) if is_decoding else processors
-            loading = _loading(loaded, tiles, 0 if is_triangular else steps * step, busy) + _TILE_OVERHEAD * step
+            loading = _loading(loaded, tiles, 0 if is_triangular else steps * step, busy) + overhead * step
             schedule = Schedule(pack, rows // pack, splits, final_tiles, idle_processors=processors - busy)
             yield max(computing, loading) + merging, schedule
-        if rows == block_q and counts[pack] > processors and _may_split_last_wave(problem):
-            for pack in counts:  # smaller packs make smaller units, so fewer walks are split
-                for cost, schedule in _last_wave_options(problem, Schedule(pack, rows // pack, 1, 0), walk, processors):
-                    yield cost * step * _WORTH_ITS_MEMORY, schedule
+        computing = _cut_duration(problem, counts[pack], walk, processors, overhead) * step
+        if rows == block_q and loaded < computing < math.inf:
+            yield computing, Schedule(pack, rows // pack, 1, 0, cuts=processors)
 
 
 def _even_wave(tiles: int, processors: int) -> int:
@@ -123,29 +124,6 @@ def _loading(loaded: float, tiles: int, shortest: float, processors: int) -> flo
     return full_waves * max(shortest, per_tile * processors) + (max(shortest, per_tile * rest) if rest else 0)
 
 
-def _may_split_last_wave(problem: Problem) -> bool:
-    is_even = problem.q.form == problem.kv.form == "dense" and problem.left == problem.right == UNBOUNDED
-    is_long = problem.kv.tokens >= _VERY_LONG_WALK_TOKENS and problem.q.tokens >= _LONG_WALK_TOKENS
-    return is_even and is_long and not problem.shares_bias
-
-
-def _last_wave_options(
-    problem: Problem, whole: Schedule, walk: int, processors: int
-) -> Iterator[tuple[float, Schedule]]:
-    """Splits the walks of the last few heads alone, to fill a wave that would leave most processors idle."""
-    units, each = whole.split_units(problem, problem.q), ceil_div(problem.q.tokens, whole.tile_tokens)
-    split_units = ceil_div(units * each % processors, each)
-    if 0 < split_units < units:
-        waves, busy = divmod((units - split_units) * each, processors)
-        partial_bytes = 8 * split_units * whole.pack * problem.q.tokens * problem.dim_v
-        for splits in (2, 3, 4):
-            tile, piece = walk + _TILE_OVERHEAD, walk / splits + _TILE_OVERHEAD
-            rest = (busy * tile + split_units * each * splits * piece) / processors + piece / 2
-            steps = waves * tile + max(rest, tile if busy else 0)
-            merging = _LAUNCH_OVERHEAD + splits * partial_bytes / _BYTES_PER_STEP
-            yield steps + merging, whole._replace(splits=splits, whole_units=units - split_units)
-
-
 def _backward_schedule(problem: Problem, tiling: BackwardTiling, processors: int) -> Schedule:
     is_triangular, is_strict = _is_triangular(problem), problem.deterministic
     walk = _likely_walk(problem, problem.q, tiling.block_kv, tiling.block_q)
@@ -158,8 +136,15 @@ def _backward_schedule(problem: Problem, tiling: BackwardTiling, processors: int
     final_tiles = processors // (1 + problem.kv.is_packed) if is_triangular else 0
     # In a strict relay, short tiles would run ahead of long ones only to wait for them.
     schedule = Schedule(pack, tiling.block_kv, splits, final_tiles, interleaved, not (is_strict and is_triangular))
+    tiles = schedule.most_tiles(problem, problem.kv)
+    if (pack, splits) == (group, 1) and not is_strict:
+        uncut = _duration(problem, tiles, pack * walk, processors) + _BACKWARD_DRIFT * walk
+        schedule = schedule._replace(cuts=processors * (_cut_duration(problem, tiles, pack * walk, processors) < uncut))
     if not tiling.can_relay:
         return schedule
+    # The last in line for a block of dq has the most to do. Tiles that walk in step would leave it all to one of them.
+    if not is_strict and _has_even_walks(problem) and walk <= _LONGEST_STAGGERED_WALK:
+        schedule = schedule._replace(staggers=tiles <= _STAGGERED_WAVES * processors)
     sum_heads = _heads_in_flight(problem, schedule, processors)
     return schedule._replace(dq_order=STRICT_RELAY if is_strict else RELAY, sum_heads=sum_heads)
 
@@ -175,7 +160,7 @@ def _share_keys(problem: Problem, tiling: BackwardTiling, walk: int, processors:
         pack, splits = choice
         count, steps = per_head * (problem.heads // pack) * splits, pack * ceil_div(walk, splits)
         if choice == (group, 1):
-            return _duration(problem, count, steps, processors)
+            return min(_duration(problem, count, steps, processors), _cut_duration(problem, count, steps, processors))
         summing = 2 * _LAUNCH_OVERHEAD + summed_bytes / _BYTES_PER_STEP
         return _duration(problem, count, steps + _TILE_OVERHEAD, processors) + summing
 
@@ -195,22 +180,36 @@ def _heads_in_flight(problem: Problem, schedule: Schedule, processors: int) -> i
     tiles = ceil_div(problem.kv.tokens, schedule.tile_tokens) * schedule.splits
     longest_section = max(schedule.final_tiles // tiles + 1, schedule.interleaved) + schedule.interleaved - 1
     waves = 2 + (schedule.splits == 1) + _is_triangular(problem)
-    heads = (longest_section + ceil_div(waves * processors, tiles)) * schedule.pack
+    # A closing comes up to two waves after its opening, which may be anywhere in its section.
+    delayed = schedule.interleaved if schedule.cuts else 0
+    heads = (longest_section + delayed + ceil_div(waves * processors, tiles)) * schedule.pack
     return heads if heads < problem.sequences * problem.heads else 0
 
 
-def _splits_that_fill(tiles: int, most: int, processors: int) -> list[int]:
+def _splits_that_fill(tiles: int, walk: int, processors: int) -> list[int]:
     """1, and the numbers of splits that come closest to filling a few whole waves of processors."""
-    return sorted({1, *(max(1, min(waves * processors // tiles, most)) for waves in (1, 2, 3, 4, 6, 8))})
+    return sorted({1, *(max(1, min(waves * processors // tiles, walk, _MOST_SPLITS)) for waves in (1, 2, 3, 4, 6, 8))})
 
 
-def _duration(problem: Problem, tiles: int, longest_walk: int, processors: int) -> float:
+def _duration(problem: Problem, tiles: int, walk: int, processors: int, overhead: float = _TILE_OVERHEAD) -> float:
+    """`walk` is the longest."""
     if _is_triangular(problem):
-        return max(longest_walk + _TILE_OVERHEAD, tiles * (longest_walk / 2 + _TILE_OVERHEAD) / processors)
+        return max(walk + overhead, tiles * (walk / 2 + overhead) / processors)
     if problem.q.form == problem.kv.form == "dense":
-        return ceil_div(tiles, processors) * (longest_walk + _TILE_OVERHEAD)
+        return ceil_div(tiles, processors) * (walk + overhead)
     # Walks of unknown length: half of one is left over at the end.
-    return max(1, tiles / processors + 0.5 * (tiles > processors)) * (longest_walk + _TILE_OVERHEAD)
+    return max(1, tiles / processors + 0.5 * (tiles > processors)) * (walk + overhead)
+
+
+def _cut_duration(problem: Problem, tiles: int, walk: int, processors: int, overhead: float = _TILE_OVERHEAD) -> float:
+    """With the last wave evened out, or infinite if it cannot be."""
+    if processors < tiles and processors <= MOST_CUTS and _has_even_walks(problem):
+        return tiles / processors * (walk + overhead) + _CUT_OVERHEAD
+    return math.inf
+
+
+def _has_even_walks(problem: Problem) -> bool:
+    return problem.q.form == problem.kv.form == "dense" and not _is_triangular(problem)
 
 
 def _is_triangular(problem: Problem) -> bool:

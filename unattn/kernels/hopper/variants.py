@@ -52,7 +52,7 @@ class ForwardTiling(NamedTuple):
         queries = self.tile_stages * _matrix_bytes(self.block_q, work.dim, size)
         stage = _matrix_bytes(self.block_kv, work.dim, size) + _matrix_bytes(self.block_kv, work.dim_v, size)
         transposed = work.is_float8 * _matrix_bytes(work.dim_v, self.block_kv, size)
-        carries = work.is_float8 * self.block_q * (2 * work.dim_v + 16)
+        carries = work.is_float8 * self.block_q * (2 * work.dim_v + 32)
         return queries + self.stages * (stage + transposed) + carries + _mask_bytes(self, work) + _BARRIER_BYTES
 
 
