@@ -49,9 +49,10 @@ struct SlotRows {
   int row, token;  // this warp's first query, counted in the slot and in its sequence
   Sequence q;
 
-  // Neighbouring blocks take neighbouring heads, as those are in memory.
+  // Neighbouring blocks take neighbouring heads, as those are in memory. They start from the end, which the kernel
+  // before is likely to have left in L2, and leave there the beginning for the kernel after.
   DEVICE SlotRows(const Params& p) : head(blockIdx.x % p.heads), row(threadIdx.x / 32 * 16) {
-    const u32 batch_row = blockIdx.x / p.heads / p.slots, in_row = blockIdx.x / p.heads % p.slots;
+    const u32 place = (gridDim.x - 1 - blockIdx.x) / p.heads, batch_row = place / p.slots, in_row = place % p.slots;
     slot = (batch_row * p.heads + head) * p.slots + in_row;
     sequence = p.q.offsets ? search(p, in_row) : batch_row;
     q = find_sequence(p, p.q, sequence);
