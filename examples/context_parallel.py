@@ -100,6 +100,7 @@ def main():
         for step, (ours, theirs) in enumerate(zip(sharded.tolist(), alone.tolist(), strict=True)):
             print(f"step {step}: loss {ours:.5f} on {dist.get_world_size()} ranks, {theirs:.5f} on one")
         torch.testing.assert_close(sharded, alone, rtol=1e-4, atol=0)
+    dist.barrier()  # a process that exits straight after a gloo collective sometimes aborts
     dist.destroy_process_group()
 
 

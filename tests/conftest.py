@@ -1,12 +1,16 @@
 """Options, and the parameters that depend on them."""
 
+import getpass
 import os
 import tempfile
 
+import filelock
 import pytest
 import torch
 
 from tests.harness.targets import DEVICE, ON_GPU, restart, targets
+
+LARGE_AT_ONCE = 3
 
 
 def pytest_addoption(parser):
@@ -58,6 +62,17 @@ def file(tmp_path, monkeypatch):
     restart()
     yield path
     restart()
+
+
+@pytest.fixture
+def room():
+    """Waits until few other workers run a test that takes several GB of the GPU."""
+    if torch.cuda.get_device_properties(DEVICE).total_memory < 15e9:
+        pytest.skip("needs a GPU with 16 GB")
+    slot = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw")) % LARGE_AT_ONCE
+    with filelock.FileLock(os.path.join(tempfile.gettempdir(), f"unattn-tests-{getpass.getuser()}-{slot}.lock")):
+        yield
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture(autouse=True)

@@ -12,6 +12,7 @@ from unattn.backends import hopper
 from unattn.kernels.hopper import params, schedule
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not unattn.is_hopper(), reason="needs a Hopper GPU")]
+pytestmark += [pytest.mark.usefixtures("room")]
 BASE = Case(dtype=torch.bfloat16, q_lens=(790,) * 7, heads=7, sinks=True, lse_grad=True, max_logit=True)
 CASES = {
     "plain": BASE,

@@ -14,6 +14,7 @@ from tests.oracle import attend_batch
 from unattn.frontend import shortcut
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not unattn.is_hopper(), reason="needs a Hopper GPU")]
+pytestmark += [pytest.mark.usefixtures("room")]
 BASE = Case(dtype=torch.bfloat16, heads=6, sinks=True, lse_grad=True)
 RAGGED = tuple((37 * index * index) % 450 for index in range(45))
 # Far more tiles than blocks, so that each block goes from tile to tile and dq is relayed between them.

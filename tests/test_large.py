@@ -1,8 +1,5 @@
 """Sizes that overflow a launch grid or a 32-bit offset. The last rows are held against the oracle."""
 
-import os
-import tempfile
-
 import pytest
 import torch
 
@@ -11,8 +8,7 @@ from tests.harness.checker import assert_close
 from tests.harness.targets import DEVICE, DTYPE, ON_GPU, problem_of, targets
 from tests.oracle import attend_batch
 
-pytestmark = pytest.mark.gpu
-AT_ONCE = 4  # tests of about 8 GB each
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("room")]
 
 
 def pytest_generate_tests(metafunc):
@@ -20,18 +16,6 @@ def pytest_generate_tests(metafunc):
     fused = [target for target in targets(metafunc.config.getoption("backend")) if target.name != "math"]
     if "target" in metafunc.fixturenames:
         metafunc.parametrize("target", fused if ON_GPU else fused[-1:], ids=str)
-
-
-@pytest.fixture(autouse=True)
-def _room():
-    fcntl = pytest.importorskip("fcntl")
-    if torch.cuda.get_device_properties(DEVICE).total_memory < 15e9:
-        pytest.skip("needs a GPU with 16 GB")
-    slot = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw")) % AT_ONCE
-    with open(os.path.join(tempfile.gettempdir(), f"unattn-tests-{os.getuid()}-{slot}.lock"), "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
-        torch.cuda.empty_cache()
 
 
 def normal(*shape):

@@ -76,3 +76,4 @@ def _serve(pipe, rank, size, store):
             pipe.send((function(*args, **kwargs), None))
         except BaseException:  # pytest's failures are not Exceptions
             pipe.send((None, traceback.format_exc()))
+        torch.cuda.empty_cache()  # other tests need the room
