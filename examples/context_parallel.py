@@ -10,6 +10,7 @@ import os
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # torch would import it later, which keeps the group alive and can abort the exit
 import torch.nn.functional as F
 from torch import nn
 
@@ -100,7 +101,6 @@ def main():
         for step, (ours, theirs) in enumerate(zip(sharded.tolist(), alone.tolist(), strict=True)):
             print(f"step {step}: loss {ours:.5f} on {dist.get_world_size()} ranks, {theirs:.5f} on one")
         torch.testing.assert_close(sharded, alone, rtol=1e-4, atol=0)
-    dist.barrier()  # a process that exits straight after a gloo collective sometimes aborts
     dist.destroy_process_group()
 
 

@@ -42,7 +42,6 @@ def run_rank(rank, store):
             expected = model(**inputs, return_dict=False)
             parallelise(model, {f"{kind}_degree": RANKS, f"{kind}_anything": True})
             assert_close(model(**inputs, return_dict=False), expected)
-    dist.barrier()
     dist.destroy_process_group()
 
 
