@@ -25,7 +25,14 @@ def dense(batch, tokens, dim=128, **changes):
 
 
 @pytest.fixture
-def choose(monkeypatch):
+def table(monkeypatch):
+    """In place of the shipped one, which changes with each sweep."""
+    short = rules.Kind("forward", "none", "to 64", "to 128", "large")
+    monkeypatch.setattr(rules, "_hopper_rules", lambda: {rules.Kind(*KIND): ["flash3"], short: ["cudnn"]})
+
+
+@pytest.fixture
+def choose(monkeypatch, table):
     """With doubles that take any call, and torch's cuDNN op."""
     monkeypatch.setattr("unattn.dispatch.guard.Guard.objection", lambda *_: None)
     monkeypatch.setattr("unattn.backends.cudnn._cudnn_version", lambda: 91900)
@@ -58,7 +65,7 @@ def test_a_call_that_was_not_measured_has_no_rule(changes):
     assert rules.kind_of(dense(1, 32768, **changes), backward=True) is None
 
 
-def test_other_architectures_keep_their_order():
+def test_other_architectures_keep_their_order(table):
     backends = [Double("hopper"), Double("flash3")]
     assert rules.leaders(dense(1, 32768), H100, True, backends) == backends[1:]
     assert rules.leaders(dense(1, 32768), A100, True, backends) == []

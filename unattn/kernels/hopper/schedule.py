@@ -23,8 +23,8 @@ _FEW_WAVES = 3  # with more, the last one counts for little
 _LONG_WALK_TOKENS = 768  # from here on, a backward pass gains from wider blocks
 _CUT_OVERHEAD = 6  # of evening out the last wave
 _BACKWARD_DRIFT = 0.07  # even a full last wave ends about this much of a walk apart
-_STAGGERED_WAVES = 8  # with more, a slow tile counts for less than the room that staggering takes in L2
-_LONGEST_STAGGERED_WALK = 4096  # keeps the kernel's arithmetic in range
+_STAGGERED_WAVES = 8  # with more, a slow tile counts for little
+_STAGGERED_BYTES = 28e6  # of L2, for the queries, output gradients and sums that staggered tiles are spread over
 # Under a causal mask, backward tiles drift apart by a few steps for each head that they walk over. L2 covers that for
 # short tiles, and for a few heads.
 _CACHED_STEPS, _DRIFTING_HEADS = 192, 4
@@ -142,11 +142,14 @@ def _backward_schedule(problem: Problem, tiling: BackwardTiling, processors: int
         schedule = schedule._replace(cuts=processors * (_cut_duration(problem, tiles, pack * walk, processors) < uncut))
     if not tiling.can_relay:
         return schedule
-    # The last in line for a block of dq has the most to do. Tiles that walk in step would leave it all to one of them.
-    if not is_strict and _has_even_walks(problem) and walk <= _LONGEST_STAGGERED_WALK:
-        schedule = schedule._replace(staggers=tiles <= _STAGGERED_WAVES * processors)
     sum_heads = _heads_in_flight(problem, schedule, processors)
-    return schedule._replace(dq_order=STRICT_RELAY if is_strict else RELAY, sum_heads=sum_heads)
+    if is_strict:
+        return schedule._replace(dq_order=STRICT_RELAY, sum_heads=sum_heads)
+    # The last in line for a block of dq has the most to do. Tiles that walk in step would leave it all to one of them.
+    queries_apart = walk * tiling.block_q / splits**2 / ceil_div(problem.kv.tokens, tiling.block_kv)
+    is_cached = min(tiles, processors) * queries_apart * (6 * problem.dim + 2 * problem.dim_v) <= _STAGGERED_BYTES
+    staggers = _has_even_walks(problem) and tiles <= _STAGGERED_WAVES * processors and is_cached
+    return schedule._replace(dq_order=RELAY, sum_heads=sum_heads, staggers=staggers)
 
 
 def _share_keys(problem: Problem, tiling: BackwardTiling, walk: int, processors: int) -> tuple[int, int]:
