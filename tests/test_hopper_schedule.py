@@ -42,3 +42,13 @@ def test_a_strict_relay_is_neither_cut_nor_staggered(deterministic):
     problem = dense(1, 3000, 8, 128, deterministic=deterministic)
     _, schedule = plan_backward(problem, backward_tilings(work_of(problem, backward=True)), PROCESSORS)
     assert bool(schedule.cuts) == schedule.staggers == (not deterministic)
+
+
+@pytest.mark.parametrize(
+    "queries, keys, heads, heads_kv, field", [(32768, 16384, 8, 2, "cuts"), (32768, 2048, 16, 16, "staggers")]
+)
+def test_backward_tiles_stay_in_step_where_l2_cannot_hold_their_walk(queries, keys, heads, heads_kv, field):
+    row = torch.empty(128, dtype=torch.bfloat16)
+    problem = problem_of(row.expand(1, queries, heads, 128), *row.expand(2, 1, keys, heads_kv, 128))
+    _, schedule = plan_backward(problem, backward_tilings(work_of(problem, backward=True)), PROCESSORS)
+    assert not getattr(schedule, field)

@@ -24,7 +24,9 @@ _LONG_WALK_TOKENS = 768  # from here on, a backward pass gains from wider blocks
 _CUT_OVERHEAD = 6  # of evening out the last wave
 _BACKWARD_DRIFT = 0.07  # even a full last wave ends about this much of a walk apart
 _STAGGERED_WAVES = 8  # with more, a slow tile counts for little
-_STAGGERED_BYTES = 28e6  # of L2, for the queries, output gradients and sums that staggered tiles are spread over
+# Cuts and staggers put tiles out of step, so they share a walk only while L2 holds it. Beyond this many bytes, a cut
+# forward pass loses about this much of a walk, and a backward pass far more.
+_CACHED_BYTES, _UNCACHED_CUT = 36e6, 0.1
 # Under a causal mask, backward tiles drift apart by a few steps for each head that they walk over. L2 covers that for
 # short tiles, and for a few heads.
 _CACHED_STEPS, _DRIFTING_HEADS = 192, 4
@@ -95,7 +97,9 @@ def _forward_options(
             loading = _loading(loaded, tiles, 0 if is_triangular else steps * step, busy) + overhead * step
             schedule = Schedule(pack, rows // pack, splits, final_tiles, idle_processors=processors - busy)
             yield max(computing, loading) + merging, schedule
-        computing = _cut_duration(problem, counts[pack], walk, processors, overhead) * step
+        is_cached = walk * block_kv * (problem.dim + problem.dim_v) * problem.key_dtype.itemsize <= _CACHED_BYTES
+        lost = 0 if is_cached else _UNCACHED_CUT * walk
+        computing = (_cut_duration(problem, counts[pack], walk, processors, overhead) + lost) * step
         if rows == block_q and loaded < computing < math.inf:
             yield computing, Schedule(pack, rows // pack, 1, 0, cuts=processors)
 
@@ -139,7 +143,8 @@ def _backward_schedule(problem: Problem, tiling: BackwardTiling, processors: int
     tiles = schedule.most_tiles(problem, problem.kv)
     if (pack, splits) == (group, 1) and not is_strict:
         uncut = _duration(problem, tiles, pack * walk, processors) + _BACKWARD_DRIFT * walk
-        schedule = schedule._replace(cuts=processors * (_cut_duration(problem, tiles, pack * walk, processors) < uncut))
+        if _cut_backward_duration(problem, tiling, tiles, pack * walk, processors) < uncut:
+            schedule = schedule._replace(cuts=processors)
     if not tiling.can_relay:
         return schedule
     sum_heads = _heads_in_flight(problem, schedule, processors)
@@ -147,7 +152,7 @@ def _backward_schedule(problem: Problem, tiling: BackwardTiling, processors: int
         return schedule._replace(dq_order=STRICT_RELAY, sum_heads=sum_heads)
     # The last in line for a block of dq has the most to do. Tiles that walk in step would leave it all to one of them.
     queries_apart = walk * tiling.block_q / splits**2 / ceil_div(problem.kv.tokens, tiling.block_kv)
-    is_cached = min(tiles, processors) * queries_apart * (6 * problem.dim + 2 * problem.dim_v) <= _STAGGERED_BYTES
+    is_cached = _are_cached(problem, min(tiles, processors) * queries_apart)
     staggers = _has_even_walks(problem) and tiles <= _STAGGERED_WAVES * processors and is_cached
     return schedule._replace(dq_order=RELAY, sum_heads=sum_heads, staggers=staggers)
 
@@ -163,7 +168,8 @@ def _share_keys(problem: Problem, tiling: BackwardTiling, walk: int, processors:
         pack, splits = choice
         count, steps = per_head * (problem.heads // pack) * splits, pack * ceil_div(walk, splits)
         if choice == (group, 1):
-            return min(_duration(problem, count, steps, processors), _cut_duration(problem, count, steps, processors))
+            cut = _cut_backward_duration(problem, tiling, count, steps, processors)
+            return min(_duration(problem, count, steps, processors), cut)
         summing = 2 * _LAUNCH_OVERHEAD + summed_bytes / _BYTES_PER_STEP
         return _duration(problem, count, steps + _TILE_OVERHEAD, processors) + summing
 
@@ -209,6 +215,15 @@ def _cut_duration(problem: Problem, tiles: int, walk: int, processors: int, over
     if processors < tiles and processors <= MOST_CUTS and _has_even_walks(problem):
         return tiles / processors * (walk + overhead) + _CUT_OVERHEAD
     return math.inf
+
+
+def _cut_backward_duration(problem: Problem, tiling: BackwardTiling, tiles: int, walk: int, processors: int) -> float:
+    return _cut_duration(problem, tiles, walk, processors) if _are_cached(problem, walk * tiling.block_q) else math.inf
+
+
+def _are_cached(problem: Problem, queries: float) -> bool:
+    """With their output gradients and their float sums of dq."""
+    return queries * (6 * problem.dim + 2 * problem.dim_v) <= _CACHED_BYTES
 
 
 def _has_even_walks(problem: Problem) -> bool:
