@@ -2,7 +2,7 @@
 //
 // With B blocks, and r tiles left over after the last whole wave, that wave's tile i is cut i / B of the way through
 // its walk. The queue has these B openings, then the r tiles, then the B closings, so that all blocks end together.
-// An opening writes its result like any tile, and the closing reads it back: one more rounding, and no scratch memory.
+// An opening writes its result like any tile, and the closing reads it back: one more rounding, but no scratch copy.
 #pragma once
 #include "params.cuh"
 
