@@ -8,6 +8,7 @@ from tests.harness.case import Case
 from tests.harness.checker import assert_close, check
 from tests.harness.targets import DEVICE, forget_plans
 from tests.oracle import attend_batch
+from tests.test_hopper_kernels import attend, normal
 from unattn.backends import hopper
 from unattn.kernels.hopper import params, schedule
 
@@ -41,15 +42,6 @@ def forget_launches():
     for cached in (hopper._forward, hopper._backward, forward._ending):
         cached.cache_clear()
     forget_plans()
-
-
-def normal(*shape):
-    return torch.randn(shape, device=DEVICE, dtype=torch.bfloat16, requires_grad=True)
-
-
-def attend(*qkv):
-    out = unattn.attention(*qkv, backend="hopper")
-    return out, *torch.autograd.grad(out, qkv, qkv[0].detach())
 
 
 @pytest.mark.parametrize("dim, dim_v", [(64, 64), (72, 72), (128, 128), (192, 128), (256, 256)])
