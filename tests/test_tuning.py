@@ -21,7 +21,7 @@ from unattn.dispatch import contest, plan, tuning_file
 from unattn.problem import FEATURES
 
 TIMES = {("forward", "second"): 1, ("forward", "first"): 2, ("backward", "math"): 1, ("backward", "second"): 2}
-RELEASED = pathlib.Path(__file__).with_name("data") / "tuning-format-1.json"
+RELEASED = pathlib.Path(__file__).parent / "stored" / "data" / "tuning-format-1.json"
 
 pytestmark = pytest.mark.filterwarnings("error:unattn")
 
