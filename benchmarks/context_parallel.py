@@ -115,8 +115,8 @@ class Bench:
 
 
 def distinct_ranks(mode: Mode, ranks: int) -> range:
-    """The members of a team do the same work, and the slowest of several timings of it would only measure noise."""
-    return range(0, ranks, mode.team)
+    """A Ulysses group's ranks do the same work, and the slowest of several timings would only measure noise."""
+    return range(0, ranks, mode.ulysses_size)
 
 
 def report_speed(bench: Bench, modes: dict[str, Mode], ranks: int, rounds: int) -> None:
@@ -163,8 +163,8 @@ def main(argv: list[str] | None = None) -> None:
         f"{args.tokens} causal tokens on {args.ranks} ranks, {args.heads}/{args.heads_kv} heads of {args.dim}", end=", "
     )
     print(f"{bench.noise.dtype}, {backend} on {torch.cuda.get_device_name() if has_gpu else 'a CPU'}")
-    teams = {"p2p": 1, "all_gather": 1, "a2a": args.ranks, "a2a+p2p": args.a2a_size}
-    modes = {comm: Mode(team, comm == "all_gather") for comm, team in teams.items()}
+    ulysses_sizes = {"p2p": 1, "all_gather": 1, "a2a": args.ranks, "a2a+p2p": args.a2a_size}
+    modes = {comm: Mode(ulysses_size, comm == "all_gather") for comm, ulysses_size in ulysses_sizes.items()}
     report_speed(bench, modes, args.ranks, args.rounds)
     report_memory(bench, modes["p2p"], [args.ranks // 2, args.ranks, 2 * args.ranks, 4 * args.ranks])
 

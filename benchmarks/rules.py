@@ -23,8 +23,8 @@ from unattn.dispatch import rules
 from unattn.dispatch.registry import backends_named
 from unattn.dispatch.routes import route_for
 from unattn.dispatch.selection import Request, declared_reasons
-from unattn.frontend.attention import read_call
-from unattn.ops.call import normalise
+from unattn.frontend.call import read_named_call
+from unattn.ops.normalise import normalise
 from unattn.timing import Effort, time_calls
 
 FIRST = "hopper"  # a rule names the backends that beat it
@@ -119,7 +119,7 @@ def time_passes(workload: Workload, names: Sequence[str]) -> Iterator[dict[str, 
     call = inspect.signature(unattn.attention).bind(case.query, case.key, case.value, **unattn_options(case))
     call.apply_defaults()
     with torch.set_grad_enabled(workload.backward):
-        problem, inputs = normalise(*read_call(**call.arguments))
+        problem, inputs = normalise(*read_named_call(call.arguments)[:2])
     device, outputs = describe_device(problem.device), None
 
     def bind(name: str, backward: bool) -> Callable[[], Any] | None:

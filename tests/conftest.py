@@ -1,8 +1,11 @@
 """Options, and the parameters that depend on them."""
 
 import getpass
+import importlib
 import os
+import pathlib
 import tempfile
+from importlib.util import find_spec
 
 import filelock
 import pytest
@@ -15,6 +18,7 @@ LARGE_AT_ONCE = 3
 
 def pytest_addoption(parser):
     parser.addoption("--backend", action="append", help="test only this backend or kernel (repeatable)")
+    parser.addoption("--require-packages", action="store_true", help="fail where a missing package would skip tests")
     parser.addoption("--sweep", type=int, default=40, help="how many random cases to run on each backend")
     parser.addoption("--sweep-from", type=int, default=0, help="the number of the first random case")
 
@@ -28,9 +32,18 @@ def pytest_configure(config):
     folder = tempfile.TemporaryDirectory()
     config.add_cleanup(folder.cleanup)
     os.environ["UNATTN_TUNING_FILE"] = os.path.join(folder.name, "tuning.json")  # not the developer's own
+    pathlib.Path(os.environ["UNATTN_TUNING_FILE"]).touch()
+    if config.getoption("require_packages") and "PYTEST_XDIST_WORKER" not in os.environ:
+        _require_packages()
     names = config.getoption("backend") or []
     if unknown := [name for name in names if not targets([name])]:
         raise pytest.UsageError(f"--backend must be one of {list(map(str, targets()))} on {DEVICE}, got {unknown}")
+
+
+def _require_packages():
+    if missing := [name for name in ("triton", "transformers", "diffusers", "natten") if not find_spec(name)]:
+        raise pytest.UsageError(f"--require-packages: {missing} must be installed")
+    importlib.import_module("unattn.kernels.cuda.compiler").nvrtc_version()
 
 
 def pytest_generate_tests(metafunc):
@@ -65,6 +78,13 @@ def file(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def cache(tmp_path, monkeypatch):
+    """An empty cache directory."""
+    monkeypatch.setenv("UNATTN_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
 def room():
     """Waits until few other workers run a test that takes several GB of the GPU."""
     if torch.cuda.get_device_properties(DEVICE).total_memory < 15e9:
@@ -73,6 +93,13 @@ def room():
     with filelock.FileLock(os.path.join(tempfile.gettempdir(), f"unattn-tests-{getpass.getuser()}-{slot}.lock")):
         yield
         torch.cuda.empty_cache()
+
+
+@pytest.fixture(autouse=True)
+def _verdicts_of_its_own(request):
+    """Without a GPU, every checked backend is a double, and two of one name may differ."""
+    if not ON_GPU:
+        request.getfixturevalue("cache")
 
 
 @pytest.fixture(autouse=True)

@@ -1,17 +1,17 @@
 """One attention call for PyTorch. The names in `__all__` are the public interface; all else is private."""
 
 from unattn import integrations
+from unattn.arguments.scalars import CausalType
 from unattn.backends import Backend
 from unattn.device import is_blackwell_dc, is_hopper, is_mi355x
+from unattn.dispatch.autotune.tuning import tune
 from unattn.dispatch.registry import register_backend, supported_backends, use_backend
-from unattn.dispatch.tuning import tune
 from unattn.distributed.context import ContextParallel
 from unattn.errors import UnsupportedError
 from unattn.frontend.attention import attention, explain
 from unattn.frontend.fp8 import Fp8
 from unattn.frontend.merge import merge_attentions
 from unattn.frontend.neighborhood import neighborhood_attention
-from unattn.frontend.scores import CausalType
 from unattn.integrations.sdpa import scaled_dot_product_attention
 
 __all__ = [

@@ -1,9 +1,13 @@
 """A device as a plain value, so that selection for any GPU can be tested on a CPU."""
 
 import functools
+import math
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
+
+from unattn import _torch
 
 DeviceLike = torch.device | str | int | None
 
@@ -58,6 +62,24 @@ def _describe_gpu(index: int) -> Device:
 
 def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def allocate(device: torch.device, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """`torch.empty_strided` for our kernels, in a third of the host's time on the current GPU."""
+    index = device.index
+    if index is not None and index == _torch.current_gpu():
+        return _torch.empty_on_current_gpu(shape, strides, dtype)
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
+def allocate_contiguous(device: torch.device, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    return allocate(device, *contiguous_memory(shape), dtype)
+
+
+@functools.lru_cache(maxsize=256)
+def contiguous_memory(shape: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The shape and strides, as `allocate` takes them."""
+    return tuple(shape), tuple([math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
 
 
 def _arch(device: DeviceLike) -> str:

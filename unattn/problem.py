@@ -1,42 +1,27 @@
 """The normal form of a call, which dispatch and every backend speak."""
 
-from collections.abc import Callable
+import functools
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
+from unattn.arguments.scalars import UNBOUNDED as UNBOUNDED
+from unattn.arguments.table import ALL_FEATURES, FIELDS
+
 FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
-UNBOUNDED = -1
 
 Form = Literal["dense", "padded", "packed", "gapped", "paged"]
-# A kernel as a function from the caller's own query, key and value to the output; or to None if they must be copied.
-Bare = Callable[[Tensor, Tensor, Tensor], Tensor | None]
 
-# What a call may ask beyond plain dense attention, each with the words that a refusal uses for it.
+# The features of the first release, each with the words that a refusal uses for it. A plug-in may claim them all with
+# `features = FEATURES`, so this never grows: a later feature must be claimed by its name.
 FEATURES = {
-    "causal": "is_causal",
-    "window": "window_size",
-    "top_left": "top-left alignment of unequal lengths",
-    "bottom_right": "bottom-right alignment of unequal lengths",
-    "padded": "padded sequences",
-    "packed": "packed sequences",
-    "gapped": "packed sequences with gaps",
-    "paged": "a paged cache",
-    "neighborhood": "neighborhood attention",
-    "gqa": "fewer KV heads than query heads",
-    "dim_v": "a value head dim that differs from the query's",
-    "nonpositive_scale": "a zero or negative scale",
-    "softcap": "softcap",
-    "alibi": "alibi_slopes",
-    "mask": "attn_mask",
-    "mask_grad": "the gradient of attn_mask",
-    "sinks": "sinks",
-    "dropout": "dropout",
-    "fp8": "float8 inputs",
-    "max_logit": "return_max_logit",
-    "lse_grad": "the gradient of the LSE",
-    "deterministic": "deterministic gradients",
+    name: ALL_FEATURES[name].words
+    for name in (
+        *("causal", "window", "top_left", "bottom_right", "padded", "packed", "gapped", "paged", "neighborhood"),
+        *("gqa", "dim_v", "nonpositive_scale", "softcap", "alibi", "mask", "mask_grad", "sinks", "dropout", "fp8"),
+        *("max_logit", "lse_grad", "deterministic"),
+    )
 }
 
 
@@ -90,7 +75,10 @@ class Axis(NamedTuple):
 
 
 class Problem(NamedTuple):
-    """Everything about a call but the contents and strides of its tensors. Hashable: it keys the plan cache."""
+    """Everything about a call but the contents and strides of its tensors. Hashable: it keys the plan cache.
+
+    Plug-ins receive it, so a new field goes last, with a default. The same holds for Inputs.
+    """
 
     device: torch.device
     dtype: torch.dtype  # the query's
@@ -153,32 +141,8 @@ class Problem(NamedTuple):
 
     @property
     def features(self) -> frozenset[str]:
-        """The entries of FEATURES that this call uses."""
-        causal = self.is_causal
-        banded = (self.left, self.right) != (UNBOUNDED, UNBOUNDED)
-        alignment_matters = (banded or self.alibi) and not self.equal_lengths
-        used = {
-            "causal": causal,
-            "window": banded and not causal,
-            "bottom_right" if self.bottom_right else "top_left": alignment_matters,
-            self.q.form: self.q.form != "dense",
-            self.kv.form: self.kv.form != "dense",
-            "neighborhood": bool(self.neighborhood),
-            "gqa": self.heads != self.heads_kv,
-            "dim_v": self.dim != self.dim_v,
-            "nonpositive_scale": self.scale <= 0,
-            "softcap": self.softcap > 0,
-            "alibi": self.alibi,
-            "mask": self.mask is not None,
-            "mask_grad": self.mask_grad,
-            "sinks": self.sinks,
-            "dropout": self.dropout_p > 0,
-            "fp8": self.key_dtype in FLOAT8,
-            "max_logit": self.max_logit,
-            "lse_grad": self.lse_grad,
-            "deterministic": self.deterministic and self.backward,
-        }
-        return frozenset(name for name, is_used in used.items() if is_used)
+        """The names of the features that this call uses."""
+        return _features_of(self)
 
     def __str__(self) -> str:
         shape = (
@@ -187,6 +151,11 @@ class Problem(NamedTuple):
         )
         kind = f"{str(self.dtype).removeprefix('torch.')} on {self.device}"
         return ", ".join([shape, kind, *sorted(self.features), *(["with gradients"] if self.backward else [])])
+
+
+@functools.lru_cache(maxsize=256)
+def _features_of(problem: Problem) -> frozenset[str]:
+    return frozenset(name for name, feature in ALL_FEATURES.items() if feature.is_used(problem))
 
 
 class Inputs(NamedTuple):
@@ -207,6 +176,10 @@ class Inputs(NamedTuple):
     k_descale: Tensor | None = None
     v_descale: Tensor | None = None
     seed: Tensor | None = None  # int64 [1], given with dropout
+
+
+# Where Inputs has the tensors that can get a gradient, in the order of Gradients.
+DIFFERENTIABLE = tuple(index for index, name in enumerate(Inputs._fields) if FIELDS[name].is_differentiable)
 
 
 class Outputs(NamedTuple):

@@ -8,6 +8,8 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from unattn import _torch
+
 Name = TypeVar("Name")
 
 _CYCLES_PER_MS = 2_000_000  # about an H100's clock; the spin need not be exact
@@ -52,7 +54,7 @@ def _run(call: Callable[[], object], count: int, spin_ms: float, flush: Tensor |
         events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(count)]
         for start, end in events:
             flush.sum()  # reading leaves no dirty lines for the call to write back
-            torch.cuda._sleep(int(spin_ms * _CYCLES_PER_MS))
+            _torch.spin_gpu(int(spin_ms * _CYCLES_PER_MS))
             start.record()
             host_ms = _host_ms(call)
             end.record()

@@ -76,7 +76,7 @@ struct Ring {
   DEVICE void release(Item item) { empty[item.slot].arrive_as_warp(); }
 };
 
-// Orders this thread's ordinary accesses to shared memory before those of the copy engine and the tensor cores.
+// Orders this thread's ordinary accesses to shared memory before those of TMA and the tensor cores.
 DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // ptxas hoists a wait for the tensor cores above the arithmetic that was meant to overlap them, but not above a

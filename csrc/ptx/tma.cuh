@@ -1,9 +1,9 @@
-// The copy engine (TMA). One thread issues each copy.
+// The tensor memory accelerator (TMA). One thread issues each copy.
 #pragma once
 #include "ptx/sync.cuh"
 
 struct alignas(64) TensorMap {
-  u8 opaque[128];
+  u64 address, layout[15];
 };
 
 // The corner of a box in a 5-D tensor map, fastest axis first.

@@ -1,4 +1,4 @@
-// The tensor cores (wgmma). A warpgroup of 128 threads multiplies 64 x DEPTH by DEPTH x N, asynchronously.
+// The tensor cores (WGMMA). A warpgroup of 128 threads multiplies 64 x DEPTH by DEPTH x N, asynchronously.
 #pragma once
 #include "ptx/scalar.cuh"
 
@@ -22,7 +22,7 @@ struct Fragment {
     UNROLL for (int i = 0; i < SIZE; ++i) all |= __float_as_uint(at[i]);
     return all;
   }
-  // Keeps the compiler from moving uses of these registers across an asynchronous product.
+  // Keeps the compiler from moving uses of these registers across an asynchronous MMA.
   DEVICE void pin() {
     UNROLL for (int i = 0; i < SIZE; ++i) asm volatile("" : "+f"(at[i])::"memory");
   }
@@ -31,7 +31,7 @@ struct Fragment {
 DEVICE int row_in_warp(int half) { return lane_id() / 4 + 8 * half; }
 DEVICE int first_column() { return lane_id() % 4 * 2; }
 
-// The same matrix rounded to Operands, which is how a product takes its left operand from registers.
+// The same matrix rounded to Operands, which is how an MMA takes its left operand from registers.
 template <int N>
 struct Packed {
   static constexpr int SIZE = N / DEPTH * 4;
@@ -50,11 +50,11 @@ struct Packed {
   }
 };
 
-DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+DEVICE void begin_mmas() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void commit_mmas() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 // Waits until at most Pending committed groups are unfinished; `done` are the operands of those that have.
 template <int Pending, class... Operands>
-DEVICE void wait_products(Operands&... done) {
+DEVICE void wait_mmas(Operands&... done) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
   (done.pin(), ...);
 }

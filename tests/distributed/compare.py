@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import unattn
 from tests.distributed.pool import groups
-from tests.oracle import attend
+from tests.harness.oracle import attend
 
 LEAVES = ("query", "key", "value", "mask", "sinks")
 

@@ -4,9 +4,9 @@ import itertools
 
 import pytest
 
-from unattn.distributed.schedule import Geometry, make_schedule
+from unattn.distributed.blocks import FAR, Pattern, own_blocks, remote_blocks
+from unattn.distributed.ring_schedule import Geometry, make_schedule
 from unattn.distributed.sharding import Segment, Sharding
-from unattn.distributed.tiles import FAR, Pattern, own_tiles, remote_tiles
 from unattn.problem import UNBOUNDED
 
 REACHES = (0, 1, 2, 5, FAR)
@@ -16,8 +16,8 @@ def positions(segments):
     return [position for segment in segments for position in segment.positions]
 
 
-def visible_pairs(tile):
-    queries, keys, (left, right, bottom_right) = positions(tile.queries), positions(tile.keys), tile.window
+def visible_pairs(block):
+    queries, keys, (left, right, bottom_right) = positions(block.queries), positions(block.keys), block.window
     assert min(left, right) >= UNBOUNDED
     shift = len(keys) - len(queries) if bottom_right else 0
     pairs = [
@@ -31,27 +31,27 @@ def visible_pairs(tile):
 
 @pytest.mark.parametrize("batched", [False, True])
 @pytest.mark.parametrize("by_distance", [False, True])
-def test_tiles_cover_each_visible_pair_once(by_distance, batched):
+def test_blocks_cover_each_visible_pair_once(by_distance, batched):
     for left, right, length, ranks in itertools.product(REACHES, REACHES, (0, 1, 5, 12, 19, 30), (1, 2, 3)):
         pattern, sharding, pairs = Pattern(left, right, by_distance, batched), Sharding((length,), ranks), []
         held = [sharding.segments(range(rank, rank + 1))[0] for rank in range(ranks)]
         for own in held:
             others = [Segment(start, stop, start) for each in held if each is not own for start, stop, _ in each]
-            tiles = own_tiles(pattern, own) + remote_tiles(pattern, own, others)
-            assert [i for tile in tiles if tile.is_diagonal for i in positions(tile.queries)] == positions(own)
-            pairs += [pair for tile in tiles for pair in visible_pairs(tile)]
+            blocks = own_blocks(pattern, own) + remote_blocks(pattern, own, others)
+            assert [i for block in blocks if block.is_diagonal for i in positions(block.queries)] == positions(own)
+            pairs += [pair for block in blocks for pair in visible_pairs(block)]
         assert sorted(pairs) == [(i, j) for i in range(length) for j in range(length) if -left <= j - i <= right]
 
 
-def schedules(lengths, ranks, left=FAR, right=0, team=1, peers=1):
-    geometry = Geometry(Sharding(lengths, ranks), team, Pattern(left, right, False, len(lengths) > 1), peers)
+def schedules(lengths, ranks, left=FAR, right=0, ulysses_size=1, peers=1):
+    geometry = Geometry(Sharding(lengths, ranks), ulysses_size, Pattern(left, right, False, len(lengths) > 1), peers)
     return [make_schedule(geometry, rank) for rank in range(ranks)]
 
 
-@pytest.mark.parametrize(("ranks", "team", "peers"), [(3, 1, 1), (5, 1, 2), (6, 2, 1), (8, 1, 8)])
-def test_each_rank_expects_what_the_others_send_and_uses_it_all(ranks, team, peers):
+@pytest.mark.parametrize(("ranks", "ulysses_size", "peers"), [(3, 1, 1), (5, 1, 2), (6, 2, 1), (8, 1, 8)])
+def test_each_rank_expects_what_the_others_send_and_uses_it_all(ranks, ulysses_size, peers):
     for left, right in itertools.product(REACHES, REACHES):
-        rounds = [schedule.rounds for schedule in schedules((37, 0, 3, 16), ranks, left, right, team, peers)]
+        rounds = [schedule.rounds for schedule in schedules((37, 0, 3, 16), ranks, left, right, ulysses_size, peers)]
         for at_once in zip(*rounds, strict=True):
             sends = {(rank, peer): rows.count for rank, x in enumerate(at_once) for peer, rows in x.sends.items()}
             receives = {(peer, rank): count for rank, x in enumerate(at_once) for peer, count in x.receives.items()}

@@ -61,7 +61,7 @@ def test_a_total_does_not_keep_a_larger_buffer_alive():
 @pytest.mark.skipif(ON_GPU or IS_INTERPRETED, reason="stands in for a GPU")
 def test_under_the_interpreter():
     pytest.importorskip("triton", minversion="3.6", reason="needs Triton")
-    command = [sys.executable, "-m", "pytest", "-p", "tests.triton_interpreter", "-q", __file__]
+    command = [sys.executable, "-m", "pytest", "-p", "tests.harness.triton_interpreter", "-q", __file__]
     result = subprocess.run(command, cwd=pathlib.Path(__file__).parents[2], capture_output=True, text=True)
     assert result.returncode == 0 and "9 passed" in result.stdout, result.stdout[-6000:]
 
@@ -69,7 +69,7 @@ def test_under_the_interpreter():
 @pytest.mark.skipif(ON_GPU or IS_INTERPRETED, reason="stands in for a GPU")
 def test_it_compiles_for_an_h100():
     triton = pytest.importorskip("triton", minversion="3.6", reason="needs Triton")
-    from unattn.kernels.glue.merge import _Part, merge_kernel
+    from unattn.kernels.triton.utility.merge import _Part, merge_kernel
 
     parts = tuple(_Part(kind, "*fp32", "*i64", "i32", "i32") for kind in ("*fp32", "*bf16", "*bf16"))
     types = dict(zip(merge_kernel.arg_names, ["*bf16", "*fp32", parts, "i32", "i32", *["constexpr"] * 3], strict=True))

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 import unattn
 from tests.fp8.formats import E4M3, E5M2, rounded_whole
 from tests.harness.targets import DEVICE
-from unattn.ops import delayed
+from unattn.fp8 import delayed
 
 
 class Layer(torch.nn.Module):

@@ -10,10 +10,10 @@ from tests.fp8.formats import E4M3, E5M2, SCALINGS, relative_error, rounded_bloc
 from tests.harness.call import Call, inside, to_bshd, to_layout
 from tests.harness.case import Case
 from tests.harness.doubles import Double
+from tests.harness.oracle import attend_batch
 from tests.harness.running import results_of
 from tests.harness.targets import DEVICE, built_in
-from tests.oracle import attend_batch
-from unattn.ops.quantise import quantise, token_amax
+from unattn.fp8.quantise import quantise, token_amax
 
 BASE = Case(q_lens=(45, 45), heads=4, heads_kv=2, dim=40, dtype=torch.bfloat16)
 PADDED = BASE.but(q_lens=(40, 0, 7), q_form="padded", kv_lens=(33, 70, 0), kv_form="padded", causal=True)

@@ -4,12 +4,12 @@ import pytest
 import torch
 
 import unattn
+from tests.api.test_streams import capture, no_synchronising
+from tests.api.test_tracing import RICH, attend, run
 from tests.fp8.formats import SCALINGS
 from tests.harness.call import Call
 from tests.harness.running import DENSE, PACKED, assert_same, results_of
 from tests.harness.targets import DEVICE
-from tests.test_streams import capture, no_synchronising
-from tests.test_tracing import RICH, attend, run
 
 DENSE, PACKED, RICH = (case.but(dtype=torch.bfloat16, dim=16) for case in (DENSE, PACKED, RICH))
 each_scaling = pytest.mark.parametrize("scaling", SCALINGS)

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import torch
 
+from benchmarks.accuracy import make_hard
+
 STRIDES = ("contiguous", "wide", "permuted", "transposed", "stepped", "offset1", "offset2", "offset3", "broadcast")
 _PACKED = ("packed", "counted", "gapped")
 
@@ -107,6 +109,8 @@ class Call:
             query, key = level + query / 4, key / 4 - level
         elif case.data == "very_large":
             query, key = torch.full_like(query, 133120), torch.full_like(key, 133120)
+        elif case.data != "normal":
+            query, key, value = make_hard(case.data, query, key, value)
         stored = case.fp8_dtype if case.fp8 else case.dtype
         return (
             self._finish(query, self.q, self.q_form, case.layout, stored if case.fp8 == "qkv" else case.dtype),

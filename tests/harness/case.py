@@ -23,7 +23,7 @@ class Case:
     layout: str = "bshd"
     strides: str = "contiguous"  # one of call.STRIDES, for every input
     grad_strides: str = "contiguous"
-    data: str = "normal"  # or "zero_query", "very_negative", "very_large"
+    data: str = "normal"  # or "zero_query", "very_negative", "very_large", or a kind in benchmarks/accuracy.py
 
     causal: bool = False
     window: tuple[int | None, int | None] | None = None

@@ -29,6 +29,7 @@ def catalogue(tile, dtype):
         "score": _scores(t, dense, cross, ragged),
         "mask": _masks(cross, ragged),
         "inference": _inference(t, dense, cross, ragged),
+        "data": _hard_data(t, dense),
         "pitfall": _pitfalls(dense),
     }
     named = [(f"{group}-{name}", case) for group, cases in groups.items() for name, case in cases]
@@ -197,7 +198,20 @@ def _inference(t, dense, cross, ragged):
         yield f"fp8-{stored}-packed", ragged.but(fp8=stored, dim=128, descale="heads", heads_kv=2)
         yield f"fp8-{stored}-decode", decode.but(fp8=stored, descale="heads")
     yield "fp8-e5m2", cross.but(fp8="kv", fp8_dtype=torch.float8_e5m2, descale="heads", strides="offset1")
+    for dim, dim_v, queries in ((64, 32, 20), (64, 16, 20), (128, 32, 300)):
+        narrow = cross.but(q_lens=(queries,) * 3, kv_lens=(370,) * 3, heads_kv=2, dim=dim, dim_v=dim_v)
+        yield f"fp8-dim{dim}x{dim_v}", narrow.but(fp8="kv")
     yield "fp8-paged", decode.but(fp8="kv", kv_form="paged", descale="heads")
+
+
+def _hard_data(t, dense):
+    """Random normal inputs hide errors of the softmax. test_accuracy.py holds our kernels to a tighter limit."""
+    long = dense.but(q_lens=(5 * t + 3,), heads=2)
+    for kind in ("peaked", "sharp", "one_hot", "sink", "rising", "large_mean"):
+        # In 16 bits, every fused kernel loses the gradients that all but cancel.
+        has_gradients = kind in ("peaked", "rising") or (dense.dtype == torch.float32 and kind == "large_mean")
+        yield kind, long.but(data=kind, grad=has_gradients)
+        yield f"{kind}-causal", long.but(data=kind, grad=has_gradients, causal=True, heads_kv=1, dim=128)
 
 
 def _pitfalls(dense):
@@ -223,6 +237,10 @@ def _pitfalls(dense):
     yield "lse-base", one.but(data="zero_query")
     yield "very-negative", one.but(q_lens=(704,), heads=1, data="very_negative", mask="true", mask_axes="qk")
     yield "very-negative-unmasked", one.but(q_lens=(70,), heads=1, data="very_negative")
+    for queries, keys in ((704, 704), (1, 128), (130, 256), (256, 200)):
+        yield f"very-negative-{queries}over{keys}", one.but(q_lens=(queries,), kv_lens=(keys,), data="very_negative")
+    yield "very-negative-causal", one.but(q_lens=(200,), data="very_negative", causal=True)
+    yield "very-negative-packed", packed.but(q_lens=(200, 70), data="very_negative", slack=0)
     yield "very-large", one.but(data="very_large", dim=16, dtype=torch.bfloat16, grad=False)
     yield "one-query-packed", packed.but(q_lens=(1,), kv_lens=(512,), slack=0, grad=False)
     for len_kv in (127, 128, 4099):

@@ -5,7 +5,7 @@ import math
 import torch
 
 from tests.harness.call import to_bshd
-from tests.oracle import attend
+from tests.harness.oracle import attend
 
 
 def reference(call, dtype, grad_out=None, grad_lse=None, keeps=None):

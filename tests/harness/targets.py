@@ -12,10 +12,11 @@ import unattn
 from tests.harness.call import Call
 from unattn.backends import BUILT_IN
 from unattn.device import describe_device
-from unattn.dispatch import plan, registry, selection, tuning, tuning_file
-from unattn.frontend import shortcut
-from unattn.frontend.attention import read_call
-from unattn.ops.call import normalise
+from unattn.dispatch import plan, registry, selection
+from unattn.dispatch.autotune import file, tuning
+from unattn.frontend import call_cache
+from unattn.frontend.call import read_named_call
+from unattn.ops.normalise import describe
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
@@ -70,7 +71,7 @@ def problem_of(*args, **kwargs):
     """The Problem that `attention` would dispatch for these arguments."""
     bound = inspect.signature(unattn.attention).bind(*args, **kwargs)
     bound.apply_defaults()
-    return normalise(*read_call(**bound.arguments))[0]
+    return describe(*read_named_call(bound.arguments)[:2])
 
 
 @functools.cache
@@ -80,8 +81,8 @@ def _problem_of_case(case):
 
 
 def forget_plans():
-    plan._cached_plan.cache_clear()
-    shortcut.plans.clear()
+    plan.forget_plans()
+    call_cache.forget_calls()
 
 
 @contextlib.contextmanager
@@ -100,5 +101,5 @@ def built_in(backends):
 def restart():
     """Forgets the choices and tuning files that a new process would not know."""
     tuning._chosen_file = None
-    tuning_file.file_at.cache_clear()
+    file.file_at.cache_clear()
     forget_plans()

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import unattn
+from tests.harness.hub import skip_if_offline
 from tests.harness.targets import DEVICE
-from tests.hub import skip_if_offline
 
 transformers = pytest.importorskip("transformers")
 unattn.integrations.transformers.register()

@@ -6,12 +6,12 @@ import pytest
 import torch
 
 import unattn
+from tests.conformance.test_neighborhood import GRIDS, make_qkv
 from tests.harness.call import Call
 from tests.harness.case import Case
 from tests.harness.checker import check
 from tests.harness.doubles import Double
 from tests.harness.running import assert_same, bind, results_of
-from tests.test_neighborhood import GRIDS, make_qkv
 from tests.vendors.machine import pretend
 from unattn.backends.sdpa import RocmEfficient
 from unattn.cli import main
@@ -205,7 +205,7 @@ def test_auto_checks_a_neighborhood():
     operands = make_qkv((9, 11))
     with pretend("A100") as machine, torch.no_grad():
         machine.use(lambda: Shifted(features=["neighborhood"]))
-        with pytest.warns(UserWarning, match="the neighborhood call is off in out"):
+        with pytest.warns(UserWarning, match="the neighborhood call of .* is off in out"):
             out = unattn.neighborhood_attention(*operands, 3)
         assert torch.equal(out, unattn.neighborhood_attention(*operands, 3, backend="math"))
 

@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from unattn.arguments.table import ALL_FEATURES
 from unattn.device import Device
-from unattn.problem import FEATURES, Bare, Inputs, Outputs, Problem
+from unattn.kernels.launch import Launch
+from unattn.problem import Inputs, Outputs, Problem
 
 
 class Backend(abc.ABC):
@@ -26,7 +28,7 @@ class Backend(abc.ABC):
     device_types: Collection[str] | None = None  # None is any
     architectures: Collection[str] | None = None  # such as "sm90" and "gfx942"; None is any
     dtypes: Collection[torch.dtype] = (torch.float16, torch.bfloat16)  # of the output
-    features: Collection[str] = ()  # keys of FEATURES
+    features: Collection[str] = ()  # keys of FEATURES, or the names of later features
     forward_only_features: Collection[str] = ()  # those of `features` that its backward lacks
     has_backward: bool = True
     head_dim_multiple: int = 1
@@ -37,6 +39,10 @@ class Backend(abc.ABC):
     reads_padding: bool = False  # NaN in padding or unused pages may reach its results, so `auto` gives it neither
     keywords: Collection[str] = ()  # what `backend_kwargs` may hold
     torch_switch: str = ""  # "flash", "mem_efficient" or "cudnn": it obeys torch's enable_<that>_sdp
+
+    # Its refusals and drawbacks see no more of the lengths than dispatch.selection.kind_of keeps, and what `prepare`
+    # loads serves them all. So a new length needs no new choice.
+    _judges_by_kind: bool = False
 
     def probe(self, device: Device) -> str | None:
         """Why it cannot run on `device` at all, or None. An exception counts as a reason."""
@@ -53,12 +59,12 @@ class Backend(abc.ABC):
         if problem.out_dtype not in self.dtypes:
             reasons.append(f"takes {', '.join(map(str, self.dtypes))}, not {problem.out_dtype}")
         for feature in sorted(problem.features):
-            if not backward and feature in ("mask_grad", "lse_grad", "deterministic"):
+            if not backward and ALL_FEATURES[feature].is_for_backward:
                 continue
             if feature not in self.features:
-                reasons.append(f"does not support {FEATURES[feature]}")
+                reasons.append(f"does not support {ALL_FEATURES[feature].words}")
             elif backward and feature in self.forward_only_features:
-                reasons.append(f"has no backward pass for {FEATURES[feature]}")
+                reasons.append(f"has no backward pass for {ALL_FEATURES[feature].words}")
         for dim in sorted({problem.dim, problem.dim_v}):
             if dim % self.head_dim_multiple:
                 reasons.append(f"takes head dims that are multiples of {self.head_dim_multiple}, not {dim}")
@@ -85,10 +91,6 @@ class Backend(abc.ABC):
     def forward(self, problem: Problem, inputs: Inputs) -> Sequence[Any]:
         """Return the leading fields of `Outputs`, at least `(out, lse)`, in memory of their own."""
 
-    def _bare(self, problem: Problem, axes: tuple[int, ...]) -> Bare | None:
-        """A way past the usual steps, for tensors whose axes are these of [batch, tokens, heads, dim]."""
-        return None
-
     def backward(
         self, problem: Problem, inputs: Inputs, outputs: Outputs, grad_out: Tensor, grad_lse: Tensor | None
     ) -> Sequence[Any]:
@@ -98,3 +100,15 @@ class Backend(abc.ABC):
         `grad_out` and `grad_lse` have their shapes, with any strides.
         """
         raise NotImplementedError(f"{self.name} must define backward or set has_backward = False")
+
+    def _bind(self, problem: Problem, inputs: Inputs) -> Launch | None:
+        """The forward pass for tensors that lie in memory as these do, if it needs no copy of them."""
+        return None
+
+    def _replanning(self, problem: Problem, gains_little: bool) -> str | None:
+        """Why `auto` must keep a new size from a library that plans for each one, if it must."""
+        return None
+
+    def _is_ours_for(self, device: Device) -> bool:
+        """Whether unattn promises this kernel on `device`, so that doing without it deserves a warning."""
+        return False

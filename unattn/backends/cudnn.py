@@ -1,16 +1,22 @@
 """cuDNN's fused attention, through torch's op."""
 
+import math
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from unattn import _torch
 from unattn.backends.base import Backend
-from unattn.backends.memory import accumulator_refusals, aligned, fresh_copy, size_refusals
+from unattn.backends.common.gaps import SILENT_LSE
+from unattn.backends.common.memory import accumulator_refusals, aligned, fresh_copy, size_refusals
 from unattn.device import FROM_AMPERE, Device
 from unattn.problem import Inputs, Outputs, Problem
 from unattn.rounding import round_up
 
 _FASTEST_ON = (90, 100, 103)  # elsewhere torch too prefers its flash kernel
 _FEW_QUERIES = 128
+_TILE = 128
 _PLANNED_SIZES = 16  # more than a model with fixed shapes has
 _SIZES_FOR_A_SMALL_GAIN = 4
 
@@ -51,19 +57,18 @@ class Cudnn(Backend):
             reasons.append("needs more than one key")
         if backward:
             reasons += accumulator_refusals(problem, problem.q.batch * round_up(problem.q.tokens, 128))
-        if backward and version <= 91500 and problem.kv.longest % 128:
-            reasons.append(f"needs 9.15.1 for the gradients of {problem.kv.longest} keys, not a multiple of 128")
         return reasons
 
     def drawback(self, problem: Problem, device: Device, backward: bool) -> str | None:
         if problem.q.longest < _FEW_QUERIES:
             return "plans for 50 ms at each new length, and calls with few queries tend to change length"
+        if backward and (problem.q.tokens | problem.kv.tokens) % _TILE:
+            return f"would pad its backward pass to multiples of {_TILE} tokens"
         if device.capability not in _FASTEST_ON or _cudnn_version() <= 91500:
             return "leads only on Hopper and data-centre Blackwell, from version 9.15.1"
         return None
 
-    def stall(self, problem: Problem, gains_little: bool = False) -> str | None:
-        """Why `auto` must keep this size from it, if it must."""
+    def _replanning(self, problem: Problem, gains_little: bool) -> str | None:
         sizes = _SIZES_FOR_A_SMALL_GAIN if gains_little else _PLANNED_SIZES
         if len(self._planned) < sizes or _size(problem) in self._planned:
             return None
@@ -75,7 +80,7 @@ class Cudnn(Backend):
 
     def forward(self, problem: Problem, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
         query, key, value = _heads_first(inputs.query), _heads_first(inputs.key), _heads_first(inputs.value)
-        out, lse = torch._scaled_dot_product_cudnn_attention(
+        out, lse = _torch.cudnn_forward(
             query, key, value, None, problem.needs_lse, 0.0, problem.right == 0, scale=problem.scale
         )[:2]
         return out.transpose(1, 2), lse.squeeze(3) if problem.needs_lse else None
@@ -83,26 +88,38 @@ class Cudnn(Backend):
     def backward(
         self, problem: Problem, inputs: Inputs, outputs: Outputs, grad_out: Tensor, grad_lse: Tensor | None
     ) -> list[Tensor]:
+        # It gives the rest of a partial tile a score of 0, whose weight overflows if the real scores are very negative.
+        (queries, keys), lse, bias = (problem.q.tokens, problem.kv.tokens), outputs.lse, None
+        grad_out, query, out = (_in_whole_tiles(x) for x in (grad_out, inputs.query, outputs.out))
+        key, value = _in_whole_tiles(inputs.key), _in_whole_tiles(inputs.value)
+        if queries % _TILE:
+            lse = F.pad(lse, (0, -queries % _TILE), value=SILENT_LSE)
+        if keys % _TILE and not (problem.right == 0 and queries <= keys):
+            bias = F.pad(key.new_zeros((1, 1, 1, keys)), (0, -keys % _TILE), value=-math.inf)
         # torch caches cuDNN's plan by the strides of query, key and value alone, and shares it with SDPA. So the
         # output and its gradient must always lie as SDPA's would: dense, with their axes in the query's order.
-        query = inputs.query if _is_in_order(inputs.query) else fresh_copy(inputs.query)
-        tensors = (grad_out.contiguous(), query, inputs.key, inputs.value, outputs.out)
+        query = query if _is_in_order(query) else fresh_copy(query)
         no_seed = query.new_empty((), dtype=torch.int64)
-        grads = torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default(
-            *map(_heads_first, tensors),
-            _aligned_lse(outputs.lse),
+        grads = _torch.cudnn_backward(
+            *map(_heads_first, (grad_out.contiguous(), query, key, value, out)),
+            _aligned_lse(lse),
             no_seed,
             no_seed,
-            None,  # bias
+            bias,
             None,  # offsets of packed queries
             None,  # and of keys
-            problem.q.longest,
-            problem.kv.longest,
+            query.shape[1],
+            key.shape[1],
             0.0,
             problem.right == 0,
             scale=problem.scale,
         )
-        return [grad.transpose(1, 2) for grad in grads]
+        return [grad.transpose(1, 2)[:, :tokens] for grad, tokens in zip(grads, (queries, keys, keys), strict=True)]
+
+
+def _in_whole_tiles(tensor: Tensor) -> Tensor:
+    missing = -tensor.shape[1] % _TILE
+    return F.pad(tensor, (0, 0, 0, 0, 0, missing)) if missing else tensor
 
 
 def _size(problem: Problem) -> tuple[int, int, int]:

@@ -1,21 +1,20 @@
 """Our CUDA kernels for the H100 and H200, compiled from csrc/ on first use."""
 
 import functools
+import importlib
 import importlib.util
-from collections.abc import Callable, Collection, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from unattn.backends.base import Backend
 from unattn.device import Device
-from unattn.kernels.hopper.params import LONGEST
-from unattn.kernels.hopper.variants import FLOAT8_TILE_DIMS, MASK_ELEMENTS, backward_tilings, work_of
-from unattn.problem import Bare, Inputs, Outputs, Problem
-
-if TYPE_CHECKING:
-    from unattn.kernels.hopper.forward import Forward
+from unattn.kernels.cuda.sm90.params import LONGEST
+from unattn.kernels.cuda.sm90.variants import FLOAT8_TILE_DIMS, MASK_ELEMENTS, backward_tilings, work_of
+from unattn.kernels.launch import Launch
+from unattn.problem import Inputs, Outputs, Problem
 
 _OLDEST_NVRTC = (12, 4)
 
@@ -29,6 +28,7 @@ class Hopper(Backend):
     )
     head_dim_multiple = 8
     max_head_dim = 256
+    _judges_by_kind = True
 
     def probe(self, device: Device) -> str | None:
         if device.arch != "sm90":
@@ -50,25 +50,29 @@ class Hopper(Backend):
             tilings = backward_tilings(work_of(problem, backward))
             if not tilings:
                 reasons.append(f"has no backward pass for a full attn_mask at head dims {problem.dim}/{problem.dim_v}")
-            elif problem.deterministic and not tilings[0][0].can_relay:
+            elif problem.deterministic and not tilings[0][0].writes_dq:
                 reasons.append(
                     f"has no deterministic gradients for this call at head dims {problem.dim}/{problem.dim_v}"
                 )
         return reasons
 
     def prepare(self, problem: Problem, backward: bool) -> None:
-        (_backward if backward else _forward)(problem)
+        _launcher("backward" if backward else "forward").prepare(problem)
 
     def forward(self, problem: Problem, inputs: Inputs) -> Sequence[Any]:
-        return _forward(problem)(inputs)
-
-    def _bare(self, problem: Problem, axes: tuple[int, ...]) -> Bare | None:
-        return _forward(problem).bare(axes)
+        return _launcher("forward").forward(problem, inputs)
 
     def backward(
         self, problem: Problem, inputs: Inputs, outputs: Outputs, grad_out: Tensor, grad_lse: Tensor | None
     ) -> Sequence[Any]:
-        return _backward(problem)(inputs, outputs, grad_out, grad_lse)
+        return _launcher("backward").backward(problem, inputs, outputs, grad_out, grad_lse)
+
+    def _bind(self, problem: Problem, inputs: Inputs) -> Launch | None:
+        launcher = _launcher("forward")
+        return launcher.bind(problem, launcher.layout_of(inputs))
+
+    def _is_ours_for(self, device: Device) -> bool:
+        return device.arch == "sm90"
 
 
 class HopperFp8(Hopper):
@@ -101,15 +105,7 @@ def _shape_refusals(problem: Problem) -> list[str]:
     return reasons
 
 
-@functools.lru_cache(maxsize=2048)
-def _forward(problem: Problem) -> "Forward":
-    from unattn.kernels.hopper.forward import Forward
-
-    return Forward(problem)
-
-
-@functools.lru_cache(maxsize=2048)
-def _backward(problem: Problem) -> Callable[..., Sequence[Any]]:
-    from unattn.kernels.hopper.backward import Backward
-
-    return Backward(problem)
+@functools.cache
+def _launcher(name: str) -> Any:
+    """It imports cuda-bindings, which only a machine that runs these kernels needs."""
+    return importlib.import_module(f"unattn.kernels.cuda.sm90.{name}")

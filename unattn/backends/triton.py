@@ -2,15 +2,16 @@
 
 import contextlib
 import importlib.util
-import os
 
 import torch
 from packaging.version import Version
 from torch import Tensor
 
+from unattn import _torch, env
 from unattn.backends.base import Backend
 from unattn.device import Device, describe_device
-from unattn.kernels.triton.tiles import MAX_HEAD_DIM
+from unattn.kernels.launch import Launch
+from unattn.kernels.triton.tiling import MAX_HEAD_DIM
 from unattn.problem import FEATURES, Gradients, Inputs, Outputs, Problem
 
 _OLDEST_TRITON = "3.6"
@@ -23,13 +24,14 @@ class Triton(Backend):
     name = "triton"
     dtypes: tuple[torch.dtype, ...] = (torch.float16, torch.bfloat16, torch.float32)
     device_types: tuple[str, ...] = ("cuda",)
-    features = frozenset(FEATURES)
+    features = tuple(FEATURES)
     forward_only_features = ("paged", "fp8")
     head_dim_multiple = 8
     max_head_dim = MAX_HEAD_DIM
+    _judges_by_kind = True
 
     def __init__(self) -> None:
-        self.is_interpreted = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+        self.is_interpreted = env.interprets_triton()
         if self.is_interpreted:
             # The interpreter is for tests: far too slow for `auto`, and its bfloat16 products are wrong.
             self.approximate = True
@@ -82,7 +84,17 @@ class Triton(Backend):
         with _current(problem.device):
             return passes.backward(problem, inputs, outputs, grad_out, grad_lse, describe_device(problem.device))
 
+    def _bind(self, problem: Problem, inputs: Inputs) -> Launch | None:
+        from unattn.kernels.triton import passes
+
+        with _current(problem.device):
+            return passes.bind(problem, inputs, describe_device(problem.device))
+
+    def _is_ours_for(self, device: Device) -> bool:
+        return device.vendor == "amd" or device.capability >= 80
+
 
 def _current(device: torch.device) -> contextlib.AbstractContextManager:
     """Triton loads and launches on the current GPU."""
-    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+    is_current = device.type != "cuda" or device.index == _torch.current_gpu()
+    return contextlib.nullcontext() if is_current else torch.cuda.device(device)

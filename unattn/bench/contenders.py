@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from unattn import _torch
 from unattn.bench.cudnn_peer import cudnn_forward
 from unattn.bench.workloads import Case
 from unattn.frontend.attention import attention
@@ -107,7 +108,7 @@ def _flash2(case: Case) -> Forward:
         raise CannotRun("has no separate value head dim")
     window = {"window_size_left": w.band[0], "window_size_right": w.band[1]} if w.window else {}
     options = (case.offsets_q, case.offsets_kv, *w.longest, 0.0, w.causal, False)
-    return _flash_style(case, lambda *qkv: torch.ops.aten._flash_attention_forward(*qkv, *options, **window)[0])
+    return _flash_style(case, lambda *qkv: _torch.flash_forward(*qkv, *options, **window)[0])
 
 
 def _flash2_package(case: Case) -> Forward:

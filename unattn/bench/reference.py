@@ -8,7 +8,7 @@ from einops import einsum
 from torch import Tensor
 
 from unattn.bench.workloads import Case
-from unattn.dispatch.accuracy import relative_errors
+from unattn.dispatch.checks.accuracy import relative_errors
 
 _NAMES = ("out", "dq", "dk", "dv")
 _SCORES_AT_ONCE = 1 << 27

@@ -20,7 +20,8 @@ class Measurement:
         if self.microseconds is None:
             return f"{name} FAILED ({self.failed[:300]})" if self.failed else f"{name} skipped ({self.skipped})"
         memory = "" if self.peak_mib is None else f" {self.peak_mib:.0f} MiB"
-        return f"{name}{f'[{self.backend}]' if self.backend else ''} {self.microseconds:.0f} us{memory}"
+        error = "" if self.error is None else f" error {self.error:.1e}"
+        return f"{name}{f'[{self.backend}]' if self.backend else ''} {self.microseconds:.0f} us{memory}{error}"
 
 
 @dataclasses.dataclass

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from unattn.cli import bench, check, info, tune
 from unattn.cli.options import UsageError
+from unattn.errors import is_out_of_memory
 
 _COMMANDS = {"info": info, "check": check, "bench": bench, "tune": tune}
 
@@ -21,5 +22,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         has_succeeded = _COMMANDS[arguments.command].run(arguments)
     except UsageError as error:
         commands.choices[arguments.command].error(str(error))
+    except (RuntimeError, TypeError, MemoryError) as error:
+        if not (isinstance(error, MemoryError) or is_out_of_memory(error) or "overflow" in str(error).lower()):
+            raise
+        cause = str(error).partition("\n")[0]
+        commands.choices[arguments.command].error(f"the shape is too large for this device's memory: {cause}")
     if not has_succeeded:
         raise SystemExit(1)

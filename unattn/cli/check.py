@@ -11,10 +11,11 @@ from rich.table import Table
 from unattn.backends import Backend
 from unattn.cli.options import UsageError, take_device
 from unattn.device import describe_device
-from unattn.dispatch.accuracy import QUANTITIES, Measurement, measure, takes
+from unattn.dispatch.checks.accuracy import QUANTITIES, Measurement, measure, takes
+from unattn.dispatch.checks.samples import Operands, name_of, operands_of, samples_of_every_feature, samples_with
 from unattn.dispatch.progress import progress_bar
 from unattn.dispatch.registry import all_backends, label_of, why_unusable
-from unattn.dispatch.samples import PLAIN_SAMPLES, Operands, Sample, samples_for
+from unattn.problem import Problem
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _MAIN_DIM = 64
@@ -57,23 +58,22 @@ def _check(backends: Sequence[Backend], device: torch.device) -> bool:
     return passes > 0 and not faults
 
 
-def _calls(device: torch.device) -> list[tuple[Operands, Sample]]:
-    """Every sample at one head dim, and only the plain ones elsewhere, since each call may cost a compilation."""
+def _samples(device: torch.device) -> list[Problem]:
+    """Every feature at one head dim, and only plain calls elsewhere, since each may cost a compilation."""
     main = [Operands(dtype, dtype, dtype, _MAIN_DIM, _MAIN_DIM) for dtype in _DTYPES]
     others = [Operands(dtype, dtype, dtype, *dims) for dtype in _DTYPES for dims in _OTHER_DIMS]
     float8 = torch.float8_e4m3fn
-    return [
-        (operands, sample)
-        for operands in (*main, *others, Operands(float8, float8, float8, 128, 128))
-        for sample in samples_for(device, operands)[: None if operands in main else PLAIN_SAMPLES]
-    ]
+    samples = [sample for operands in main for sample in samples_of_every_feature(device, operands)]
+    for operands in (*main, *others, Operands(float8, float8, float8, 128, 128)):
+        samples += samples_with(device, operands) + samples_with(device, operands, "causal", "gqa")
+    return list(dict.fromkeys(samples))
 
 
 def _measure_all(backends: Sequence[Backend], device: torch.device) -> _Results:
     described = describe_device(device)
     runs = [
-        (backend, operands, sample, backward)
-        for operands, sample in _calls(device)
+        (backend, operands_of(sample), sample, backward)
+        for sample in _samples(device)
         for backend in backends
         for backward in (False, True)
         if takes(backend, sample, described, backward)
@@ -83,11 +83,11 @@ def _measure_all(backends: Sequence[Backend], device: torch.device) -> _Results:
         task = progress.add_task("", total=len(runs))
         for backend, operands, sample, backward in runs:
             # Drawn before the kernel runs, so that one that kills the process leaves its name on the screen.
-            progress.update(task, description=f"{label_of(backend)}, {operands}, {sample.name}", refresh=True)
+            progress.update(task, description=f"{label_of(backend)}, {operands}, {name_of(sample)}", refresh=True)
             try:
                 results[backend, operands].append(measure(backend, sample, backward))
-            except torch.OutOfMemoryError:
-                results[backend, operands].append(Measurement({}, f"the {sample.name} call ran out of memory"))
+            except RuntimeError as error:  # the only one that it lets through
+                results[backend, operands].append(Measurement({}, f"{name_of(sample)} ran out of memory: {error}"))
             progress.advance(task)
     return results
 

@@ -10,11 +10,16 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from unattn import env
 from unattn.backends import Backend
-from unattn.cli.options import read_device
-from unattn.dispatch import registry
+from unattn.cli.options import read_device, take_device
+from unattn.device import Device
+from unattn.dispatch import failures, registry
+from unattn.dispatch.autotune.file import default_path
+from unattn.dispatch.checks.accuracy import takes
+from unattn.dispatch.checks.samples import Operands, samples_with
 from unattn.dispatch.order import in_order
-from unattn.dispatch.tuning_file import default_path
+from unattn.dispatch.routes import route_for
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,21 +40,37 @@ def run(arguments: argparse.Namespace) -> bool:
     console.print(f"device: {device}")
     if os.path.exists(default_path()):
         console.print(f"tuning file: {default_path()}", soft_wrap=True)
-    if registry.default_backend != "auto":
-        console.print(f"UNATTN_BACKEND makes auto mean {registry.default_backend}")
+    elif env.tuning_file():
+        console.print(f"UNATTN_TUNING_FILE is {default_path()}, which does not exist", soft_wrap=True)
+    if registry.default_backend() != "auto":
+        console.print(f"UNATTN_BACKEND makes auto mean {registry.default_backend()}")
 
     table = Table("backend", "version", "status", box=None, pad_edge=False)
     table.columns[2].overflow = "fold"  # an install command must not be cut short
     names = dict.fromkeys(backend.name for backend in in_order(registry.all_backends(), device))
     for backend in (kernel for name in names for kernel in registry.relevant_kernels(name, device)):
-        reason = registry.why_unusable(backend, device)
+        reason = registry.why_unusable(backend, device) or _why_unprepared(backend, device, arguments)
         usable = "usable when named, since it is approximate" if backend.approximate else "usable"
         is_alone = len(registry.relevant_kernels(backend.name, device)) == 1
         name = backend.name if is_alone else registry.label_of(backend)
-        table.add_row(Text(name), Text(_version(backend)), Text(reason or usable, "yellow" if reason else "green"))
+        table.add_row(
+            Text(name),
+            Text(registry.version_of(backend) or "-"),
+            Text(reason or usable, "yellow" if reason else "green"),
+        )
     console.print()
     console.print(table)
     return True
+
+
+def _why_unprepared(backend: Backend, device: Device, arguments: argparse.Namespace) -> str | None:
+    """Our kernels are compiled on first use, so only compiling one shows whether they can be."""
+    if not backend._is_ours_for(device):
+        return None
+    sample = samples_with(take_device(arguments), Operands(torch.bfloat16, torch.bfloat16, torch.bfloat16, 64, 64))[0]
+    if takes(backend, sample, device, backward=False):
+        failures.prepare_route(route_for(backend, sample, False), device, False)
+    return failures.last_failure(backend, device)
 
 
 def _own_version() -> str:
@@ -57,10 +78,3 @@ def _own_version() -> str:
         return importlib.metadata.version("unattn")
     except importlib.metadata.PackageNotFoundError:
         return "(not installed)"
-
-
-def _version(backend: Backend) -> str:
-    try:
-        return backend.version() or "-"
-    except (Exception, SystemExit):  # a broken install can raise anything, and its status says what
-        return "-"

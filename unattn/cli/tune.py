@@ -7,9 +7,9 @@ from unattn.bench.contenders import make_call, make_forward
 from unattn.bench.measure import chosen_backends
 from unattn.bench.workloads import make_case
 from unattn.cli import options
-from unattn.dispatch import tuning
+from unattn.dispatch.autotune import tuning
+from unattn.dispatch.autotune.file import default_path, resolve
 from unattn.dispatch.registry import use_backend
-from unattn.dispatch.tuning_file import default_path, resolve
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

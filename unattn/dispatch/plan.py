@@ -1,23 +1,30 @@
 """The cached choice for a problem, ready to run."""
 
 import functools
+import logging
 import threading
 import warnings
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from unattn.device import describe_device, is_capturing
-from unattn.dispatch import tuning
-from unattn.dispatch.contest import hold_contest
-from unattn.dispatch.registry import generation
-from unattn.dispatch.selection import Request, Selection, select
-from unattn.dispatch.steps import Step
+from unattn.dispatch.autotune import tuning
+from unattn.dispatch.autotune.timing import time_backends
+from unattn.dispatch.registry import generation, label_of
+from unattn.dispatch.routes import Route
+from unattn.dispatch.selection import Request, Selection, kind_of, select
+from unattn.dispatch.steps import BackendStep, Step
 from unattn.errors import UnsupportedError
+from unattn.kernels.launch import Launch
 from unattn.problem import Gradients, Inputs, Outputs, Problem
 
 _LARGE_CALL_SCORES = 1 << 24
+_MOST_KINDS = 4096
+
+_log = logging.getLogger(__name__)
+_routes_by_kind: dict[tuple[Any, ...], tuple[Route, Route | None]] = {}
 _has_warned_of_math = False
 _timing_lock = threading.Lock()
 
@@ -25,7 +32,8 @@ _timing_lock = threading.Lock()
 class Plan(NamedTuple):
     forward_chain: Step
     backward_chain: Step | None
-    is_provisional: bool = False  # as in Selection
+    is_provisional: bool = False  # these two are as in Selection
+    holds_for_kind: bool = False
 
     def forward(self, inputs: Inputs) -> Outputs:
         """Whichever backend runs, `out` and `lse` are contiguous."""
@@ -41,6 +49,11 @@ class Plan(NamedTuple):
             grad_out = torch.zeros_like(outputs.out)
         return self.backward_chain.backward(inputs, outputs, grad_out, grad_lse)
 
+    def bind(self, inputs: Inputs) -> Launch | None:
+        """The forward kernel's own launch, if no rewrite stands before it."""
+        step = self.forward_chain
+        return step.backend._bind(step.problem, inputs) if isinstance(step, BackendStep) else None
+
 
 class _Uncached(Exception):
     """Carries a plan out of lru_cache, which remembers whatever is returned."""
@@ -51,33 +64,50 @@ class _Uncached(Exception):
 
 def plan_for(problem: Problem, backend: str = "auto", switched_off: str = "") -> Plan:
     try:
-        return _cached_plan(problem, backend, switched_off, generation())
+        # True == 1, though a vendor's keyword may take only one of them.
+        return _cached_plan(problem, backend, switched_off, generation(), problem.kwargs and repr(problem.kwargs))
     except _Uncached as uncached:
         return uncached.plan
 
 
+def forget_plans() -> None:
+    _cached_plan.cache_clear()
+    _routes_by_kind.clear()
+
+
 @functools.lru_cache(maxsize=2048)
-def _cached_plan(problem: Problem, backend: str, switched_off: str, generation: int) -> Plan:
+def _cached_plan(problem: Problem, backend: str, switched_off: str, *state: Any) -> Plan:
+    kind = (kind_of(problem), backend, switched_off, state)
+    if routes := _routes_by_kind.get(kind):
+        forward, backward = routes
+        backward_chain = backward and backward.for_lengths_of(problem).chain()
+        return Plan(forward.for_lengths_of(problem).chain(), backward_chain, holds_for_kind=True)
     request = Request(backend, switched_off)
     if backend == "auto" and tuning.is_due(problem, describe_device(problem.device)):
         step = _TuneFirst(problem, request)
-        plan = Plan(step, step, is_provisional=True)
-    else:
-        plan = _make_plan(problem, request)
+        raise _Uncached(Plan(step, step, is_provisional=True))
+    plan, selection = _make_plan(problem, request)
     if plan.is_provisional:
         raise _Uncached(plan)
+    if selection.holds_for_kind and selection.forward:
+        if len(_routes_by_kind) >= _MOST_KINDS:
+            _routes_by_kind.clear()
+        _routes_by_kind[kind] = selection.forward, selection.backward
     return plan
 
 
-def _make_plan(problem: Problem, request: Request) -> Plan:
+def _make_plan(problem: Problem, request: Request) -> tuple[Plan, Selection]:
     selection = select(problem, describe_device(problem.device), request, thorough=False)
     if selection.forward is None:
         reasons = _list_refusals(selection)
         raise UnsupportedError(f"backend={request.backend!r} cannot run this call ({problem}):\n{reasons}")
     if request.backend == "auto":
         _warn_once_of_math(problem, selection)
+    chosen = " and ".join(label_of(route.backend) for route in (selection.forward, selection.backward) if route)
+    _log.info("chose %s for %s", chosen, problem)
     backward_chain = selection.backward.chain() if selection.backward else None
-    return Plan(selection.forward.chain(), backward_chain, selection.is_provisional)
+    plan = Plan(selection.forward.chain(), backward_chain, selection.is_provisional, selection.holds_for_kind)
+    return plan, selection
 
 
 class _TuneFirst:
@@ -96,8 +126,8 @@ class _TuneFirst:
         problem, device = self.problem, describe_device(self.problem.device)
         with _timing_lock:
             if not is_capturing(problem.device) and tuning.is_due(problem, device):
-                tuning.current_file().add(problem, device, hold_contest(problem, device, self._request, inputs))
-        return _make_plan(problem, self._request)
+                tuning.current_file().add(problem, device, time_backends(problem, device, self._request, inputs))
+        return _make_plan(problem, self._request)[0]
 
 
 def _warn_once_of_math(problem: Problem, selection: Selection) -> None:

@@ -3,21 +3,27 @@
 import contextlib
 import functools
 import importlib.metadata
-import os
+import threading
 import warnings
 from collections.abc import Iterator
 
 import torch
 
+from unattn import env
+from unattn.arguments.table import ALL_FEATURES
 from unattn.backends import BUILT_IN, Backend
 from unattn.device import Device, DeviceLike, describe_device
 from unattn.dispatch.order import in_order
-from unattn.problem import FEATURES
+from unattn.errors import is_out_of_memory
 
 _third_party: list[Backend] = []
 _generation = 0
-# A module global, because torch.compile guards on those and cannot trace a ContextVar.
-default_backend = os.environ.get("UNATTN_BACKEND") or "auto"
+_initial_backend = env.backend()
+_open_blocks: dict[object, str] = {}  # of use_backend, oldest first
+_lock = threading.Lock()
+# Module globals, because torch.compile guards on those and cannot trace a ContextVar or a lock.
+_default_backend = _initial_backend
+_traced_backend = ""  # of a block inside compiled code
 
 
 def register_backend(backend: Backend) -> None:
@@ -28,8 +34,8 @@ def register_backend(backend: Backend) -> None:
     taken = ["auto", *dict.fromkeys(known.name for known in (*_third_party, *BUILT_IN))]
     if not isinstance(name, str) or not name or name in taken:
         raise ValueError(f"backend.name must be a non-empty string other than {taken}, got {name!r}")
-    if unknown := sorted({*backend.features, *backend.forward_only_features} - set(FEATURES)):
-        raise ValueError(f"backend.features must be among {list(FEATURES)}, got {unknown}")
+    if unknown := sorted({*backend.features, *backend.forward_only_features} - set(ALL_FEATURES)):
+        raise ValueError(f"backend.features must be among {list(ALL_FEATURES)}, got {unknown}")
     _third_party.append(backend)
     forget_choices()
 
@@ -64,7 +70,7 @@ def backends_named(name: str) -> list[Backend]:
     if named := [backend for backend in all_backends() if backend.name == name]:
         return named
     names = ["auto", *dict.fromkeys(backend.name for backend in all_backends())]
-    source = "UNATTN_BACKEND" if name == os.environ.get("UNATTN_BACKEND") else "backend"
+    source = "UNATTN_BACKEND" if name == env.backend() else "backend"
     raise ValueError(f"{source} must be one of {names}, got {name!r}")
 
 
@@ -76,6 +82,8 @@ def why_unusable(backend: Backend, device: Device) -> str | None:
     try:
         reason = backend.probe(device)
     except (Exception, SystemExit) as error:  # a broken install can raise anything
+        if is_out_of_memory(error):
+            raise
         reason = f"failed to load: {error!r}"
     return f"{reason}; install it with `{backend.install}`" if reason and backend.install else reason
 
@@ -95,6 +103,14 @@ def relevant_kernels(name: str, device: Device) -> list[Backend]:
     return [kernel for kernel in kernels if not _why_unfit(kernel, device)] or nearest[:1]
 
 
+def version_of(backend: Backend) -> str | None:
+    """None if it cannot be told: a package may lack its metadata, and a broken one can raise anything."""
+    try:
+        return backend.version()
+    except (Exception, SystemExit):
+        return None
+
+
 def label_of(backend: Backend) -> str:
     return f"{backend.name} ({backend.kernel})" if backend.kernel else backend.name
 
@@ -106,15 +122,39 @@ def supported_backends(device: DeviceLike = None) -> list[str]:
     return list(dict.fromkeys(backend.name for backend in sorted(usable, key=lambda backend: backend.approximate)))
 
 
+def default_backend() -> str:
+    """What "auto" means now."""
+    return _traced_backend or _default_backend
+
+
 @contextlib.contextmanager
 def use_backend(name: str | None) -> Iterator[None]:
-    """Make `backend="auto"` mean `name` inside the block, in every thread of the process."""
-    global default_backend
-    # The search for entry points cannot be traced, so there a wrong name shows when the call runs.
-    if name is not None and name != "auto" and not torch.compiler.is_compiling():
+    """Make `backend="auto"` mean `name` inside the block, in every thread. The latest block still open holds."""
+    global _traced_backend
+    name = "auto" if name is None else name
+    if torch.compiler.is_compiling():  # the search for entry points cannot be traced, so a wrong name shows later
+        previous, _traced_backend = _traced_backend, name
+        try:
+            yield
+        finally:
+            _traced_backend = previous
+        return
+    if name != "auto":
         backends_named(name)
-    previous, default_backend = default_backend, name or "auto"
+    block = object()
+    _set_block(block, name)
     try:
         yield
     finally:
-        default_backend = previous
+        _set_block(block, None)
+
+
+def _set_block(block: object, name: str | None) -> None:
+    """Blocks in different threads or tasks may close in any order."""
+    global _default_backend
+    with _lock:
+        if name is None:
+            del _open_blocks[block]
+        else:
+            _open_blocks[block] = name
+        _default_backend = next(reversed(_open_blocks.values()), _initial_backend)

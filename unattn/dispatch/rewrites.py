@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from einops import reduce
 from torch import Tensor
 
+from unattn.arguments.table import FIELDS
 from unattn.backends import Backend
-from unattn.backends.precision import take
-from unattn.backends.sinks import sinks_gradient
+from unattn.backends.common.precision import take
+from unattn.backends.common.sinks import sinks_gradient
 from unattn.dispatch.steps import Step
 from unattn.problem import FLOAT8, Gradients, Inputs, Outputs, Problem, Side
 from unattn.rounding import round_up
@@ -199,9 +200,10 @@ class RepeatKvHeads(Rewrite):
 
     def convert(self, inputs: Inputs) -> Inputs:
         group = self.problem.heads // self.problem.heads_kv
-        head_axes = {"key": 2, "value": 2, "q_descale": 1, "k_descale": 1, "v_descale": 1}
-        given = {name: tensor for name in head_axes if (tensor := getattr(inputs, name)) is not None}
-        return inputs._replace(**{name: _repeat(x, group, head_axes[name]) for name, x in given.items()})
+        by_kv_head = {name: x for name, x in inputs._asdict().items() if x is not None and "g" in FIELDS[name].axes}
+        return inputs._replace(
+            **{name: _repeat(x, group, FIELDS[name].axes.index("g")) for name, x in by_kv_head.items()}
+        )
 
     def backward(self, inputs: Inputs, outputs: Outputs, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
         grads = super().backward(inputs, outputs, grad_out, grad_lse)

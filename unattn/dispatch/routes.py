@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from unattn.backends import Backend
 from unattn.dispatch.rewrites import REWRITES, Rewrite, SinksThroughLse
-from unattn.dispatch.steps import Kernel, NoScores, Step
+from unattn.dispatch.steps import BackendStep, NoScores, Step
 from unattn.problem import Problem
 
 
@@ -16,10 +16,18 @@ class Route(NamedTuple):
     problem: Problem  # what reaches the backend
 
     def chain(self) -> Step:
-        step: Step = NoScores(self.problem) if self.problem.is_empty else Kernel(self.problem, self.backend)
+        step: Step = NoScores(self.problem) if self.problem.is_empty else BackendStep(self.problem, self.backend)
         for rewrite, problem in reversed(self.rewrites):
             step = rewrite(problem, step)
         return step
+
+    def for_lengths_of(self, problem: Problem) -> "Route":
+        """The same rewrites and backend, for another problem of the same kind."""
+        applied = []
+        for rewrite, _ in self.rewrites:
+            applied.append((rewrite, problem))
+            problem = problem if problem.is_empty else rewrite.simplify(problem, self.backend)
+        return Route(self.backend, tuple(applied), problem)
 
 
 def route_for(backend: Backend, problem: Problem, backward: bool) -> Route:

@@ -1,5 +1,6 @@
 """The kinds of call on which some backend beats the first in its architecture's order, as measured."""
 
+import bisect
 import csv
 import functools
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import NamedTuple
 from unattn.backends import Backend
 from unattn.device import HOPPER, Device
 from unattn.problem import Problem
+from unattn.rounding import rounded_length
 
 HOPPER_RULES = Path(__file__).with_name("hopper_rules.csv")  # written by benchmarks/rules.py
 HEAD_DIMS = (64, 96, 128, 192, 256)
@@ -29,20 +31,37 @@ class Kind(NamedTuple):
 
 def kind_of(problem: Problem, backward: bool) -> Kind | None:
     """None for the calls that were not measured."""
-    q, kv, used = problem.q, problem.kv, problem.features
+    used = problem.features
     if not used <= _MEASURED_FEATURES or problem.dtype.itemsize != 2 or problem.is_empty:
         return None
-    if q.longest <= DECODING_QUERIES < kv.longest and not used & {"packed", "window"}:
-        mask, length, is_small = "decoding", "any", kv.batch * kv.tokens * problem.heads_kv < FULL_CACHE
-    elif kv.longest <= 2 * q.longest <= 4 * kv.longest:
-        mean = q.batch * q.tokens // problem.sequences
-        masks = ("packed", "window", "causal")[mean > LENGTHS[-1] :]  # sequences that long run as if they were dense
-        mask, length = next((name for name in masks if name in used), "none"), _band(mean, LENGTHS)
-        is_small = q.batch * q.tokens * problem.heads < FULL_ROWS
+    is_decoding, has_small_cache, is_squarish, length_band, has_few_rows = size_of(problem)
+    if is_decoding and not used & {"packed", "window"}:
+        mask, length, is_small = "decoding", "any", has_small_cache
+    elif is_squarish:
+        masks = ("packed", "window", "causal")[length_band == len(LENGTHS) :]  # sequences that long run as if dense
+        mask = next((name for name in masks if name in used), "none")
+        length, is_small = _name_band(length_band, LENGTHS), has_few_rows
     else:
         return None
-    dim = _band(max(problem.dim, problem.dim_v), HEAD_DIMS)
+    dim = _name_band(bisect.bisect_left(HEAD_DIMS, max(problem.dim, problem.dim_v)), HEAD_DIMS)
     return Kind("backward" if backward else "forward", mask, dim, length, "small" if is_small else "large")
+
+
+def size_of(problem: Problem) -> tuple[bool, bool, bool, int, bool]:
+    """All that `kind_of` sees of the lengths."""
+    (q_form, q_batch, q_tokens, queries), (kv_form, kv_batch, kv_tokens, keys) = problem.q, problem.kv
+    # These change from call to call, and each class of them must get one choice.
+    if kv_form != "dense" or keys != queries or q_form != "dense":
+        kv_tokens, keys = rounded_length(kv_tokens), rounded_length(keys)
+    if q_form != "dense":
+        q_tokens, queries = rounded_length(q_tokens), rounded_length(queries)
+    return (
+        queries <= DECODING_QUERIES < keys,
+        kv_batch * kv_tokens * problem.heads_kv < FULL_CACHE,
+        keys <= 2 * queries <= 4 * keys,
+        bisect.bisect_left(LENGTHS, q_batch * q_tokens // (problem.sequences or 1)),
+        q_batch * q_tokens * problem.heads < FULL_ROWS,
+    )
 
 
 def leaders(problem: Problem, device: Device, backward: bool, among: list[Backend]) -> list[Backend]:
@@ -52,8 +71,8 @@ def leaders(problem: Problem, device: Device, backward: bool, among: list[Backen
     return [kernel for name in names for kernel in [x for x in among if x.name == name][:1]]
 
 
-def _band(size: int, bounds: tuple[int, ...]) -> str:
-    return next((f"to {bound}" for bound in bounds if size <= bound), f"over {bounds[-1]}")
+def _name_band(band: int, bounds: tuple[int, ...]) -> str:
+    return f"to {bounds[band]}" if band < len(bounds) else f"over {bounds[-1]}"
 
 
 @functools.cache

@@ -1,22 +1,23 @@
 """Problem + Device -> the backend for each pass, with the reasons against the others."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from unattn.backends import BUILT_IN, Backend
-from unattn.backends.cudnn import Cudnn
 from unattn.device import Device
-from unattn.dispatch.guard import Guard
+from unattn.dispatch import failures, rules
+from unattn.dispatch.autotune.tuning import timings_for
+from unattn.dispatch.checks.first_use import FirstUse
+from unattn.dispatch.checks.samples import has_few_queries
 from unattn.dispatch.order import in_order
 from unattn.dispatch.registry import all_backends, backends_named, label_of, relevant_kernels, why_unusable
-from unattn.dispatch.rewrites import Dequantise
+from unattn.dispatch.rewrites import Dequantise, GatherPages
 from unattn.dispatch.routes import Route, route_for
-from unattn.dispatch.rules import leaders
-from unattn.dispatch.tuning import timings_for
 from unattn.problem import FLOAT8, Problem
 
 _LAST_RESORT = "math"
 _MANY_QUERIES = 1024  # for each KV head of a sequence
+_LARGEST_ORDINARY = 2**28  # queries times heads, or keys; kernels' limits on sizes lie beyond it
 
 
 class Request(NamedTuple):
@@ -34,6 +35,7 @@ class Selection(NamedTuple):
     failed_checks: dict[Backend, str]  # the kernels that `auto` passed over as wrong on this device
     is_provisional: bool  # graph capture put off a first-use check, so this choice must not be remembered
     source: str  # of the choice: "rules", "tuning file" or "user"
+    holds_for_kind: bool  # every call with the same `kind_of` would get this choice
 
 
 def select(problem: Problem, device: Device, request: Request, thorough: bool = True) -> Selection:
@@ -46,11 +48,28 @@ def select(problem: Problem, device: Device, request: Request, thorough: bool = 
     if forward and problem.backward:
         backward = search.choose(True, [forward.backend] if search.keeps_one_kernel else search.candidates)
         forward = forward if backward else None
+    holds_for_kind = search.asked_only_about_kind()
     is_fused = forward and all(route.backend.name != _LAST_RESORT for route in (forward, backward) if route)
     refusals = {} if is_fused and not thorough else search.refusals()
-    guard = search.guard
-    is_provisional = guard.has_put_off_a_check
-    return Selection(forward, backward, refusals, search.drawbacks, guard.objections, is_provisional, search.source)
+    checks = search.first_use
+    return Selection(
+        forward, backward, refusals, search.drawbacks, checks.objections, checks.has_put_off_a_check, search.source,
+        holds_for_kind,
+    )  # fmt: skip
+
+
+def kind_of(problem: Problem) -> tuple[Any, ...]:
+    """The problem with each length reduced to what the rules, the tuning file and the first-use check see of it."""
+    (q_form, q_batch, q_tokens, queries), (kv_form, kv_batch, kv_tokens, keys) = problem.q, problem.kv
+    if q_tokens * problem.heads > _LARGEST_ORDINARY or kv_tokens + keys > _LARGEST_ORDINARY:
+        return problem
+    mask, sizes = problem.mask, (problem.sequences, q_tokens, queries, kv_tokens, keys)
+    return (
+        problem[:4], problem[7:18], problem[19:], mask and (mask.dtype, *[size > 1 for size in mask.shape]),
+        q_form, q_batch, kv_form, kv_batch, kv_form == "paged" and kv_tokens, has_few_queries(problem) and queries,
+        *[x.bit_length() + (x - 1).bit_length() if x else 0 for x in sizes],  # the powers of two around each
+        rules.size_of(problem), problem.key_dtype.itemsize == 1 and _rereads_cache_often(problem),
+    )  # fmt: skip
 
 
 class _Search:
@@ -66,7 +85,7 @@ class _Search:
         self.candidates = in_order(named, device, bool(problem.neighborhood))
         self.keeps_one_kernel = not self._is_auto or problem.dropout_p > 0  # backward must redraw the forward's mask
         self.drawbacks: dict[str, str] = {}
-        self.guard = Guard(device)
+        self.first_use = FirstUse(device)
         self.source = "rules" if self._is_auto else "user"
         self._timings = (timings_for(problem, device) if self._is_auto else None) or {}
 
@@ -76,10 +95,14 @@ class _Search:
             if self._get_ready(route.backend, backward):
                 self.source = "tuning file"
                 return route
-        for route in self._routes(among, backward, needed):
+        for route in self._ranked_routes(among, backward, needed):
             if all(self._get_ready(route.backend, each) for each in needed):
                 return route
         return None
+
+    def asked_only_about_kind(self) -> bool:
+        asked = {backend for backend, _ in self._reasons if not why_unusable(backend, self._device)}
+        return all(backend._judges_by_kind and backend in BUILT_IN for backend in asked)
 
     def refusals(self) -> dict[str, list[str]]:
         """A name is refused when every kernel that bears it is."""
@@ -98,26 +121,31 @@ class _Search:
         for backend in sorted((x for x in among if label_of(x) in times), key=lambda x: times[label_of(x)]):
             if not self._against(backend, backward):
                 route = self._route(backend, backward)
-                if not _would_stall(route):
+                if not backend._replanning(route.problem, gains_little=False):
                     yield route
 
-    def _routes(self, among: list[Backend], backward: bool, needed: tuple[bool, ...]) -> Iterator[Route]:
+    def _ranked_routes(self, among: list[Backend], backward: bool, needed: tuple[bool, ...]) -> Iterator[Route]:
         """Of the backends that take the call: those with no drawback, then those with one, then the last resort."""
-        later = []
-        leading = leaders(self._problem, self._device, backward, among) if self._is_auto else []
+        later: list[Route] = []
+        last: list[Route] = []
+        leading = rules.leaders(self._problem, self._device, backward, among) if self._is_auto else []
         if leading:
             among = [*(backend for backend in among if backend not in BUILT_IN), *leading, *among]
         for backend in dict.fromkeys(among):
+            if self._is_auto and (unusable := why_unusable(backend, self._device)):
+                failures.warn_once(backend, self._device, unusable)
             if any(self._against(backend, each) for each in needed):
                 continue
             route = self._route(backend, backward)
             if drawback := self._drawback(route, backward, backend in leading):
                 self.drawbacks[backend.name] = drawback
-            if drawback or backend.name == _LAST_RESORT:
-                later.append(route)
+            if backend.name == _LAST_RESORT:
+                last.insert(0, route)
+            elif drawback:
+                (last if self._is_slower_than_math(route, backward) else later).append(route)
             else:
                 yield route
-        yield from sorted(later, key=lambda route: route.backend.name == _LAST_RESORT)
+        yield from later + last
 
     def _drawback(self, route: Route, backward: bool, leads: bool) -> str | None:
         for rewrite, given in route.rewrites:
@@ -125,8 +153,17 @@ class _Search:
                 return f"would {rewrite.description}"
         # What a backend expects of itself is beside other backends, and yields to a rule's measurement.
         may_demur = self._is_auto and not leads
-        stall = _would_stall(route, leads)
-        return stall or (route.backend.drawback(route.problem, self._device, backward) if may_demur else None)
+        replanning = route.backend._replanning(route.problem, gains_little=leads)
+        return replanning or (route.backend.drawback(route.problem, self._device, backward) if may_demur else None)
+
+    def _is_slower_than_math(self, route: Route, backward: bool) -> bool:
+        """On a CPU `math` is nearly as fast as a fused kernel, and it pads no sequence to the longest."""
+        if self._device.type != "cpu":
+            return False
+        gathers = any(rewrite is GatherPages for rewrite, _ in route.rewrites)
+        return gathers or bool(
+            route.backend in BUILT_IN and route.backend.drawback(route.problem, self._device, backward)
+        )
 
     def _route(self, backend: Backend, backward: bool) -> Route:
         if (backend, backward) not in self._known_routes:
@@ -144,9 +181,11 @@ class _Search:
 
     def _get_ready(self, backend: Backend, backward: bool) -> bool:
         route = self._route(backend, backward)
-        failure = prepare_route(route, backward)
-        if not failure and self._is_auto and backend.name != _LAST_RESORT:
-            failure = self.guard.objection(route, backward)
+        failure = failures.prepare_route(route, self._device, backward)
+        if failure and self._is_auto:
+            failures.warn_once(backend, self._device, failure)
+        elif self._is_auto and backend.name != _LAST_RESORT:
+            failure = self.first_use.objection(route, backward)
         if failure:
             self._against(backend, backward).append(failure)
         return not failure
@@ -170,19 +209,6 @@ def declared_reasons(backend: Backend, problem: Problem, device: Device, request
 
 def _rereads_cache_often(problem: Problem) -> bool:
     """Then one pass to widen a float8 cache beats widening it again for every tile of queries."""
-    queries = problem.q.batch * problem.q.tokens * problem.heads // (problem.sequences * problem.heads_kv)
-    return problem.dtype not in FLOAT8 and problem.kv.form in ("dense", "packed") and queries >= _MANY_QUERIES
-
-
-def _would_stall(route: Route, gains_little: bool = False) -> str | None:
-    return route.backend.stall(route.problem, gains_little) if isinstance(route.backend, Cudnn) else None
-
-
-def prepare_route(route: Route, backward: bool) -> str | None:
-    """Why its kernel could not be compiled or loaded, or None."""
-    try:
-        if not route.problem.is_empty:
-            route.backend.prepare(route.problem, backward)
-    except Exception as error:
-        return f"could not prepare its kernel: {error}"
-    return None
+    queries = problem.q.batch * problem.q.tokens * problem.heads
+    is_many = queries >= _MANY_QUERIES * problem.sequences * problem.heads_kv
+    return is_many and problem.dtype not in FLOAT8 and problem.kv.form in ("dense", "packed")

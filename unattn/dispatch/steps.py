@@ -18,7 +18,7 @@ class Step(Protocol):
     def backward(self, inputs: Inputs, outputs: Outputs, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients: ...
 
 
-class Kernel:
+class BackendStep:
     """The end of a chain: a backend, bound to its problem."""
 
     def __init__(self, problem: Problem, backend: Backend) -> None:

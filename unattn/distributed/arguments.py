@@ -3,35 +3,23 @@
 import inspect
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
+from unattn.arguments.scalars import read_layout
+from unattn.arguments.table import ARGUMENTS, Options
 from unattn.distributed.sharding import Sharding
 from unattn.errors import UnsupportedError
-from unattn.frontend.attention import attention, read_call
-from unattn.frontend.fp8 import Fp8
-from unattn.frontend.scores import read_mask
-from unattn.frontend.sequences import Split, read_lengths
-from unattn.frontend.tensors import check_tensor, read_qkv
-from unattn.ops.call import Options
+from unattn.fp8.module import Fp8
+from unattn.frontend.attention import attention
+from unattn.frontend.call import read_named_call
+from unattn.frontend.tensors import check_tensor, read_lengths, read_qkv
 from unattn.ops.library import are_plain
+from unattn.ops.normalise import normalise, view_mask
+from unattn.ops.validate import check_integers, check_mask, check_qkv
 from unattn.problem import Inputs
 
 _SIGNATURE = inspect.signature(attention)
-_HONOURED = {
-    *("query", "key", "value", "is_causal", "causal_type", "return_lse", "backend", "scale", "layout", "window_size"),
-    *("attn_mask", "alibi_slopes", "softcap", "sinks", "descale", "fp8", "return_max_logit", "deterministic"),
-    "backend_kwargs",
-}
-_REASONS = {
-    "dropout_p": "a kernel draws by position within its own call, so the shards could not repeat one device's draw",
-    "page_table": "a paged cache cannot be sharded by position",
-    **{
-        f"{name}_{side}": "give the global lengths as seqlens, which serves queries and keys alike"
-        for name in ("seqlens", "cumulative_seqlen", "max_seqlen")
-        for side in ("Q", "KV")
-    },
-}
+_REFUSALS = {argument.name: argument.unsharded for argument in ARGUMENTS}
 
 
 class ShardedCall(NamedTuple):
@@ -47,8 +35,9 @@ def read_sharded_call(args: tuple[Any, ...], kwargs: dict[str, Any], seqlens: An
     _refuse_unsharded_options(bound.arguments)
     bound.apply_defaults()
     given = bound.arguments
-    layout = given["layout"]
+    layout = read_layout("layout", given["layout"])
     query, key, value = read_qkv(given["query"], given["key"], given["value"], layout, False)
+    check_qkv(query, key, value, layout)
     batch, tokens = query.shape[:2]
     if key.shape[:2] != (batch, tokens):
         raise UnsupportedError(
@@ -72,18 +61,20 @@ def read_sharded_call(args: tuple[Any, ...], kwargs: dict[str, Any], seqlens: An
         "seqlens_Q": [2 * sharding.chunk(length) for length in sharding.lengths] if is_packed else None,
         "attn_mask": None if mask is None else mask[..., : min(1, tokens)],
     }
-    inputs, options = read_call(**(given | local))
-    inputs = inputs._replace(mask=mask, q_lens=None, kv_lens=None)
+    inputs, options, _ = read_named_call(given | local)
     if not are_plain(inputs):
         raise TypeError("context parallelism takes plain tensors, got a meta tensor or a subclass such as DTensor")
+    _, inputs = normalise(inputs._replace(mask=None), options)
+    inputs = inputs._replace(mask=mask, q_offsets=None, kv_offsets=None)
     return ShardedCall(inputs, options, sharding, layout, given["fp8"])
 
 
 def _refuse_unsharded_options(given: dict[str, Any]) -> None:
     for name, value in given.items():
         default = _SIGNATURE.parameters[name].default
-        if name not in _HONOURED and not (value is default or (isinstance(value, (int, float)) and value == default)):
-            reason = _REASONS.get(name, "it has no sharded form")
+        if (reason := _REFUSALS[name]) and not (
+            value is default or (isinstance(value, (int, float)) and value == default)
+        ):
             raise UnsupportedError(f"{name} must be {default} under context parallelism, got {value!r}: {reason}")
 
 
@@ -93,9 +84,10 @@ def _read_mask_rows(mask: Any, query: Tensor, sharding: Sharding) -> Tensor:
     if len(sharding.lengths) != 1 and mask.ndim:
         mask = mask[..., :longest]
     try:
-        return read_mask(mask, Split(query.shape[0]), query, torch.empty(0, longest, device="meta"))
+        check_mask(mask, (query.shape[0], query.shape[2], query.shape[1], longest), False, query.device)
     except ValueError as error:
         raise ValueError(f"{error}; its rows are this rank's, and its columns those of a whole sequence") from None
+    return view_mask(mask.resolve_neg(), mask.requires_grad)
 
 
 def read_dim(x: Any, dim: Any) -> int:
@@ -129,7 +121,9 @@ def read_shard_lengths(name: str, tokens: int, seqlens: Any, ranks: int) -> Shar
 def _read_seqlens(seqlens: Any) -> tuple[int, ...]:
     if isinstance(seqlens, Tensor) and not seqlens.is_cpu:
         raise ValueError(f"seqlens must be on the host, got a tensor on {seqlens.device}")
-    checked = read_lengths("seqlens", seqlens, torch.device("cpu"))
+    checked = read_lengths("seqlens", seqlens)
+    if isinstance(checked, Tensor):
+        check_integers("seqlens", checked, 1, checked.device)
     lengths = tuple(checked.tolist() if isinstance(checked, Tensor) else checked or ())
     if min(lengths, default=0) < 0:
         raise ValueError(f"seqlens must not be negative, got {min(lengths)}")

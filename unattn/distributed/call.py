@@ -1,4 +1,4 @@
-"""One kernel call, on a tile from each of some sequences: its Problem, and its part of the rank's inputs."""
+"""One kernel call, on a block from each of some sequences: its Problem, and its part of the rank's inputs."""
 
 import itertools
 import math
@@ -8,33 +8,33 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from unattn.distributed.blocks import Block
 from unattn.distributed.rows import Constant, Rows, enumerate_runs
 from unattn.distributed.sharding import Segment
-from unattn.distributed.tiles import Tile
 from unattn.problem import UNBOUNDED, Inputs, Mask, Problem, Side
 
 
-class Call:
+class BlockCall:
     """`whole` is the rank's Problem. Its float8 tensors are held as bytes.
 
-    Sinks go to the diagonal tiles, which count each query once. So do the slopes of ALiBi, because a kernel measures
-    distance from its own diagonal. In any other tile, a distance is the query's to the nearest key plus that key's to
+    Sinks go to the diagonal blocks, which count each query once. So do the slopes of ALiBi, because a kernel measures
+    distance from its own diagonal. In any other block, a distance is the query's to the nearest key plus that key's to
     the key in question. The first part shifts the LSE, and the second is a mask on the keys.
     """
 
-    def __init__(self, tiles: dict[int, Tile], is_packed: bool) -> None:
-        batch = list(tiles.values())
+    def __init__(self, blocks: dict[int, Block], is_packed: bool) -> None:
+        batch = list(blocks.values())
         self._window, self._is_diagonal = batch[0].window, batch[0].is_diagonal
-        self._sequences = Rows(range(sequence, sequence + 1) for sequence in tiles) if is_packed else None
-        self.queries = Rows(segment.rows for tile in batch for segment in tile.queries)
-        self.keys = Rows(segment.rows for tile in batch for segment in tile.keys)
-        self._columns = Rows(segment.positions for segment in batch[0].keys)  # calls with a mask have one tile
-        self._q_lens = q_lens = [_count(tile.queries) for tile in batch]
-        self._kv_lens = kv_lens = [_count(tile.keys) for tile in batch]
+        self._sequences = Rows(range(sequence, sequence + 1) for sequence in blocks) if is_packed else None
+        self.queries = Rows(segment.rows for block in batch for segment in block.queries)
+        self.keys = Rows(segment.rows for block in batch for segment in block.keys)
+        self._columns = Rows(segment.positions for segment in batch[0].keys)  # calls with a mask have one block
+        self._q_lens = q_lens = [_count(block.queries) for block in batch]
+        self._kv_lens = kv_lens = [_count(block.keys) for block in batch]
         self._q_offsets, self._kv_offsets = Constant(lambda: _offsets(q_lens)), Constant(lambda: _offsets(kv_lens))
-        self._tile_of_query = Constant(lambda: torch.repeat_interleave(torch.tensor(q_lens, device="cpu")))
-        self._query_distances = Constant(lambda: torch.cat([_distances(tile, tile.queries) for tile in batch]))
-        self._key_distances = Constant(lambda: pad_sequence([_distances(tile, tile.keys) for tile in batch], True))
+        self._block_of_query = Constant(lambda: torch.repeat_interleave(torch.tensor(q_lens, device="cpu")))
+        self._query_distances = Constant(lambda: torch.cat([_distances(block, block.queries) for block in batch]))
+        self._key_distances = Constant(lambda: pad_sequence([_distances(block, block.keys) for block in batch], True))
 
     def problem(self, whole: Problem) -> Problem:
         batch, (left, right, bottom_right) = whole.q.batch, self._window
@@ -71,24 +71,24 @@ class Call:
     def inputs(self, whole: Problem, held: Inputs, key: Tensor, value: Tensor) -> tuple[Inputs, Tensor | None]:
         """Also returns what must be added to the kernel's LSE, if anything."""
         device, is_batched = whole.device, len(self._q_lens) > 1
-        mask = None if held.mask is None else self._mask_tile(held.mask)
+        mask = None if held.mask is None else self._mask_block(held.mask)
         slopes, lse_shift = self._by_sequence(held.alibi), None
         if slopes is not None and not self._is_diagonal:
             bias = -slopes[:, :, None, None] * self._key_distances.on(device)[:, None, None]
-            by_query = slopes[self._tile_of_query.on(device)].T[None] if is_batched else slopes[:, :, None]
+            by_query = slopes[self._block_of_query.on(device)].T[None] if is_batched else slopes[:, :, None]
             slopes, lse_shift = None, -by_query * self._query_distances.on(device)
             if whole.max_logit:  # the kernel must see the true scores
                 bias, lse_shift = bias + lse_shift[..., None], None
             if mask is not None:
                 bias = torch.where(mask, bias, -math.inf) if mask.dtype == torch.bool else bias + mask
             mask = bias
-        inputs = Inputs(
-            self.queries.take(held.query, 1).view(whole.dtype),
-            self.keys.take(key, 1).view(whole.key_dtype),
-            self.keys.take(value, 1).view(whole.value_dtype),
-            mask,
-            held.sinks if self._is_diagonal else None,
-            slopes,
+        inputs = held._replace(
+            query=self.queries.take(held.query, 1).view(whole.dtype),
+            key=self.keys.take(key, 1).view(whole.key_dtype),
+            value=self.keys.take(value, 1).view(whole.value_dtype),
+            mask=mask,
+            sinks=held.sinks if self._is_diagonal else None,
+            alibi=slopes,
             q_offsets=self._q_offsets.on(device) if is_batched else None,
             kv_offsets=self._kv_offsets.on(device) if is_batched else None,
             q_descale=self._by_sequence(held.q_descale),
@@ -104,7 +104,7 @@ class Call:
         else:
             self._columns.add(rows, 3, part.sum_to_size(*rows.shape[:3], self._columns.count))
 
-    def _mask_tile(self, mask: Tensor) -> Tensor:
+    def _mask_block(self, mask: Tensor) -> Tensor:
         rows = mask if mask.shape[2] == 1 else self.queries.take(mask, 2)
         return rows if mask.shape[3] == 1 else self._columns.take(rows, 3)
 
@@ -120,8 +120,8 @@ def _offsets(lens: list[int]) -> Tensor:
     return torch.tensor([0, *itertools.accumulate(lens)], dtype=torch.int32, device="cpu")
 
 
-def _distances(tile: Tile, segments: Iterable[Segment]) -> Tensor:
-    """From the key that is nearest to the tile's queries."""
-    first, last = min(keys.start for keys in tile.keys), max(keys.stop for keys in tile.keys) - 1
-    nearest = first if first > tile.queries[0].start else last
+def _distances(block: Block, segments: Iterable[Segment]) -> Tensor:
+    """From the key that is nearest to the block's queries."""
+    first, last = min(keys.start for keys in block.keys), max(keys.stop for keys in block.keys) - 1
+    nearest = first if first > block.queries[0].start else last
     return (enumerate_runs(segment.positions for segment in segments) - nearest).abs()

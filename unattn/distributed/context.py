@@ -2,10 +2,10 @@
 
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from unattn import _torch
 from unattn.distributed.arguments import read_dim, read_shard_lengths, read_whole_lengths
 from unattn.distributed.attention import Mode, attend
 from unattn.distributed.link import Link
@@ -13,8 +13,6 @@ from unattn.distributed.moves import Shards
 from unattn.ops.lengths import Lengths
 
 _COMMS = ("p2p", "all_gather", "a2a", "a2a+p2p")
-# torch.compiler.disable would import all of Dynamo with this package.
-_not_compiled: Any = torch._disable_dynamo
 
 
 class ContextParallel:
@@ -25,30 +23,30 @@ class ContextParallel:
     Args:
         group: a process group or a 1-D `DeviceMesh`; by default, all ranks.
         comm: "p2p" fetches keys and values from a few ranks at a time, and "all_gather" from all at once.
-            "a2a" trades heads for tokens. "a2a+p2p" trades heads within teams of ranks, and fetches between the teams.
-        a2a_size: how many consecutive ranks make a team under "a2a+p2p".
+            "a2a" is Ulysses: it trades heads for tokens. "a2a+p2p" does that within groups, and a ring between them.
+        a2a_size: how many consecutive ranks make a Ulysses group under "a2a+p2p".
     """
 
     def __init__(self, group: Any = None, comm: str = "p2p", a2a_size: int | None = None) -> None:
         if not isinstance(comm, str) or comm not in _COMMS:
             raise ValueError(f"comm must be one of {list(_COMMS)}, got {comm!r}")
         self._link = Link(_read_group(group))
-        self._mode = Mode(_read_team_size(comm, a2a_size, self._link.size), comm == "all_gather")
+        self._mode = Mode(_read_ulysses_size(comm, a2a_size, self._link.size), comm == "all_gather")
 
-    @_not_compiled
+    @_torch.not_compiled
     def shard(self, x: Tensor, dim: int = 1, seqlens: Lengths | None = None) -> Tensor:
         """This rank's tokens of `x` along `dim`, padded with zeros. `seqlens` gives the lengths of packed sequences."""
         dim = read_dim(x, dim)
         return Shards(self._link, read_whole_lengths(x.shape[dim], seqlens, self._link.size), dim).shard(x)
 
-    @_not_compiled
+    @_torch.not_compiled
     def unshard(self, x: Tensor, dim: int = 1, seqlens: Lengths | None = None) -> Tensor:
         """The whole, from every rank's shard; without padding if given `seqlens`. Backward keeps this rank's slice."""
         dim = read_dim(x, dim)
         self._link.check_device("x", x.device)
         return Shards(self._link, read_shard_lengths("x", x.shape[dim], seqlens, self._link.size), dim).unshard(x)
 
-    @_not_compiled
+    @_torch.not_compiled
     def attention(
         self, query: Tensor, key: Tensor, value: Tensor, *args: Any, seqlens: Lengths | None = None, **options: Any
     ) -> Any:
@@ -75,7 +73,7 @@ def _read_group(group: Any) -> Any:
     return group
 
 
-def _read_team_size(comm: str, a2a_size: Any, ranks: int) -> int:
+def _read_ulysses_size(comm: str, a2a_size: Any, ranks: int) -> int:
     if comm != "a2a+p2p":
         if a2a_size is not None:
             raise ValueError(f"a2a_size is for comm='a2a+p2p', got {a2a_size!r} with comm={comm!r}")

@@ -10,12 +10,12 @@ from unattn.distributed.arguments import ShardedCall
 from unattn.distributed.heads import float8_as_bytes
 from unattn.distributed.link import Link
 from unattn.distributed.moves import Packing
-from unattn.distributed.passes import Passes
+from unattn.distributed.passes import RingPasses
 from unattn.distributed.sharding import rows_in_shards
-from unattn.frontend.computed import quantise_output
-from unattn.frontend.fp8 import Fp8
-from unattn.ops.fp8 import Quantised, choose_gradient_descale
-from unattn.ops.quantise import E4M3, dequantise, largest, quantise, token_amax
+from unattn.fp8.call import quantise_output
+from unattn.fp8.module import Fp8
+from unattn.fp8.quantise import E4M3, dequantise, largest, quantise, token_amax
+from unattn.fp8.step import Quantised, choose_gradient_descale
 from unattn.problem import FLOAT8, Inputs, Problem
 
 
@@ -45,7 +45,7 @@ class ShardedFp8:
             for x, descale in zip(self._qkv, self._descales, strict=True)
         ]
 
-    def around(self, problem: Problem, passes: Passes) -> Plan:
+    def around(self, problem: Problem, passes: RingPasses) -> Plan:
         """`problem` is the rank's, in the dtypes that the caller gave."""
         # The step lives until backward, so it must not keep the shards alive through `self`.
         link, history, recipe = self._link, self._fp8._gradient_history(), self._recipe

@@ -1,4 +1,4 @@
-"""Deals the heads out among a team of ranks, whether or not their number divides."""
+"""Partitions the heads among the ranks of a Ulysses group, whether or not their number divides."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,63 +6,67 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from unattn.distributed.moves import Packing, Team
+from unattn.arguments.table import FIELDS
+from unattn.distributed.moves import Packing, UlyssesGroup
 from unattn.distributed.rows import Rows
 from unattn.problem import FLOAT8, Inputs
 from unattn.rounding import ceil_div
 
 
-class Deal(NamedTuple):
-    """KV heads are repeated until they deal as evenly as they can. Heads of zeros then fill the last hands."""
+class HeadPartition(NamedTuple):
+    """KV heads are repeated until they divide as evenly as they can. Heads of zeros then fill the last parts."""
 
     members: int
     repeats: int
-    heads: int  # in each hand
+    heads: int  # in each part
     heads_kv: int
 
 
-def deal_heads(heads: int, heads_kv: int, members: int) -> Deal:
+def partition_heads(heads: int, heads_kv: int, members: int) -> HeadPartition:
     group = heads // heads_kv
-    hands = {repeats: ceil_div(heads_kv * repeats, members) for repeats in range(1, group + 1) if group % repeats == 0}
-    deals = (Deal(members, repeats, hand * group // repeats, hand) for repeats, hand in hands.items())
-    return min(deals, key=lambda deal: deal.heads)
+    parts = {repeats: ceil_div(heads_kv * repeats, members) for repeats in range(1, group + 1) if group % repeats == 0}
+    partitions = (HeadPartition(members, repeats, part * group // repeats, part) for repeats, part in parts.items())
+    return min(partitions, key=lambda partition: partition.heads)
 
 
-def trade_heads(shards: Inputs, deal: Deal, team: Team, member: int, packings: Sequence[Packing | None]) -> Inputs:
-    """From all heads of a shard's tokens, to `member`'s heads of the team's tokens. Float8 comes back as bytes."""
+def scatter_heads(
+    shards: Inputs, partition: HeadPartition, ulysses: UlyssesGroup, member: int, packings: Sequence[Packing | None]
+) -> Inputs:
+    """From all heads of a shard's tokens, to `member`'s heads of the group's tokens. Float8 comes back as bytes."""
 
-    def all_hands(tensor: Tensor, dim: int, is_kv: bool = False) -> Tensor:
-        if is_kv and deal.repeats > 1:
+    def all_parts(tensor: Tensor, dim: int, is_kv: bool = False) -> Tensor:
+        if is_kv and partition.repeats > 1:
             # Unlike repeat_interleave's, this gradient is summed in float32 and in a fixed order.
             tensor = tensor.unsqueeze(dim + 1)
-            tensor = tensor.expand(*tensor.shape[: dim + 1], deal.repeats, *tensor.shape[dim + 2 :]).flatten(
+            tensor = tensor.expand(*tensor.shape[: dim + 1], partition.repeats, *tensor.shape[dim + 2 :]).flatten(
                 dim, dim + 1
             )
-        heads, wanted = tensor.shape[dim], deal.members * (deal.heads_kv if is_kv else deal.heads)
+        heads, wanted = tensor.shape[dim], partition.members * (partition.heads_kv if is_kv else partition.heads)
         # torch 2.9's pad refuses a tensor with no tokens.
         return tensor if heads == wanted else Rows([range(heads)]).spread(tensor, dim, wanted)
 
-    def own_hand(tensor: Tensor | None, dim: int, is_kv: bool = False) -> Tensor | None:
-        hand = deal.heads_kv if is_kv else deal.heads
-        return None if tensor is None else all_hands(tensor, dim, is_kv).narrow(dim, member * hand, hand)
+    def own_part(tensor: Tensor | None, dim: int, is_kv: bool = False) -> Tensor | None:
+        part = partition.heads_kv if is_kv else partition.heads
+        return None if tensor is None else all_parts(tensor, dim, is_kv).narrow(dim, member * part, part)
 
     mask = shards.mask
     if mask is not None and mask.shape[2] != 1:  # its rows travel with their queries
-        hands = mask.expand(-1, deal.members, -1, -1) if mask.shape[1] == 1 else all_hands(mask, 1)
-        mask = team.join(hands.transpose(1, 2)).transpose(1, 2)
+        parts = mask.expand(-1, partition.members, -1, -1) if mask.shape[1] == 1 else all_parts(mask, 1)
+        mask = ulysses.join(parts.transpose(1, 2)).transpose(1, 2)
     elif mask is not None and mask.shape[1] != 1:
-        mask = own_hand(mask, 1)
+        mask = own_part(mask, 1)
     query, key, value, *_ = float8_as_bytes(shards)
-    return Inputs(
-        team.join(all_hands(query, 2), packings[0]),
-        team.join(all_hands(key, 2, is_kv=True), packings[1]),
-        team.join(all_hands(value, 2, is_kv=True), packings[2]),
-        mask,
-        own_hand(shards.sinks, 0),
-        own_hand(shards.alibi, 1),
-        q_descale=own_hand(shards.q_descale, 1, is_kv=True),
-        k_descale=own_hand(shards.k_descale, 1, is_kv=True),
-        v_descale=own_hand(shards.v_descale, 1, is_kv=True),
+    by_head = {
+        name: own_part(tensor, axes.index("h" if "h" in axes else "g"), is_kv="g" in axes)
+        for name, tensor in shards._asdict().items()
+        if {"h", "g"} & set(axes := FIELDS[name].axes) and not {"t", "q"} & set(axes)
+    }
+    return shards._replace(
+        query=ulysses.join(all_parts(query, 2), packings[0]),
+        key=ulysses.join(all_parts(key, 2, is_kv=True), packings[1]),
+        value=ulysses.join(all_parts(value, 2, is_kv=True), packings[2]),
+        mask=mask,
+        **by_head,
     )
 
 

@@ -1,4 +1,4 @@
-"""Differentiable moves of tokens between the whole, the shards, and a team of ranks that has traded heads."""
+"""Differentiable moves of tokens between the whole, the shards, and a Ulysses group."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -58,16 +58,16 @@ class Shards:
         return rows_in_shards(self._sharding, range(self._link.size)).take(shards, self._dim).contiguous()
 
 
-class Team:
-    """Moves [batch, tokens, heads, x] between a shard, and a share of the heads for all the team's real tokens.
+class UlyssesGroup:
+    """Moves [batch, tokens, heads, x] between a shard, and a share of the heads for all the group's real tokens.
 
-    A team of one only drops its padding and restores it.
+    A group of one only drops its padding and restores it.
     """
 
     def __init__(self, link: Link, sharding: Sharding, members: range) -> None:
         self._link, self._size, self._tokens = link, len(members), sharding.shard_tokens
         self._real = rows_in_shards(sharding, members)
-        # Whose each message is: as the shards hold them, and as the team's tokens do.
+        # Whose each message is: as the shards hold them, and as the group's tokens do.
         self._by_member = self._by_position = list(members)
         if len(sharding.lengths) == 1:
             # With a message for each chunk, they land in order and need no sorting. Packed chunks are too many.
@@ -86,8 +86,8 @@ class Team:
     def _join(self, shard: Tensor) -> Tensor:
         if self._size == 1:
             return self._real.take(shard, 1)
-        hands = _swap_ends(shard.unflatten(2, (self._size, shard.shape[2] // self._size))).flatten(0, 1)
-        return self._real.take(self._trade(hands, self._by_member, self._by_position), 0).transpose(0, 1)
+        parts = _swap_ends(shard.unflatten(2, (self._size, shard.shape[2] // self._size))).flatten(0, 1)
+        return self._real.take(self._all_to_all(parts, self._by_member, self._by_position), 0).transpose(0, 1)
 
     def _leave(self, joined: Tensor, padding: float = 0) -> Tensor:
         if self._size == 1:
@@ -95,10 +95,10 @@ class Team:
         rows, count = joined.transpose(0, 1), self._size * self._tokens
         if not self._real.covers(count):
             rows = self._real.spread(rows, 0, count, padding)
-        hands = self._trade(rows, self._by_position, self._by_member)
-        return _swap_ends(hands.unflatten(0, (self._size, self._tokens))).flatten(2, 3)
+        parts = self._all_to_all(rows, self._by_position, self._by_member)
+        return _swap_ends(parts.unflatten(0, (self._size, self._tokens))).flatten(2, 3)
 
-    def _trade(self, rows: Tensor, readers: list[int], owners: list[int]) -> Tensor:
+    def _all_to_all(self, rows: Tensor, readers: list[int], owners: list[int]) -> Tensor:
         """Sends equal parts of `rows` to the readers in turn, and returns the owners' parts."""
         count = len(rows) // len(readers)
         sends = list(zip(readers, rows.unflatten(0, (len(readers), count)), strict=True))

@@ -1,4 +1,4 @@
-"""The two passes of one rank, as a step that the usual autograd rule can run."""
+"""The two passes of ring attention on one rank, as a step that the usual autograd rule can run."""
 
 import math
 from collections.abc import Iterator
@@ -6,19 +6,19 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from unattn.backends.memory import fresh_copy
+from unattn.backends.common.memory import fresh_copy
 from unattn.dispatch.plan import Plan
-from unattn.distributed.call import Call
+from unattn.distributed.call import BlockCall
 from unattn.distributed.link import Link, Transfer
-from unattn.distributed.schedule import Round, Schedule
+from unattn.distributed.ring_schedule import RingSchedule, Round
 from unattn.distributed.totals import Total
 from unattn.problem import Gradients, Inputs, Outputs, Problem
 
 
-class Passes:
+class RingPasses:
     """Queries stay put while keys and values come to them. Backward fetches those again rather than keep them."""
 
-    def __init__(self, problem: Problem, link: Link, schedule: Schedule, plans: dict[Call, Plan]) -> None:
+    def __init__(self, problem: Problem, link: Link, schedule: RingSchedule, plans: dict[BlockCall, Plan]) -> None:
         self.problem = problem
         self._link, self._schedule, self._plans = link, schedule, plans
         self._query_rows = sum(call.queries.count for call in plans)
@@ -36,9 +36,9 @@ class Passes:
         if problem.max_logit:
             max_logit = inputs.query.new_full((problem.heads,), -math.inf, dtype=torch.float32)
 
-        def run(call: Call, key: Tensor, value: Tensor) -> None:
-            tile, lse_shift = call.inputs(problem, inputs, key, value)
-            part = self._plans[call].forward(tile)
+        def run(call: BlockCall, key: Tensor, value: Tensor) -> None:
+            block, lse_shift = call.inputs(problem, inputs, key, value)
+            part = self._plans[call].forward(block)
             total.add(call.queries, part.out, part.lse if lse_shift is None else part.lse.add_(lse_shift))
             if max_logit is not None and part.max_logit is not None:
                 torch.maximum(max_logit, part.max_logit, out=max_logit)
@@ -61,18 +61,18 @@ class Passes:
         grad_sinks = None if inputs.sinks is None else torch.zeros_like(inputs.sinks)
         grad_mask = None
         if mask is not None and problem.mask_grad:
-            is_summed = 1 in mask.shape[2:]  # otherwise each entry lies in one tile
+            is_summed = 1 in mask.shape[2:]  # otherwise each entry lies in one block
             grad_mask = torch.zeros_like(
                 mask, dtype=torch.promote_types(mask.dtype, torch.float32) if is_summed else None
             )
 
-        def run(call: Call, key: Tensor, value: Tensor, totals: list[Total]) -> None:
-            tile, lse_shift = call.inputs(problem, inputs, key, value)
+        def run(call: BlockCall, key: Tensor, value: Tensor, totals: list[Total]) -> None:
+            block, lse_shift = call.inputs(problem, inputs, key, value)
             rows = call.queries
             lse = rows.take(outputs.lse, 2) if lse_shift is None else rows.take(outputs.lse, 2) - lse_shift
             final = Outputs(_as_if_fresh(rows.take(outputs.out, 1)), _as_if_fresh(lse))
-            tile_grad_lse = None if grad_lse is None else rows.take(grad_lse, 2)
-            grads = self._plans[call].backward(tile, final, rows.take(grad_out, 1), tile_grad_lse)
+            block_grad_lse = None if grad_lse is None else rows.take(grad_lse, 2)
+            grads = self._plans[call].backward(block, final, rows.take(grad_out, 1), block_grad_lse)
             grad_query.add(rows, grads.query)
             totals[0].add(call.keys, grads.key)
             totals[1].add(call.keys, grads.value)
@@ -100,7 +100,7 @@ class Passes:
         dq, dk, dv = (total.result()[0] for total in (grad_query, *own))
         return Gradients(dq, dk, dv, grad_mask, grad_sinks)
 
-    def _arrivals(self, inputs: Inputs) -> Iterator[tuple[Round | None, list[Call], Tensor, Tensor]]:
+    def _arrivals(self, inputs: Inputs) -> Iterator[tuple[Round | None, list[BlockCall], Tensor, Tensor]]:
         """The rank's own keys and values, then each round's. The next round's are in flight while one is in use."""
         current: Round | None = None
         calls, key, value = self._schedule.own_calls, inputs.key, inputs.value

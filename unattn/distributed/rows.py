@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from unattn import _torch
+
 _MOST_SLICES = 16  # beyond this, one indexed copy beats a copy for each run
 
 
@@ -61,7 +63,7 @@ class Rows:
             return tensor.narrow(dim, self.runs[0].start if self.runs else 0, self.count)
         if len(self.runs) > _MOST_SLICES:
             return tensor.index_select(dim, self._index.on(tensor.device))
-        with torch._C._DisableAutocast():
+        with _torch.without_autocast():
             return torch.cat([tensor.narrow(dim, run.start, len(run)) for run in self.runs], dim)
 
     def put(self, tensor: Tensor, dim: int, values: Tensor) -> None:

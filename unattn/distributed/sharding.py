@@ -1,4 +1,4 @@
-"""Which tokens each rank holds. Every rank works this out for all the others from the lengths alone."""
+"""Which tokens each rank holds, in zigzag order. Every rank works this out for all from the lengths alone."""
 
 import functools
 from typing import NamedTuple

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from unattn.distributed.rows import Rows
-from unattn.kernels.glue import runs_on, try_kernel
+from unattn.kernels.triton.utility import runs_on, try_merge
 from unattn.problem import lse_dtype
 
 # Parts wait, so that one pass over memory adds several. These limits count whole totals' worth of rows.
@@ -77,7 +77,7 @@ class Total:
             values = torch.empty(self._shape, dtype=dtype, device=self._device)
         total = _Part(self._all_rows, values, self._new_lse())
         located = [(part.values, part.lse, *part.rows.locate(self._shape[1], self._device)) for part in parts]
-        return total if try_kernel("merge.merge", total.values, total.lse, located) else None
+        return total if try_merge(total.values, total.lse, located) else None
 
     def _can_hold(self, part: _Part, dtype: torch.dtype) -> bool:
         """Not if it is a slice of a larger buffer, which the total would keep alive."""

@@ -1,5 +1,6 @@
 """`neighborhood_attention`."""
 
+import inspect
 import numbers
 from collections.abc import Sequence
 from typing import Any
@@ -7,13 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from unattn.frontend.choice import read_backend, read_backend_kwargs, read_torch_switches
-from unattn.frontend.scores import read_factor, read_flag
-from unattn.frontend.tensors import check_tensor, read_qkv
-from unattn.ops.call import Options
-from unattn.ops.library import is_watched, run_call
-from unattn.problem import FLOAT8, UNBOUNDED, Inputs
+from unattn import _torch
+from unattn.arguments.scalars import read_flag
+from unattn.frontend.attention import attention
+from unattn.frontend.call import Call, read_named_call, run_call
+from unattn.frontend.tensors import check_tensor
+from unattn.problem import FLOAT8
 
+_DEFAULTS = {name: each.default for name, each in inspect.signature(attention).parameters.items()}
 _WHOLE_AXIS = -1
 
 
@@ -51,44 +53,24 @@ def neighborhood_attention(
     Returns:
         `out`, `[B, *grid, H, Dv]`; or `(out, lse)`.
     """
-    inputs, options = _read_call(
-        query, key, value, window_size, stride, dilation, is_causal, scale, return_lse, backend, backend_kwargs
-    )
-    out, lse, *_ = run_call(inputs, options, is_eager=not is_watched())
-    grid = query.shape[1:-2]
-    out = out.unflatten(1, grid)
-    return (out, lse.transpose(1, 2).unsqueeze(3).unflatten(1, grid)) if return_lse else out
+    call = read_neighborhood_call(
+        query, key, value, window_size, stride, dilation, is_causal,
+        scale=scale, return_lse=return_lse, backend=backend, backend_kwargs=backend_kwargs,
+    )  # fmt: skip
+    results, grid = run_call(call, is_eager=not _torch.is_traced()), query.shape[1:-2]
+    return (results[0].unflatten(1, grid), results[1].unflatten(1, grid)) if return_lse else results.unflatten(1, grid)
 
 
-def _read_call(
-    query: Any, key: Any, value: Any, window_size: Any, stride: Any, dilation: Any, is_causal: Any, scale: Any,
-    return_lse: Any, backend: Any, backend_kwargs: Any,
-) -> tuple[Inputs, Options]:  # fmt: skip
+def read_neighborhood_call(
+    query: Any, key: Any, value: Any, window_size: Any, stride: Any, dilation: Any, is_causal: Any, **options: Any
+) -> Call:
+    """`options` are arguments of `attention`."""
     _check_grids(query, key, value)
     neighborhood = _read_axes(query.shape[1:-2], window_size, stride, dilation, is_causal)
-    query, key, value = read_qkv(query.flatten(1, -3), key.flatten(1, -3), value.flatten(1, -3), "bshd", paged=False)
-    backend = read_backend(backend)
-    options = Options(
-        scale=None if scale is None else read_factor("scale", scale),
-        left=UNBOUNDED,
-        right=UNBOUNDED,
-        alignment="equal",
-        softcap=0.0,
-        dropout_p=0.0,
-        max_seqlen_q=None,
-        max_seqlen_kv=None,
-        return_lse=read_flag("return_lse", return_lse),
-        return_max_logit=False,
-        backward=torch.is_grad_enabled() and (query.requires_grad or key.requires_grad or value.requires_grad),
-        mask_grad=False,
-        deterministic=torch.are_deterministic_algorithms_enabled(),
-        compiled=torch.compiler.is_compiling(),
-        backend=backend,
-        backend_kwargs="" if backend_kwargs is None else read_backend_kwargs(backend_kwargs, backend),
-        switched_off=read_torch_switches(),
-        neighborhood=neighborhood,
-    )
-    return Inputs(query, key, value), options
+    flat = {"query": query.flatten(1, -3), "key": key.flatten(1, -3), "value": value.flatten(1, -3)}
+    # Dynamo would make a float in a global symbolic, and compile twice.
+    call = read_named_call({**_DEFAULTS, "dropout_p": 0.0, **flat, **options})
+    return call._replace(options=call.options._replace(neighborhood=neighborhood))
 
 
 def _check_grids(query: Any, key: Any, value: Any) -> None:

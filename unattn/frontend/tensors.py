@@ -1,49 +1,59 @@
-"""Checks query, key and value, and views them as [batch, tokens, heads, dim]."""
+"""Checks the types and ranks of the tensor arguments, and views them as the ops take them."""
 
+import numbers
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from unattn.problem import FLOAT8
+from unattn import _torch
+from unattn.arguments.scalars import read_number
+from unattn.layouts import as_bshd, spell
+from unattn.ops.validate import FLOATS
+from unattn.problem import Inputs
 
-FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
-_LAYOUTS = ("bshd", "bhsd", "sbhd", "thd")  # a letter for each axis
+
+def read_inputs(given: Sequence[Any], layout: str) -> Inputs:
+    """`given` is in the order of Inputs. In the result, lengths may still be lists and descales numbers."""
+    query, key, value, mask, sinks, alibi, q_offsets, q_lens, kv_offsets, kv_lens, table, *descales, seed = given
+    query, key, value = read_qkv(query, key, value, layout, table is not None)
+    for name, tensor in (("attn_mask", mask), ("sinks", sinks), ("alibi_slopes", alibi), ("page_table", table)):
+        if tensor is not None:
+            check_tensor(name, tensor)
+    lengths: tuple[Any, ...] = (q_offsets, q_lens, kv_offsets, kv_lens)
+    if not (q_offsets is None and q_lens is None and kv_offsets is None and kv_lens is None):
+        lengths = _read_sides(query, key, table is not None, *lengths)
+    if not (descales[0] is None and descales[1] is None and descales[2] is None):
+        descales = [_read_descale(f"descale[{index}]", entry) for index, entry in enumerate(descales)]
+    return Inputs._make((query, key, value, mask, sinks, alibi, *lengths, table, *descales, seed))
 
 
-def read_qkv(query: Any, key: Any, value: Any, layout: Any, paged: bool) -> tuple[Tensor, Tensor, Tensor]:
-    if not isinstance(layout, str) or layout not in _LAYOUTS:
-        raise ValueError(f"layout must be one of {list(_LAYOUTS)}, got {layout!r}")
+def split_descale(descale: Any) -> Sequence[Any]:
+    if not isinstance(descale, (tuple, list)) or len(descale) != 3:
+        raise TypeError(f"descale must be a triple (q, k, v), got {descale!r}")
+    return descale
+
+
+def read_qkv(query: Any, key: Any, value: Any, layout: str, paged: bool) -> tuple[Tensor, Tensor, Tensor]:
     check_tensor("query", query)
-    device = query.device
-    check_tensor("key", key, device)
-    check_tensor("value", value, device)
-    if torch._C._is_any_autocast_enabled():
-        query, key, value = _autocast(query), _autocast(key), _autocast(value)
-    if not (query.dtype == key.dtype == value.dtype and query.dtype in FLOATS):
-        _check_float8_dtypes(query.dtype, key.dtype, value.dtype)
+    check_tensor("key", key)
+    check_tensor("value", value)
+    if _torch.is_any_autocast_enabled():
+        query, key, value = autocast(query), autocast(key), autocast(value)
+    return view_qkv(query, key, value, layout, paged)
 
-    kv_layout = _kv_layout(key, layout, paged)
-    for name, tensor, axes in (("query", query, layout), ("key", key, kv_layout), ("value", value, kv_layout)):
-        if tensor.ndim != len(axes):
-            raise ValueError(f"{name} must be {_spell(axes)} ({axes!r}), got shape {tuple(tensor.shape)}")
-    q, k, v = view_qkv(query, key, value, layout, paged)
-    (_, _, heads, dim), (kv_batch, kv_tokens, heads_kv, dim_k), v_shape = q.shape, k.shape, v.shape
-    if dim != dim_k or dim == 0:
-        raise ValueError(f"query and key must have the same positive head dim, got {dim} and {dim_k}")
-    if v_shape[0] != kv_batch or v_shape[1] != kv_tokens or v_shape[2] != heads_kv or v_shape[3] == 0:
-        raise ValueError(
-            "value must have key's shape but for its head dim, which must be positive, "
-            f"got key {tuple(key.shape)} and value {tuple(value.shape)}"
-        )
-    if heads == 0 or heads_kv == 0 or heads % heads_kv != 0:
-        raise ValueError(
-            f"query's heads must be a positive multiple of key's, got {heads} and {heads_kv}, "
-            f"reading layout={layout!r} as {_spell(layout)}"
-        )
-    if paged and kv_tokens == 0:
-        raise ValueError(f"key must be [pages, page_size, Hkv, D] with a positive page size, got {tuple(key.shape)}")
-    return q, k, v
+
+def view_qkv(query: Tensor, key: Tensor, value: Tensor, layout: str, paged: bool) -> tuple[Tensor, Tensor, Tensor]:
+    # Pages, and a padded cache under packed queries, are bshd in every layout.
+    kv_layout = "bshd" if paged or (layout == "thd" and key.ndim == 4) else layout
+    if query.ndim != len(layout) or not key.ndim == value.ndim == len(kv_layout):
+        for name, tensor, axes in (("query", query, layout), ("key", key, kv_layout), ("value", value, kv_layout)):
+            if tensor.ndim != len(axes):
+                raise ValueError(f"{name} must be {spell(axes)} ({axes!r}), got shape {tuple(tensor.shape)}")
+    if layout == "bshd":
+        return query, key, value
+    return as_bshd(query, layout), as_bshd(key, kv_layout), as_bshd(value, kv_layout)
 
 
 def check_tensor(name: str, tensor: Any, device: torch.device | None = None) -> None:
@@ -55,47 +65,49 @@ def check_tensor(name: str, tensor: Any, device: torch.device | None = None) -> 
         raise ValueError(f"{name} must be on the query's device, {device}, got {tensor.device}")
 
 
-def from_bshd(tensor: Tensor, layout: str) -> Tensor:
-    if layout == "bshd":
-        return tensor
-    return tensor.squeeze(0) if layout == "thd" else tensor.transpose(1, 2 if layout == "bhsd" else 0)
-
-
-def axes_of(layout: str) -> tuple[int, ...]:
-    """Which axis of [batch, tokens, heads, dim] each of a 4-D layout's is."""
-    return tuple(map("bshd".index, layout))
-
-
-def view_qkv(query: Tensor, key: Tensor, value: Tensor, layout: str, paged: bool) -> tuple[Tensor, Tensor, Tensor]:
-    if layout == "bshd":
-        return query, key, value
-    kv_layout = _kv_layout(key, layout, paged)
-    return _as_bshd(query, layout), _as_bshd(key, kv_layout), _as_bshd(value, kv_layout)
-
-
-def _spell(layout: str) -> str:
-    return f"[{', '.join(layout.upper())}]"
-
-
-def _kv_layout(key: Tensor, layout: str, paged: bool) -> str:
-    """Pages, and a padded cache under packed queries, are bshd in every layout."""
-    return "bshd" if paged or (layout == "thd" and key.ndim == 4) else layout
-
-
-def _as_bshd(tensor: Tensor, layout: str) -> Tensor:
-    return tensor.unsqueeze(0) if layout == "thd" else from_bshd(tensor, layout)
-
-
-def _autocast(tensor: Tensor) -> Tensor:
+def autocast(tensor: Tensor) -> Tensor:
     kind = tensor.device.type
     if tensor.dtype in FLOATS[:3] and not tensor.is_meta and torch.is_autocast_enabled(kind):
         return tensor.to(torch.get_autocast_dtype(kind))
     return tensor
 
 
-def _check_float8_dtypes(query: torch.dtype, key: torch.dtype, value: torch.dtype) -> None:
-    if not (query in FLOATS + FLOAT8 and key in FLOAT8 and value in FLOAT8):
-        raise TypeError(
-            "query, key and value must share one of float16, bfloat16, float32 and float64, unless key and value, "
-            f"or all three, are float8_e4m3fn or float8_e5m2; got {query}, {key} and {value}"
-        )
+def read_lengths(name: str, lengths: Any) -> Tensor | list[int] | None:
+    if lengths is None:
+        return None
+    if isinstance(lengths, Tensor):
+        check_tensor(name, lengths)
+        return lengths
+    if not isinstance(lengths, (list, tuple)):
+        raise TypeError(f"{name} must be a list, a tuple or an integer tensor, got {type(lengths).__name__}")
+    for length in lengths:
+        if type(length) is not int and (isinstance(length, bool) or not isinstance(length, numbers.Integral)):
+            raise TypeError(f"{name} must hold integers, got {length!r}")
+    return [int(length) for length in lengths]
+
+
+def _read_sides(
+    query: Tensor, key: Tensor, paged: bool, q_offsets: Any, q_lens: Any, kv_offsets: Any, kv_lens: Any
+) -> tuple[Any, ...]:
+    """What the caller gave both sides as one object stays one object."""
+    if kv_offsets is None and kv_lens is None and not paged:
+        if query.shape[0] != key.shape[0] or query.shape[1] != key.shape[1]:
+            raise ValueError(
+                "seqlens_Q or cumulative_seqlen_Q alone means self-attention, so key must have query's batch and tokens"
+                f", {tuple(query.shape[:2])}, got {tuple(key.shape[:2])}; give seqlens_KV or cumulative_seqlen_KV too"
+            )
+        kv_offsets, kv_lens = q_offsets, q_lens
+    offsets, lens = read_lengths("cumulative_seqlen_Q", q_offsets), read_lengths("seqlens_Q", q_lens)
+    return (
+        offsets,
+        lens,
+        offsets if kv_offsets is q_offsets else read_lengths("cumulative_seqlen_KV", kv_offsets),
+        lens if kv_lens is q_lens else read_lengths("seqlens_KV", kv_lens),
+    )
+
+
+def _read_descale(name: str, descale: Any) -> Tensor | float | None:
+    if isinstance(descale, Tensor):
+        check_tensor(name, descale)
+        return descale
+    return None if descale is None else read_number(name, descale)

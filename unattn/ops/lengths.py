@@ -1,13 +1,13 @@
 """Validates the values of a side's lengths where they can be read, and puts them on the device as int32."""
 
 import itertools
-import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from unattn import env
 from unattn.device import is_capturing
 from unattn.problem import Form, Side
 from unattn.rounding import ceil_div
@@ -18,8 +18,6 @@ Lengths = Tensor | Sequence[int]
 class Sequences(NamedTuple):
     side: Side
     number: int
-    offsets: Tensor | None = None
-    lens: Tensor | None = None
     host_lens: Sequence[int] | None = None  # if they were read
 
 
@@ -54,7 +52,7 @@ def read_side(
     if form == "dense":
         return Sequences(Side(form, batch, tokens, tokens), batch)
     room = tokens if page_table is None else tokens * page_table.shape[1]
-    may_sync = ((bound is None and not compiled) or os.environ.get("UNATTN_CHECK") == "1") and not is_capturing(device)
+    may_sync = ((bound is None and not compiled) or env.checks_everything()) and not is_capturing(device)
     host_offsets, host_lens = _read(offsets, may_sync), _read(lens, may_sync)
 
     if host_offsets is not None:
@@ -68,12 +66,18 @@ def read_side(
         if page_table is not None and (host_table := _read(page_table, may_sync)) is not None:
             _check_pages(host_table, host_lens, batch, tokens)
 
-    if form == "packed" and offsets is None:
+    count = count_entries(lens) if lens is not None else count_entries(offsets) - 1  # type: ignore[arg-type]
+    return Sequences(Side(form, batch, tokens, longest), count, host_lens)
+
+
+def place_side(
+    side: Side, offsets: Lengths | None, lens: Lengths | None, device: torch.device
+) -> tuple[Tensor | None, Tensor | None]:
+    """The offsets and lengths that Inputs has for that side."""
+    if side.form == "packed" and offsets is None:
         assert lens is not None
         offsets, lens = _accumulate(lens), None
-    count = count_entries(lens) if lens is not None else count_entries(offsets) - 1  # type: ignore[arg-type]
-    side = Side(form, batch, tokens, longest)
-    return Sequences(side, count, to_device(offsets, device), to_device(lens, device), host_lens)
+    return to_device(offsets, device), to_device(lens, device)
 
 
 def to_device(values: Lengths | None, device: torch.device) -> Tensor | None:

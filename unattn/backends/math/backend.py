@@ -5,11 +5,13 @@ import math
 import torch
 from torch import Tensor
 
+from unattn import _torch
 from unattn.backends.base import Backend
+from unattn.backends.common.precision import rounds_float32_matmul
+from unattn.backends.math.dropout import Dropout, DropoutSource
 from unattn.backends.math.groups import Group, Result, split_into_groups
 from unattn.backends.math.neighborhood import NeighborhoodTiles
-from unattn.backends.math.tiles import Tiles
-from unattn.backends.precision import rounds_float32_matmul
+from unattn.backends.math.scores import ScoreTiles
 from unattn.problem import FEATURES, Gradients, Inputs, Outputs, Problem
 
 
@@ -17,6 +19,10 @@ class Math(Backend):
     name = "math"
     dtypes = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
     features = tuple(FEATURES)
+    _judges_by_kind = True
+
+    def __init__(self, dropout: DropoutSource = Dropout) -> None:
+        self._dropout = dropout
 
     def version(self) -> str:
         return f"torch {torch.__version__}"
@@ -26,9 +32,9 @@ class Math(Backend):
         out = Result((*rows, problem.dim_v), problem.out_dtype, device)
         lse = Result((*rows, 1), problem.lse_dtype, device, -math.inf)
         max_logit = torch.full((problem.heads,), -math.inf, dtype=dtype, device=device) if problem.max_logit else None
-        with torch._C._DisableAutocast():
+        with _torch.without_autocast():
             for group in split_into_groups(problem, inputs):
-                group_out, group_lse = _attend(_tiles(problem, inputs, group, dtype), inputs.sinks, max_logit)
+                group_out, group_lse = _attend(self._tiles(problem, inputs, group, dtype), inputs.sinks, max_logit)
                 group.q.scatter(out, group_out)
                 group.q.scatter(lse, group_lse)
         return Outputs(out.tensor, lse.tensor[..., 0].mT, None if max_logit is None else max_logit.float())
@@ -40,19 +46,22 @@ class Math(Backend):
         dq, dk, dv = (Result(x.shape, x.dtype, x.device) for x in (inputs.query, inputs.key, inputs.value))
         dmask = mask.new_zeros(mask.shape, dtype=dtype) if mask is not None and problem.mask_grad else None
         dsinks = None if sinks is None else torch.zeros_like(sinks)
-        with torch._C._DisableAutocast():
+        with _torch.without_autocast():
             for group in split_into_groups(problem, inputs):
                 lse = group.q.gather(outputs.lse.mT[..., None], dtype, -math.inf)
                 # Nothing flows back from a row that saw no key, whatever its gradients hold.
                 is_empty = lse == -math.inf
                 lse.masked_fill_(is_empty, math.inf)
                 dout = group.q.gather(grad_out, dtype).masked_fill_(is_empty, 0)
-                delta = group.q.gather(outputs.out, dtype).mul_(dout).sum(-1, keepdim=True)
+                tiles, out = self._tiles(problem, inputs, group, dtype), group.q.gather(outputs.out, dtype)
+                if problem.out_dtype.itemsize == 2:
+                    out = _unrounded(out, _attend(tiles, sinks, None)[0], problem.out_dtype)
+                delta = out.mul_(dout).sum(-1, keepdim=True)
                 if grad_lse is not None:
                     delta -= group.q.gather(grad_lse.mT[..., None], dtype).masked_fill_(is_empty, 0)
                 if sinks is not None and dsinks is not None:
                     dsinks -= (_probabilities(sinks[:, None, None] - lse) * delta).sum((0, 2, 3))
-                grads = _differentiate(_tiles(problem, inputs, group, dtype), lse, dout, delta, dmask)
+                grads = _differentiate(tiles, lse, dout, delta, dmask)
                 group.q.scatter(dq, grads[0].mul_(problem.scale))
                 group.kv.scatter(dk, grads[1])
                 group.kv.scatter(dv, grads[2])
@@ -60,17 +69,16 @@ class Math(Backend):
             dmask = dmask.to(mask.dtype)
         return Gradients(dq.tensor, dk.tensor, dv.tensor, dmask, dsinks)
 
+    def _tiles(self, problem: Problem, inputs: Inputs, group: Group, dtype: torch.dtype) -> ScoreTiles:
+        return (NeighborhoodTiles if problem.neighborhood else ScoreTiles)(problem, inputs, group, dtype, self._dropout)
+
 
 def _arithmetic_dtype(problem: Problem) -> torch.dtype:
     # The flags belong to the whole process, so they are stepped around, not switched off.
     return torch.float64 if rounds_float32_matmul(problem.device) else problem.lse_dtype
 
 
-def _tiles(problem: Problem, inputs: Inputs, group: Group, dtype: torch.dtype) -> Tiles:
-    return (NeighborhoodTiles if problem.neighborhood else Tiles)(problem, inputs, group, dtype)
-
-
-def _attend(tiles: Tiles, sinks: Tensor | None, max_logit: Tensor | None) -> tuple[Tensor, Tensor]:
+def _attend(tiles: ScoreTiles, sinks: Tensor | None, max_logit: Tensor | None) -> tuple[Tensor, Tensor]:
     """A group's output and LSE. Raises `max_logit` in place."""
     query = tiles.scaled_query
     out = query.new_zeros((*query.shape[:3], tiles.value.shape[3]))
@@ -99,8 +107,18 @@ def _attend(tiles: Tiles, sinks: Tensor | None, max_logit: Tensor | None) -> tup
     return out.div_(total).masked_fill_(total == 0, 0), peak + total.log()
 
 
+def _unrounded(given: Tensor, recomputed: Tensor, rounded_to: torch.dtype) -> Tensor:
+    """A 16-bit output is too coarse for delta where the values share a mean, so it is computed again.
+
+    The given one may cover more keys than this call holds, so its rows stand unless they are ours, rounded.
+    """
+    limits = torch.finfo(rounded_to)
+    tolerance = limits.eps * given.abs().amax(-1, keepdim=True).clamp_(min=limits.tiny)
+    return torch.where(((recomputed - given).abs() <= tolerance).all(-1, keepdim=True), recomputed, given)
+
+
 def _differentiate(
-    tiles: Tiles, lse: Tensor, dout: Tensor, delta: Tensor, dmask: Tensor | None
+    tiles: ScoreTiles, lse: Tensor, dout: Tensor, delta: Tensor, dmask: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of a group's scaled query, key and value. Adds to `dmask` in place."""
     dq, dk, dv = (torch.zeros_like(x) for x in (tiles.scaled_query, tiles.key, tiles.value))

@@ -1,10 +1,15 @@
 """Dropout as a hash of (seed, sequence, head, query, key), so that any tiling of either pass draws the same mask."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
 # SplitMix64's constants, as int64 holds them.
 _STEP, _FIRST, _SECOND = (x - 2**64 for x in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
+
+DropoutSource = Callable[[float, Tensor, Tensor, int], Any]  # makes something like a Dropout
 
 
 class Dropout:

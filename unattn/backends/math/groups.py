@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from unattn.backends.precision import take
-from unattn.backends.spans import read_spans
+from unattn.backends.common.precision import take
+from unattn.backends.common.spans import read_spans
 from unattn.problem import Inputs, Problem, Side
 
 Members = slice | Tensor  # indexes the axis of sequences

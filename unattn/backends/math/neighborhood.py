@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from unattn.backends.math.groups import tile_budget
-from unattn.backends.math.tiles import Index, Tile, Tiles, blocks
+from unattn.backends.math.scores import Index, ScoreTile, ScoreTiles, blocks
 from unattn.problem import Axis
 from unattn.rounding import ceil_div
 
@@ -16,8 +16,8 @@ _TILE_OVERHEAD = 1 / 16  # the fixed cost of a tile's torch calls, as a share of
 _GATHER_COST = 16  # of one key and its value, in scores
 
 
-class NeighborhoodTiles(Tiles):
-    def by_query_block(self) -> Iterator[tuple[Index, Iterator[Tile]]]:
+class NeighborhoodTiles(ScoreTiles):
+    def by_query_block(self) -> Iterator[tuple[Index, Iterator[ScoreTile]]]:
         problem = self._problem
         axes = problem.neighborhood
         tokens = self._positions.view([axis.length for axis in axes])
@@ -27,7 +27,7 @@ class NeighborhoodTiles(Tiles):
             queries, keys = (tokens[box].flatten() for box in zip(*spans, strict=True))
             yield queries, self._within_windows(queries, keys, bounds)
 
-    def _within_windows(self, queries: Tensor, reach: Tensor, bounds: Tensor) -> Iterator[Tile]:
+    def _within_windows(self, queries: Tensor, reach: Tensor, bounds: Tensor) -> Iterator[ScoreTile]:
         query = self.by_kv_head(self.scaled_query[:, :, queries])
         starts, ends = bounds[1:, :, queries, None]
         for part in blocks(0, len(reach), self._height * self._width // len(queries)):
@@ -35,7 +35,7 @@ class NeighborhoodTiles(Tiles):
             positions = bounds[0][:, None, keys]
             hidden = ((positions < starts) | (positions >= ends)).any(0)
             scores = self.by_head(query @ self.key[:, :, keys].mT)
-            yield Tile(keys, scores.masked_fill_(hidden, -math.inf), None, None)
+            yield ScoreTile(keys, scores.masked_fill_(hidden, -math.inf), None, None)
 
 
 def _bounds(axes: Sequence[Axis], device: torch.device) -> Tensor:

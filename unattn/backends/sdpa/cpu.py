@@ -2,27 +2,34 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from unattn import _torch
 from unattn.backends.base import Backend
-from unattn.backends.precision import rounds_float32_matmul
+from unattn.backends.common.precision import rounds_float32_matmul
+from unattn.backends.common.spans import read_spans
 from unattn.backends.sdpa.masks import as_bias, mark_empty_rows, without_repeats
-from unattn.backends.spans import read_spans
+from unattn.device import Device
 from unattn.problem import UNBOUNDED, Inputs, Outputs, Problem, lse_dtype
+from unattn.rounding import ceil_div, next_power_of_two
 
 _BLOCK_QUERIES = 256  # fewer waste less at a window's edges, but the kernel slows below 192
 _FEW_KEYS = 32
+_FEW_SEQUENCES = 16
+_WORTH_A_CALL = 2**17  # multiplications in one sequence's scores
+
+Index = tuple[slice, slice, slice]  # into [batch, heads, tokens]
 
 
 class Block(NamedTuple):
     """One call of the kernel."""
 
-    queries: tuple[slice, slice, slice]  # indexes [batch, heads, tokens]
-    keys: tuple[slice, slice, slice]
+    queries: Index
+    keys: Index
     is_causal: bool  # top-left
     bias: Tensor | None
 
@@ -35,22 +42,36 @@ class CpuFlash(Backend):
     dtypes = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
     features = (
         *("causal", "window", "top_left", "bottom_right"),
-        *("padded", "packed", "gapped", "gqa", "mask", "deterministic"),
+        *("padded", "packed", "gapped", "paged", "gqa", "mask", "deterministic"),
     )
+    forward_only_features = ("paged",)
+    _judges_by_kind = True
 
     def version(self) -> str:
         return f"torch {torch.__version__}"
 
+    def drawback(self, problem: Problem, device: Device, backward: bool) -> str | None:
+        sequences = next_power_of_two(problem.sequences)
+        if problem.q.form == problem.kv.form == "dense" or sequences <= _FEW_SEQUENCES:
+            return None
+        queries, keys = (
+            next_power_of_two(side.tokens) / sequences if side.is_packed else next_power_of_two(side.longest)
+            for side in (problem.q, problem.kv)
+        )
+        is_small = queries * keys * problem.heads * problem.dim < _WORTH_A_CALL
+        return "would be called once for each of many short sequences" if is_small else None
+
     def forward(self, problem: Problem, inputs: Inputs) -> tuple[Tensor, Tensor]:
         dtype, q = _arithmetic_dtype(problem), problem.q
-        query, key, value = (_heads_first(tensor, dtype) for tensor in inputs[:3])
+        problem, query, _ = _scale_first(problem, _heads_first(inputs.query, dtype))
+        keys_of = _key_source(problem, inputs, dtype)
         if block := _whole_call(problem, inputs, dtype):
-            out, lse = _attend(problem, block, query, key, value)
+            out, lse = _attend(problem, block, query, *keys_of(block.keys))
         else:
             out = query.new_zeros((q.batch, q.tokens, problem.heads, problem.dim_v)).transpose(1, 2)
             lse = query.new_full(out.shape[:3], -math.inf, dtype=problem.lse_dtype)
             for block in _blocks(problem, inputs, dtype):
-                parts = query[block.queries], key[block.keys], value[block.keys]
+                parts = query[block.queries], *keys_of(block.keys)
                 out[block.queries], lse[block.queries] = _attend(problem, block, *parts)
         if dtype != problem.dtype:
             out, lse = out.to(problem.dtype), lse.to(problem.lse_dtype)
@@ -61,6 +82,7 @@ class CpuFlash(Backend):
     ) -> list[Tensor]:
         dtype = _arithmetic_dtype(problem)
         dout, query, key, value, out = (_heads_first(x, dtype) for x in (grad_out, *inputs[:3], outputs.out))
+        problem, query, moved_scale = _scale_first(problem, query)
         lse = outputs.lse.to(lse_dtype(dtype)).nan_to_num(math.nan, math.inf, 0.0)  # its mark of an empty row
         if block := _whole_call(problem, inputs, dtype):
             grads = _differentiate(problem, block, dout, query, key, value, out, lse)
@@ -71,7 +93,37 @@ class CpuFlash(Backend):
                 parts = _differentiate(problem, block, dout[i], query[i], key[j], value[j], out[i], lse[i])
                 for grad, index, part in zip(grads, (i, j, j), parts, strict=True):
                     grad[index].add_(part)
+        if moved_scale != 1:
+            grads[0].mul_(moved_scale)
         return [grad.transpose(1, 2).to(problem.dtype) for grad in grads]
+
+
+def _scale_first(problem: Problem, query: Tensor) -> tuple[Problem, Tensor, float]:
+    """Moves the scale into the query, and says by what that was multiplied.
+
+    The kernel's two passes round a scaled score differently, which spoils the gradients of large ones. A power of two
+    rounds nothing, and in 16 bits scaling the query would cost more accuracy than it saves.
+    """
+    if query.itemsize == 2 or math.frexp(problem.scale)[0] == 0.5:
+        return problem, query, 1.0
+    return problem._replace(scale=1.0), query * problem.scale, problem.scale
+
+
+def _key_source(problem: Problem, inputs: Inputs, dtype: torch.dtype) -> Callable[[Index], list[Tensor]]:
+    """A function from a block's `keys` to its keys and values. Pages are gathered for one block at a time."""
+    table, size = inputs.page_table, problem.kv.tokens
+    if table is None:
+        whole = [_heads_first(tensor, dtype) for tensor in (inputs.key, inputs.value)]
+        return lambda index: [tensor[index] for tensor in whole]
+
+    def gather(index: Index) -> list[Tensor]:
+        rows, _, keys = index
+        pages = table[rows, keys.start // size : ceil_div(keys.stop, size)]
+        first = keys.start % size
+        gathered = (cache[pages].flatten(1, 2).narrow(1, first, keys.stop - keys.start) for cache in inputs[1:3])  # type: ignore[index]
+        return [_heads_first(tensor, dtype) for tensor in gathered]
+
+    return gather
 
 
 def _attend(problem: Problem, block: Block, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
@@ -79,18 +131,14 @@ def _attend(problem: Problem, block: Block, query: Tensor, key: Tensor, value: T
     if bias is None and (key.shape[2] < _FEW_KEYS or (block.is_causal and query.shape[2] < _FEW_KEYS)):
         # With no mask and less than a SIMD vector of keys, it turns a row of NaN scores into zeros.
         bias = query.new_zeros((1, key.shape[2]))
-    out, lse = torch._scaled_dot_product_flash_attention_for_cpu(
-        query, key, value, 0.0, block.is_causal, attn_mask=bias, scale=problem.scale
-    )
+    out, lse = _torch.cpu_forward(query, key, value, 0.0, block.is_causal, attn_mask=bias, scale=problem.scale)
     if problem.needs_lse and problem.mask is not None and bias is not None and not lse.all():
         mark_empty_rows(lse, bias, 0 if block.is_causal else None)
     return out, lse
 
 
 def _differentiate(problem: Problem, block: Block, *tensors: Tensor) -> tuple[Tensor, ...]:
-    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default(
-        *tensors, 0.0, block.is_causal, attn_mask=block.bias, scale=problem.scale
-    )
+    return _torch.cpu_backward(*tensors, 0.0, block.is_causal, attn_mask=block.bias, scale=problem.scale)
 
 
 def _arithmetic_dtype(problem: Problem) -> torch.dtype:

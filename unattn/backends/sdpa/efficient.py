@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from unattn import _torch
 from unattn.backends.base import Backend
-from unattn.backends.memory import OFFSET_LIMIT, accumulator_refusals, aligned, size_refusals
+from unattn.backends.common.memory import OFFSET_LIMIT, accumulator_refusals, aligned, size_refusals
 from unattn.backends.sdpa.masks import as_bias, mark_empty_rows, without_repeats
 from unattn.device import FROM_AMPERE, ROCM, Device
 from unattn.problem import Gradients, Inputs, Mask, Outputs, Problem
@@ -45,7 +46,7 @@ class Efficient(Backend):
 
     def forward(self, problem: Problem, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
         bias = _bias(problem, inputs.mask)
-        out, lse, *_ = torch.ops.aten._efficient_attention_forward.default(
+        out, lse, *_ = _torch.efficient_forward(
             aligned(inputs.query),
             aligned(inputs.key),
             aligned(inputs.value),
@@ -71,7 +72,7 @@ class Efficient(Backend):
         lse = F.pad(outputs.lse, (0, round_up(queries, self.lse_multiple) - queries), value=math.inf)
         lse = lse.nan_to_num(math.nan, math.inf, math.inf)
         no_seed = lse.new_empty((), dtype=torch.int64)
-        dq, dk, dv, dbias = torch.ops.aten._efficient_attention_backward.default(
+        dq, dk, dv, dbias = _torch.efficient_backward(
             aligned(grad_out.contiguous()),
             aligned(inputs.query),
             aligned(inputs.key),
@@ -104,6 +105,12 @@ class RocmEfficient(Efficient):
     features = ("causal", "top_left", "mask")
     max_head_dim = 256
     lse_multiple = 1
+
+    def refusals(self, problem: Problem, device: Device, backward: bool) -> list[str]:
+        reasons = super().refusals(problem, device, backward)
+        if problem.mask is not None and problem.is_causal:  # torch drops AOTriton's error, and returns unwritten memory
+            reasons.append("has no kernel for attn_mask together with is_causal")
+        return reasons
 
 
 def _mask_refusals(problem: Problem, mask: Mask, backward: bool) -> list[str]:

@@ -8,8 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from unattn.backends.flash_style import FlashStyle, by_offsets_alone, flash2_band, flash2_longest, flash2_refusals
-from unattn.backends.gaps import SILENT_LSE, is_dense
+from unattn import _torch
+from unattn.backends.common.flash_style import (
+    FlashStyle,
+    by_offsets_alone,
+    flash2_band,
+    flash2_longest,
+    flash2_refusals,
+)
+from unattn.backends.common.gaps import SILENT_LSE, is_dense
 from unattn.device import FROM_AMPERE, ROCM, Device
 from unattn.problem import UNBOUNDED, Inputs, Outputs, Problem, Side
 from unattn.tokens import locate_tokens
@@ -37,14 +44,13 @@ class Flash(FlashStyle):
         return inputs if is_dense(problem) else by_offsets_alone(problem, inputs)
 
     def run_forward(self, problem: Problem, given: Inputs) -> tuple[Tensor, Tensor, Tensor | None]:
-        forward = torch.ops.aten._flash_attention_forward.default
-        return forward(*given[:3], *_options(problem, given), False, **_keywords(problem))[:3]
+        return _torch.flash_forward(*given[:3], *_options(problem, given), False, **_keywords(problem))[:3]
 
     def run_backward(
         self, problem: Problem, given: Inputs, outputs: Outputs, grad_out: Tensor, grad_lse: Tensor | None
     ) -> Sequence[Tensor]:
         rng = self._rng_arguments(problem, outputs)
-        return torch.ops.aten._flash_attention_backward.default(
+        return _torch.flash_backward(
             grad_out, *given[:3], *outputs[:2], *_options(problem, given), *rng, **_keywords(problem)
         )
 
@@ -104,5 +110,4 @@ def _pads_packed_lse(device: torch.device) -> bool:
     """Whether this build's packed LSE is [sequences, heads, longest]. No version number tells."""
     tokens = torch.zeros(16, 1, 64, dtype=torch.float16, device=device)
     offsets = torch.arange(0, 32, 16, dtype=torch.int32, device=device)
-    forward = torch.ops.aten._flash_attention_forward.default
-    return forward(tokens, tokens, tokens, offsets, offsets, 16, 16, 0.0, False, False)[1].ndim == 3
+    return _torch.flash_forward(tokens, tokens, tokens, offsets, offsets, 16, 16, 0.0, False, False)[1].ndim == 3

@@ -3,7 +3,6 @@
 import functools
 import importlib.metadata
 import inspect
-import os
 from collections.abc import Callable, Collection, Sequence
 from types import ModuleType
 from typing import Any
@@ -11,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from unattn.backends import flash_style
-from unattn.backends.flash_style import FlashStyle
-from unattn.backends.gaps import is_dense
+from unattn import env
+from unattn.backends.common import flash_style
+from unattn.backends.common.flash_style import FlashStyle
+from unattn.backends.common.gaps import is_dense
 from unattn.backends.vendors.base import Vendor, keywords_among, version_fault, wants_determinism
 from unattn.device import MI300_AND_MI355, Device
 from unattn.problem import Inputs, Outputs, Problem
@@ -43,7 +43,7 @@ class Aiter(Vendor, FlashStyle):
         # PyPI's `aiter` is an unrelated package with the same import name.
         if not any(importlib.metadata.distributions(name="amd-aiter")):
             return "needs amd-aiter"
-        if os.environ.get("ENABLE_CK") == "0" or not hasattr(importlib.import_module("aiter"), "flash_attn_func"):
+        if env.aiter_lacks_ck() or not hasattr(importlib.import_module("aiter"), "flash_attn_func"):
             return "found an aiter without its CK and assembly kernels"
         return version_fault("amd-aiter", self.version(), ">=0.1.7")
 

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from unattn.backends import gaps
-from unattn.backends.memory import aligned, fresh_copy, size_refusals
+from unattn.backends.common import gaps
+from unattn.backends.common.memory import aligned, fresh_copy, size_refusals
 from unattn.backends.vendors.base import Vendor, version_fault
 from unattn.backends.vendors.offsets import ragged
 from unattn.device import BLACKWELL_DC, HOPPER, Device

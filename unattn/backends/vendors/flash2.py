@@ -9,9 +9,9 @@ from typing import Any
 
 from torch import Tensor
 
-from unattn.backends import flash_style
-from unattn.backends.flash_style import FlashStyle, by_offsets_alone
-from unattn.backends.gaps import is_dense
+from unattn.backends.common import flash_style
+from unattn.backends.common.flash_style import FlashStyle, by_offsets_alone
+from unattn.backends.common.gaps import is_dense
 from unattn.backends.vendors.base import Vendor, version_fault, wants_determinism
 from unattn.device import FROM_AMPERE, ROCM, Device
 from unattn.problem import Inputs, Outputs, Problem

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from unattn.backends.flash_style import FlashStyle, by_offsets_and_lengths, flash3_lengths
-from unattn.backends.gaps import is_dense
-from unattn.backends.memory import fresh_copy
-from unattn.backends.sinks import sinks_gradient
+from unattn.backends.common.flash_style import FlashStyle, by_offsets_and_lengths, flash3_lengths
+from unattn.backends.common.gaps import is_dense
+from unattn.backends.common.memory import fresh_copy
+from unattn.backends.common.sinks import sinks_gradient
 from unattn.backends.vendors import base
 from unattn.device import BLACKWELL_DC, BLACKWELL_RTX, HOPPER, Device
 from unattn.problem import FLOAT8, UNBOUNDED, Gradients, Inputs, Outputs, Problem

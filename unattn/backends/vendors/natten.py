@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from unattn.backends import gaps
-from unattn.backends.memory import aligned, size_refusals
+from unattn.backends.common import gaps
+from unattn.backends.common.memory import aligned, size_refusals
 from unattn.backends.vendors.base import Vendor, float8_faults, version_fault
 from unattn.backends.vendors.offsets import around_queryless, with_keys_everywhere
 from unattn.device import BLACKWELL_DC, FROM_AMPERE, HOPPER, Device

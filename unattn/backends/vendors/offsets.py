@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from unattn.backends.gaps import Extents, key_extents, query_extents
-from unattn.kernels.glue import try_kernel
+from unattn.backends.common.gaps import Extents, key_extents, query_extents
+from unattn.kernels.triton.utility import try_drop_keyless, try_ragged
 from unattn.problem import Inputs, Problem
 from unattn.rounding import round_up
 
@@ -27,7 +27,7 @@ def ragged(problem: Problem, inputs: Inputs, slots: int, q_widths: Sequence[int]
     q_starts, kv_starts = (inputs.query.new_empty((len(each), columns), dtype=torch.int64) for each in widths)
     lens = inputs.query.new_empty((2, columns), dtype=torch.int32)
     q, kv = (inputs.q_offsets, inputs.q_lens, problem.q.tokens), (inputs.kv_offsets, inputs.kv_lens, problem.kv.tokens)
-    if not try_kernel("offsets.ragged", lens, q_starts, kv_starts, *q, *kv, problem.sequences, *widths):
+    if not try_ragged(lens, q_starts, kv_starts, *q, *kv, problem.sequences, *widths):
         sides = query_extents(problem, inputs), key_extents(problem, inputs)
         given = torch.stack([side.lengths() for side in sides])
         lens.copy_(F.pad(given * given.all(0), (0, columns - problem.sequences)))
@@ -44,7 +44,7 @@ def with_keys_everywhere(q_offsets: Tensor, kv_offsets: Tensor) -> tuple[Tensor,
     queries over a key past the last. So the kernel must align top-left, and clip its loads at the tensor's end.
     """
     new_q, new_kv, lens = map(torch.empty_like, (q_offsets, kv_offsets, q_offsets[1:]))
-    if not try_kernel("offsets.drop_keyless", q_offsets, kv_offsets, new_q, new_kv, lens):
+    if not try_drop_keyless(q_offsets, kv_offsets, new_q, new_kv, lens):
         has_keys = kv_offsets.diff() > 0
         order = F.pad(~has_keys, (0, 1)).argsort(stable=True)
         beyond = torch.arange(len(order), dtype=torch.int32, device=order.device) - has_keys.sum()

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from unattn.errors import UnsupportedError
 from unattn.frontend.attention import attention
-from unattn.frontend.choice import read_backend, read_torch_switches
+from unattn.frontend.options import read_settings
 from unattn.frontend.tensors import read_qkv
 from unattn.integrations.diffusers.private import run_in_parallel
-from unattn.ops.call import Options
+from unattn.ops.normalise import Options
 from unattn.problem import UNBOUNDED, Inputs, lse_dtype
 
 
@@ -49,13 +49,13 @@ def attend_in_parallel(
 class _Passes:
     def __init__(self, options: dict[str, Any]) -> None:
         self.options = options
-        deterministic = options["deterministic"]
+        deterministic, (backend, is_deterministic, switched_off) = options["deterministic"], read_settings()
         self.backward_options = Options(
             scale=options["scale"], left=UNBOUNDED, right=UNBOUNDED, alignment="top_left",
             softcap=options["softcap"] or 0.0, dropout_p=0.0, max_seqlen_q=None, max_seqlen_kv=None,
             return_lse=False, return_max_logit=False, backward=True, mask_grad=False,
-            deterministic=torch.are_deterministic_algorithms_enabled() if deterministic is None else deterministic,
-            compiled=False, backend=read_backend(None), backend_kwargs="", switched_off=read_torch_switches(),
+            deterministic=is_deterministic if deterministic is None else deterministic,
+            compiled=False, backend=backend, backend_kwargs="", switched_off=switched_off,
         )  # fmt: skip
 
     def forward(

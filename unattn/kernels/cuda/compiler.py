@@ -1,29 +1,25 @@
 """Compiles the sources in csrc/ to cubins, which are cached on disk. Needs no GPU."""
 
-import contextlib
 import functools
 import hashlib
-import uuid
-from collections.abc import Mapping
-from pathlib import Path
+import logging
+import re
+import time
 from typing import Any, NamedTuple
 
 from cuda.bindings import nvrtc
 
-from unattn.cache import cache_directory
+from unattn.files import SOURCES, read_cached, write_cached
+from unattn.kernels.cuda.source import Source
 
-_PACKAGE = Path(__file__).parents[2]
-# A wheel has csrc/ inside the package; a checkout, and so an editable install, has it alongside.
-SOURCE_DIRECTORY = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
-_FLAGS = ("--gpu-architecture=sm_90a", "--std=c++17", "--ptxas-options=-v")
-_DIGEST_BYTES = hashlib.sha256().digest_size
-
-Switches = Mapping[str, int | str]
+_FLAGS = ("--std=c++17", "--ptxas-options=-v")
+_INCLUDE = re.compile(rb'^#include "(.+)"', re.MULTILINE)
+_log = logging.getLogger(__name__)
 
 
 class Compiled(NamedTuple):
     cubin: bytes
-    log: str  # has ptxas's report of registers, spills and serialised products
+    log: str  # has ptxas's report of registers, spills and serialised MMAs
 
 
 @functools.cache
@@ -31,49 +27,50 @@ def nvrtc_version() -> tuple[int, int]:
     return _check(nvrtc.nvrtcVersion())
 
 
-def compile_source(name: str, switches: Switches) -> Compiled:
-    sources = _sources()
-    texts, names = list(sources.values()), [path.encode() for path in sources]
-    (program,) = _check(nvrtc.nvrtcCreateProgram(sources[name], f"main_{name}".encode(), len(names), texts, names))
+def compile_source(source: Source) -> Compiled:
+    files = _files(source)
+    main = files.pop(source.name)
+    names = [name.encode() for name in files]
+    (program,) = _check(nvrtc.nvrtcCreateProgram(main, b"main.cu", len(names), list(files.values()), names))
     try:
-        flags = [flag.encode() for flag in _flags(switches)]
+        flags = [flag.encode() for flag in _flags(source)]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
         log = _fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).decode().rstrip("\0")
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            raise RuntimeError(f"NVRTC could not compile {name}: {log.strip() or status.name}")
+            raise RuntimeError(f"NVRTC could not compile {source.name}: {log.strip() or status.name}")
         return Compiled(_fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), log)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 
 
-def cached_cubin(name: str, switches: Switches) -> bytes:
-    """A cache entry is a cubin after its SHA-256. One that is damaged, or cannot be written, costs a compilation."""
-    key = hashlib.sha256(repr((name, _flags(switches), nvrtc_version(), _sources())).encode()).hexdigest()
-    entry = cache_directory() / f"{key}.cubin"
-    with contextlib.suppress(OSError):
-        stored = entry.read_bytes()
-        if hashlib.sha256(stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
-            return stored[_DIGEST_BYTES:]
-    cubin = compile_source(name, switches).cubin
-    draft = entry.with_suffix(f".{uuid.uuid4().hex}")
-    with contextlib.suppress(OSError):
-        entry.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            draft.write_bytes(hashlib.sha256(cubin).digest() + cubin)
-            draft.replace(entry)  # atomic, so ranks may race
-        finally:
-            draft.unlink(missing_ok=True)
+def cached_cubin(source: Source) -> bytes:
+    key = hashlib.sha256(repr((_flags(source), nvrtc_version(), _files(source))).encode()).hexdigest()
+    if (cubin := read_cached(f"{key}.cubin")) is None:
+        start = time.perf_counter()
+        cubin = compile_source(source).cubin
+        _log.info("compiled %s in %.1f s, with %s", source.name, time.perf_counter() - start, dict(source.switches))
+        write_cached(f"{key}.cubin", cubin)
     return cubin
 
 
+def _files(source: Source) -> dict[str, bytes]:
+    """The source and all that it includes, directly or not."""
+    generated, files, pending = dict(source.headers), {}, [source.name]
+    while pending:
+        name = pending.pop()
+        if name not in files:
+            files[name] = generated[name].encode() if name in generated else _read(name)
+            pending += map(bytes.decode, _INCLUDE.findall(files[name]))
+    return files
+
+
 @functools.cache
-def _sources() -> dict[str, bytes]:
-    paths = sorted(SOURCE_DIRECTORY.rglob("*.cu*"))
-    return {path.relative_to(SOURCE_DIRECTORY).as_posix(): path.read_bytes() for path in paths}
+def _read(name: str) -> bytes:
+    return (SOURCES / name).read_bytes()
 
 
-def _flags(switches: Switches) -> list[str]:
-    return [*_FLAGS, *(f"-D{name}={value}" for name, value in switches.items())]
+def _flags(source: Source) -> list[str]:
+    return [f"--gpu-architecture={source.architecture}", *_FLAGS, *(f"-D{x}={value}" for x, value in source.switches)]
 
 
 def _fetch(program: Any, get_size: Any, get_bytes: Any) -> bytes:

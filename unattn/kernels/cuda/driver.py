@@ -1,20 +1,20 @@
-"""Loads cubins, launches their kernels, and describes tensors to the copy engine."""
+"""Loads cubins, launches their kernels, and describes tensors to TMA."""
 
 import contextlib
 import ctypes
 import functools
-import struct
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from cuda.bindings import driver
 
-MAP_ADDRESS = struct.Struct("Q")
+from unattn import _torch
+from unattn.kernels.cuda.source import Words
+
+PER_THREAD_STREAM = 2  # the handle of each thread's own default stream
 _DEFAULT_SHARED_LIMIT = 48 * 1024
 _TENSOR_MAP_BYTES = 128
 _ANY_ADDRESS = 0x7ABC_DEF0_1230
-_Pointers = ctypes.c_char_p * 1
 _uint32, _uint64 = map(functools.lru_cache(maxsize=256), (driver.cuuint32_t, driver.cuuint64_t))
 _TYPES_BY_SIZE = {
     1: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
@@ -36,7 +36,7 @@ class Module:
             return int(_check(driver.cuModuleGetGlobal(self.handle, variable.encode())))
 
 
-class Kernel:
+class Function:
     """A kernel that takes one struct."""
 
     def __init__(self, module: Module, name: str, threads: int, shared_bytes: int = 0) -> None:
@@ -47,12 +47,14 @@ class Kernel:
                 limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
                 _check(driver.cuFuncSetAttribute(self._function, limit, shared_bytes))
 
-    def launch(self, blocks: int, params: bytes, stream: int, early: bool = False) -> None:
-        """If `early`, it may start before the previous kernel ends, and must wait for that itself."""
-        config, arguments = _config(blocks, self._threads, self._shared_bytes, stream, early), _Pointers(params)
-        call = (config, self._function, ctypes.addressof(arguments), 0)
+    def launch(self, blocks: int, params: Words, stream: int, early: bool = False) -> None:
+        """`params` ends in a spare word. If `early`, it may start before the last kernel ends, and must wait for it."""
+        address, words = params.buffer_info()
+        params[-1] = address  # the driver takes a list of pointers to arguments
+        config = _config(blocks, self._threads, self._shared_bytes, stream, early)
+        call = (config, self._function, address + 8 * words - 8, 0)
         # Another GPU may be current, and a new thread has no context yet.
-        if torch._C._cuda_getDevice() != self._device or driver.cuLaunchKernelEx(*call)[0]:
+        if _torch.current_gpu() != self._device or driver.cuLaunchKernelEx(*call)[0]:
             with _current(self._device):
                 _check(driver.cuLaunchKernelEx(*call))
 
@@ -61,7 +63,7 @@ class Kernel:
 def map_layout(
     device: int, itemsize: int, sizes: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...]
 ) -> bytes:
-    """All of a tensor map after its MAP_ADDRESS, since encoding one for each call would double the host's time.
+    """A tensor map but for its address, its first 8 bytes: encoding one for each call would double the host's time.
 
     Axes are fastest first. `strides` are in bytes, and leave out the first. Boxes get the 128-byte swizzle.
     """
@@ -78,9 +80,9 @@ def map_layout(
     with _current(device):
         encoded = _check(driver.cuTensorMapEncodeTiled(_TYPES_BY_SIZE[itemsize], len(sizes), _ANY_ADDRESS, *layout))
     whole = ctypes.string_at(encoded.getPtr(), _TENSOR_MAP_BYTES)
-    if not whole.startswith(MAP_ADDRESS.pack(_ANY_ADDRESS)):
+    if not whole.startswith(_ANY_ADDRESS.to_bytes(8, "little")):
         raise RuntimeError("this CUDA driver's tensor maps do not begin with their address")
-    return whole[MAP_ADDRESS.size :]
+    return bytes(8) + whole[8:]
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,9 +1,9 @@
 """Our Triton kernels.
 
-On the host, `passes` launches what `loader` compiles for a `variant` with a size from `tiles`; `arguments` is what
+On the host, `passes` launches what `loader` compiles for a `variant` with a size from `tiling`; `arguments` is what
 crosses to the device. There, `forward` and the three `backward_*` kernels share `sequences`, `rows`, `scores` and
 `dropout`.
 
 The kernels of `neighborhood` share `rows` and `scores` too. Their tiles are boxes, which `boxes` shapes on the host
-and `windows` walks and masks on the device.
+and `windows` loops over and masks on the device.
 """

@@ -1,10 +1,11 @@
 """What crosses from the host to a kernel, and the types that it is compiled for.
 
 A field holds a torch tensor or a number on the host, its `Type` in a signature, and a Triton value in a kernel.
-An absent tensor is a null pointer, which a kernel tests at run time.
+The host may pass a plain tuple for a named one. An absent tensor is NULL, which a kernel tests for at run time.
 """
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -77,7 +78,7 @@ class Call(NamedTuple):
     keep_scale: Any
 
 
-class Schedule(NamedTuple):
+class ProgramMap(NamedTuple):
     """How programs map to tiles. A lane is one KV head of one batch row."""
 
     lanes: Any
@@ -101,7 +102,7 @@ class GridAxis(NamedTuple):
 
 
 class Grid(NamedTuple):
-    """What a neighborhood's kernels need in place of a Call and a Schedule."""
+    """What a neighborhood's kernels need in place of a Call and a ProgramMap."""
 
     outer: Any  # GridAxis, as are the next two
     middle: Any
@@ -119,12 +120,8 @@ class Type:
 
 
 _INT, _LONG, _FLOAT = Type("i32"), Type("i64"), Type("fp32")
-_DTYPES_OF_NULL = (torch.int32, torch.int64, torch.uint8, torch.float32)
-NULL = {dtype: torch.empty(0, dtype=dtype, device="cpu") for dtype in _DTYPES_OF_NULL}
-NO_FLOATS = NULL[torch.float32]
-NO_ROWS = Rows(NO_FLOATS, 0, 0, 0)
-_NO_MASK = Mask(NULL[torch.uint8], 0, 0, 0, 0, 0)
-_NOT_PER_HEAD = PerHead(NO_FLOATS, 0, 0)
+NULL = 0
+NO_ROWS = Rows(NULL, 0, 0, 0)
 
 
 def parameter_types(variant: Variant) -> dict[str, Any]:
@@ -151,7 +148,7 @@ def parameter_types(variant: Variant) -> dict[str, Any]:
     return {
         "call": call,
         "grid": Grid(axis, axis, axis, _INT, _INT, _INT, _FLOAT),
-        "schedule": Schedule._make([_INT] * len(Schedule._fields)),
+        "programs": ProgramMap._make([_INT] * len(ProgramMap._fields)),
         "query": _rows_type(variant.query_dtype),
         "key": _rows_type(variant.key_dtype),
         "value": _rows_type(variant.value_dtype),
@@ -170,7 +167,7 @@ def output_types(dtype: torch.dtype) -> dict[str, Any]:
     return {
         "out": _rows_type(dtype),
         "split_out": _rows_type(torch.float32),
-        **dict.fromkeys(("lse", "split_peaks", "split_totals"), Type(torch.float32)),
+        **dict.fromkeys(("lse", "split_states"), Type(torch.float32)),
         **dict.fromkeys(("batch", "tokens", "heads", "splits"), _INT),
     }
 
@@ -179,71 +176,97 @@ def _rows_type(dtype: torch.dtype) -> Rows:
     return Rows(*(Type(kind, VECTOR_BYTES) for kind in (dtype, "i64", "i32", "i32")))
 
 
+class CallArguments:
+    """Makes the Call for tensors that lie in memory as `inputs` do."""
+
+    def __init__(self, problem: Problem, inputs: Inputs, variant: Variant) -> None:
+        q, kv, table, dropout_p = problem.q, problem.kv, inputs.page_table, problem.dropout_p
+        far = q.longest + kv.longest
+        self._sides = (q.tokens, q.longest), (kv.longest if variant.page_size else kv.tokens, kv.longest)
+        absent = PerHead(NULL, 0, 0)
+        self._call = Call(
+            q=None, kv=None, sequences=problem.sequences,
+            heads_kv=problem.heads_kv, group=problem.heads // problem.heads_kv,
+            left=far if problem.left == UNBOUNDED else problem.left,
+            right=far if problem.right == UNBOUNDED else problem.right,
+            bottom_right=int(problem.bottom_right), scale=float(problem.scale), softcap=float(problem.softcap),
+            mask=Mask(NULL, 0, 0, 0, 0, 0),
+            slopes=absent, sinks=absent, q_descale=absent, k_descale=absent, v_descale=absent,
+            page_table=NULL, page_table_stride=0 if table is None else table.shape[1], pages=kv.batch,
+            seed=NULL, drop_below=round(dropout_p * 2**DROPOUT_BITS),
+            keep_scale=1 / (1 - dropout_p) if dropout_p < 1 else 0.0,
+        )  # fmt: skip
+        # For each tensor that is given: its place in a Call, its index in Inputs, and what follows its address.
+        self._given = [
+            (place, index, _after_address(name, tensor))
+            for name, place, index in _PLACES
+            if (tensor := inputs[index]) is not None
+        ]
+
+    def __call__(self, tensors: Sequence[Any]) -> tuple[Any, ...]:
+        call = list(self._call)
+        q_offsets, q_lens, kv_offsets, kv_lens = (NULL if x is None else x for x in tensors[_LENGTHS])
+        call[:2] = (q_offsets, q_lens, *self._sides[0]), (kv_offsets, kv_lens, *self._sides[1])
+        for place, index, rest in self._given:
+            call[place] = (tensors[index], *rest) if rest else tensors[index]
+        return tuple(call)
+
+
+_LENGTHS = slice(Inputs._fields.index("q_offsets"), Inputs._fields.index("kv_lens") + 1)
+_PLACES = [
+    (name, Call._fields.index("slopes" if name == "alibi" else name), index)
+    for index, name in enumerate(Inputs._fields)
+    if index > 2 and name not in Inputs._fields[_LENGTHS]
+]
+
+
+def _after_address(name: str, tensor: Tensor) -> tuple[int, ...]:
+    if name == "mask":
+        return *_strides(tensor), tensor.shape[3]
+    return () if name in ("page_table", "seed") else (0, *tensor.stride())[-2:]
+
+
 def is_aligned(tensor: Tensor) -> bool:
-    """Whether every row of a 4-D tensor is contiguous and starts on a vector's boundary."""
+    """Whether every row of a 4-D tensor is contiguous and starts on a vector's boundary, as Rows needs."""
+    return _has_aligned_rows(tensor) and max(row_strides(tensor)[1:]) < 2**31
+
+
+def mask_is_aligned(mask: Tensor | None) -> bool:
+    return mask is not None and _has_aligned_rows(mask) and mask.shape[3] * mask.itemsize % VECTOR_BYTES == 0
+
+
+def readable(tensor: Tensor) -> Tensor:
+    """Copies the rare tensor that Rows cannot describe, which spares every kernel a second variant."""
+    if is_aligned(tensor):
+        return tensor
+    dim = tensor.shape[3]
+    padding = -dim % (VECTOR_BYTES // tensor.itemsize)
+    return tensor.new_empty((*tensor.shape[:3], dim + padding))[..., :dim].copy_(tensor)
+
+
+def input_rows(tensor: Tensor) -> tuple[Any, ...]:
+    return rows_of(readable(tensor))
+
+
+def rows_of(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor, *row_strides(tensor)
+
+
+def row_strides(tensor: Tensor) -> tuple[int, int, int]:
+    (batch, token, head, _), size = _strides(tensor), tensor.itemsize
+    return batch * size, token * size, head * size
+
+
+def contiguous_strides(tokens: int, heads: int, dim: int, itemsize: int) -> tuple[int, int, int]:
+    return tokens * heads * dim * itemsize, heads * dim * itemsize, dim * itemsize
+
+
+def _has_aligned_rows(tensor: Tensor) -> bool:
     batch, token, head, element = _strides(tensor)
     return element == 1 and ((batch | token | head) * tensor.itemsize | tensor.data_ptr()) % VECTOR_BYTES == 0
 
 
-def mask_is_aligned(mask: Tensor | None) -> bool:
-    return mask is not None and is_aligned(mask) and mask.shape[3] * mask.itemsize % VECTOR_BYTES == 0
-
-
-def input_rows(tensor: Tensor, dtype: torch.dtype) -> Rows:
-    """Copies the rare tensor that Rows cannot describe, which spares every kernel a second variant."""
-    if tensor.dtype != dtype:
-        tensor = tensor.view(dtype)
-    if not is_aligned(tensor) or max(_strides(tensor)[1:]) * tensor.itemsize >= 2**31:
-        dim = tensor.shape[3]
-        padding = -dim % (VECTOR_BYTES // tensor.itemsize)
-        tensor = tensor.new_empty((*tensor.shape[:3], dim + padding))[..., :dim].copy_(tensor)
-    return rows_of(tensor)
-
-
-def rows_of(tensor: Tensor) -> Rows:
-    batch, token, head, _ = _strides(tensor)
-    size = tensor.itemsize
-    return Rows(tensor, batch * size, token * size, head * size)
-
-
-def call_of(problem: Problem, inputs: Inputs, variant: Variant) -> Call:
-    q, kv, mask, table, dropout_p = problem.q, problem.kv, inputs.mask, inputs.page_table, problem.dropout_p
-    far = q.longest + kv.longest
-    kv_tokens = kv.longest if variant.page_size else kv.tokens
-    return Call(
-        Side(_ints(inputs.q_offsets), _ints(inputs.q_lens), q.tokens, q.longest),
-        Side(_ints(inputs.kv_offsets), _ints(inputs.kv_lens), kv_tokens, kv.longest),
-        problem.sequences,
-        problem.heads_kv,
-        problem.heads // problem.heads_kv,
-        far if problem.left == UNBOUNDED else problem.left,
-        far if problem.right == UNBOUNDED else problem.right,
-        int(problem.bottom_right),
-        float(problem.scale),
-        float(problem.softcap),
-        _NO_MASK if mask is None else Mask._make((mask.view(variant.mask_dtype), *_strides(mask), mask.shape[3])),
-        _per_head(inputs.alibi),
-        _NOT_PER_HEAD if inputs.sinks is None else PerHead(inputs.sinks, 0, inputs.sinks.stride(0)),
-        _per_head(inputs.q_descale),
-        _per_head(inputs.k_descale),
-        _per_head(inputs.v_descale),
-        _ints(table),
-        0 if table is None else table.shape[1],
-        kv.batch,
-        NULL[torch.int64] if inputs.seed is None else inputs.seed,
-        round(dropout_p * 2**DROPOUT_BITS),
-        1 / (1 - dropout_p) if dropout_p < 1 else 0.0,
-    )
-
-
-def _strides(tensor: Tensor) -> list[int]:
+def _strides(tensor: Tensor) -> tuple[int, int, int, int]:
     """An axis of size 1 gets stride 0, so that it broadcasts and is never misaligned."""
-    return [stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
-
-
-def _ints(tensor: Tensor | None) -> Tensor:
-    return NULL[torch.int32] if tensor is None else tensor
-
-
-def _per_head(tensor: Tensor | None) -> PerHead:
-    return _NOT_PER_HEAD if tensor is None else PerHead(tensor, *tensor.stride())
+    (a, b, c, d), (first, second, third, fourth) = tensor.shape, tensor.stride()
+    return first * (a > 1), second * (b > 1), third * (c > 1), fourth * (d > 1)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from unattn.kernels.triton.arguments import Call, Rows, Schedule
+from unattn.kernels.triton.arguments import Call, ProgramMap, Rows
 from unattn.kernels.triton.dropout import load_seed
 from unattn.kernels.triton.rows import (
     add_weighted,
@@ -34,7 +34,7 @@ _TENSOR_CORE_ROWS = tl.constexpr(64)
 @triton.jit
 def differentiate_keys(
     call: Call,
-    schedule: Schedule,
+    programs: ProgramMap,
     query: Rows,
     key: Rows,
     value: Rows,
@@ -48,13 +48,13 @@ def differentiate_keys(
     T: tl.constexpr,
 ) -> None:
     """The `split_*` have the splits stacked along their batch axis."""
-    number, head_kv, tile = find_tile(call, call.kv, schedule, 1, T.keys, LAST_FIRST=False)
+    number, head_kv, tile = find_tile(call, call.kv, programs, 1, T.keys, LAST_FIRST=False)
     sequence = open_sequence(call, number, head_kv, V)
     if tile * T.keys >= sequence.kv.room:
         return
     dtype: tl.constexpr = query.data.dtype.element_ty
     position = tile * T.keys + tl.arange(0, T.keys)
-    reach = queries_in_reach(call, sequence, tile, schedule.splits, V, T)
+    reach = queries_in_reach(call, sequence, tile, programs.splits, V, T)
     seed = load_seed(call, V)
 
     SWEEPS: tl.constexpr = 1 if V.dim + V.dim_v <= WIDEST_IN_ONE_SWEEP else 2
@@ -76,17 +76,17 @@ def differentiate_keys(
             query_statistics = tl.load(statistics + index + tl.arange(0, T.queries))
             on_edge = is_edge(reach, visited)
             if V.mask == "aligned" and T.queries >= _TENSOR_CORE_ROWS:  # a mask is prefetched only as it lies in memory
-                weights, grad_scores, cap_slope = differentiate(
+                weights, grad_scores, slope = differentiate(
                     all_products(q, k), all_products(do, v), query_statistics[:, None],
                     call, sequence, seed, head, token[:, None], position[None, :], on_edge, V,
                 )  # fmt: skip
-                weights, grad_products = tl.trans(weights.to(dtype)), tl.trans((grad_scores * cap_slope).to(dtype))
+                weights, grad_products = tl.trans(weights.to(dtype)), tl.trans((grad_scores * slope).to(dtype))
             else:
-                weights, grad_scores, cap_slope = differentiate(
+                weights, grad_scores, slope = differentiate(
                     all_products(k, q), all_products(v, do), query_statistics[None, :],
                     call, sequence, seed, head, token[None, :], position[:, None], on_edge, V,
                 )  # fmt: skip
-                grad_products = grad_scores * cap_slope
+                grad_products = grad_scores * slope
             if SWEEP == 0:
                 dv = add_weighted(dv, weights, do)
             if SWEEP == SWEEPS - 1:
@@ -96,10 +96,10 @@ def differentiate_keys(
 
         if SWEEP == 0:
             dv = scale_rows(dv, call.keep_scale)
-            _store_gradient(grad_value, split_grad_value, dv, call, schedule, sequence, position, V.dim_v)
+            _store_gradient(grad_value, split_grad_value, dv, call, programs, sequence, position, V.dim_v)
         if SWEEP == SWEEPS - 1:
             dk = scale_rows(dk, sequence.scale)
-            _store_gradient(grad_key, split_grad_key, dk, call, schedule, sequence, position, V.dim)
+            _store_gradient(grad_key, split_grad_key, dk, call, programs, sequence, position, V.dim)
 
 
 @triton.jit
@@ -108,15 +108,15 @@ def _store_gradient(
     split: Rows,
     gradient: tl.tuple,
     call: Call,
-    schedule: Schedule,
+    programs: ProgramMap,
     sequence: Sequence,
     position: tl.tensor,
     DIM: tl.constexpr,
 ) -> None:
     kv = sequence.kv
-    batch = tl.program_id(1) * (schedule.lanes // call.heads_kv) + kv.batch
+    batch = tl.program_id(1) * (programs.lanes // call.heads_kv) + kv.batch
     owned, live = position < kv.room, position < kv.length
-    if schedule.splits == 1:
+    if programs.splits == 1:
         store_rows(row_pointers(whole, batch, kv.start + position, sequence.head_kv), gradient, owned, live, DIM)
     else:
         store_rows(row_pointers(split, batch, kv.start + position, sequence.head_kv), gradient, owned, live, DIM)

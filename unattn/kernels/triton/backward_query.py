@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from unattn.kernels.triton.arguments import Call, Rows, Schedule
+from unattn.kernels.triton.arguments import Call, ProgramMap, Rows
 from unattn.kernels.triton.dropout import load_seed
 from unattn.kernels.triton.rows import (
     add_weighted,
@@ -33,7 +33,7 @@ from unattn.kernels.triton.sequences import (
 @triton.jit
 def differentiate_query(
     call: Call,
-    schedule: Schedule,
+    programs: ProgramMap,
     query: Rows,
     key: Rows,
     value: Rows,
@@ -48,7 +48,7 @@ def differentiate_query(
     T: tl.constexpr,
 ) -> None:
     """`grad_lse` and `grad_sinks`, which gets each query's share, may be null."""
-    number, head_kv, tile = find_tile(call, call.q, schedule, call.group, T.queries, LAST_FIRST=True)
+    number, head_kv, tile = find_tile(call, call.q, programs, call.group, T.queries, LAST_FIRST=True)
     sequence = open_sequence(call, number, head_kv, V)
     if tile * T.queries >= sequence.q.room * call.group:
         return
@@ -76,11 +76,11 @@ def differentiate_query(
         loaded = positions_to_load(sequence.kv, visited * T.keys, T.keys)
         k = load_keys(key, call, sequence, loaded, dtype, V.dim)
         v = load_keys(value, call, sequence, loaded, dtype, V.dim_v)
-        _weights, grad_scores, cap_slope = differentiate(
+        _weights, grad_scores, slope = differentiate(
             all_products(q, k), all_products(do, v), row_statistics[:, None],
             call, sequence, seed, head, token, position, is_edge(reach, visited), V,
         )  # fmt: skip
-        dq = add_weighted(dq, grad_scores * cap_slope, k)
+        dq = add_weighted(dq, grad_scores * slope, k)
 
     pointers = query_pointers(grad_query, sequence, queries)
     store_rows(pointers, scale_rows(dq, sequence.scale), queries.owned, queries.live, V.dim)

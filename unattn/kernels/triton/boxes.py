@@ -7,7 +7,7 @@ import math
 from typing import NamedTuple
 
 from unattn.kernels.triton.arguments import Grid, GridAxis
-from unattn.kernels.triton.tiles import Tiles
+from unattn.kernels.triton.tiling import Tiles
 from unattn.problem import Axis, Problem
 from unattn.rounding import ceil_div
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from unattn.kernels.triton.arguments import Call, Rows, Schedule
+from unattn.kernels.triton.arguments import Call, ProgramMap, Rows
 from unattn.kernels.triton.dropout import is_kept, load_seed
 from unattn.kernels.triton.rows import (
     add_weighted,
@@ -45,7 +45,7 @@ MERGED_COLUMNS = tl.constexpr(128)
 @triton.jit
 def attend(
     call: Call,
-    schedule: Schedule,
+    programs: ProgramMap,
     query: Rows,
     key: Rows,
     value: Rows,
@@ -53,13 +53,12 @@ def attend(
     lse: tl.tensor,
     max_logits: tl.tensor,
     split_out: Rows,
-    split_peaks: tl.tensor,
-    split_totals: tl.tensor,
+    split_states: tl.tensor,
     V: tl.constexpr,
     T: tl.constexpr,
 ) -> None:
-    """`max_logits`, which may be null, and the `split_*` have the splits stacked along their batch axis."""
-    number, head_kv, tile = find_tile(call, call.q, schedule, call.group, T.queries, LAST_FIRST=True)
+    """`max_logits` and the `split_*` stack the splits along their batch axis. `lse` and `max_logits` may be null."""
+    number, head_kv, tile = find_tile(call, call.q, programs, call.group, T.queries, LAST_FIRST=True)
     sequence = open_sequence(call, number, head_kv, V)
     if tile * T.queries >= sequence.q.room * call.group:
         return
@@ -68,7 +67,7 @@ def attend(
     queries = query_tile(call, sequence, tile, T.queries)
     head, token = queries.head[:, None], queries.token[:, None]
     q = load_rows(query_pointers(query, sequence, queries), queries.live, V.dim, dtype)
-    reach = keys_in_reach(call, sequence, tile, schedule.splits, V, T)
+    reach = keys_in_reach(call, sequence, tile, programs.splits, V, T)
     seed = load_seed(call, V)
     to_base_2 = tl.full((), LOG2_E, tl.float32) * score_unit(sequence, V)
 
@@ -82,15 +81,15 @@ def attend(
         scores = score(all_products(q, k), call, sequence, head, token, position, V)[0]
         if is_edge(reach, visited):
             scores = tl.where(is_visible(call, sequence, token, position, V), scores, -INF)
-        weights, decay, peak, total = advance_softmax(scores, peak, total, to_base_2)
+        weights, decay, peak, total = advance_softmax(scores, peak, total, to_base_2, value_dtype)
         if V.dropout:
             weights = tl.where(is_kept(call, sequence, seed, head, token, position), weights, 0.0)
         v = load_keys(value, call, sequence, loaded, value_dtype, V.dim_v, V.page_size)
         sums = add_weighted(scale_rows(sums, decay[:, None]), weights, v)
 
-    batch = tl.program_id(1) * (schedule.lanes // call.heads_kv) + sequence.q.batch
+    batch = tl.program_id(1) * (programs.lanes // call.heads_kv) + sequence.q.batch
     index = statistic_index(call, batch, sequence.q.start + queries.token, queries.head)
-    correction = true_weight(peak, to_base_2)
+    correction = true_weight(peak, to_base_2, value_dtype)
     peak = tl.where(queries.live, peak * score_unit(sequence, V), -INF)
     if is_given(max_logits):
         tl.store(max_logits + index, peak, queries.owned)
@@ -105,15 +104,15 @@ def attend(
     if V.fp8:
         factor *= load_per_head(call.v_descale, sequence.number, head_kv, 1.0)
 
-    if schedule.splits == 1:
+    if programs.splits == 1:
         total = tl.where(total == 0, 1.0, total)
-        tl.store(lse + index, new_peak + tl.log(total), queries.owned)
+        tl.store(lse + index, new_peak + tl.log(total), queries.owned & is_given(lse))
         pointers = query_pointers(out, sequence, queries)
         store_rows(pointers, scale_rows(sums, (factor / total)[:, None]), queries.owned, queries.live, V.dim_v)
     else:
         # The peak and the total stay apart, since a huge peak would round the total away.
-        tl.store(split_peaks + index, new_peak, queries.owned)
-        tl.store(split_totals + index, total, queries.owned)
+        tl.store(split_states + 2 * index, new_peak, queries.owned)
+        tl.store(split_states + 2 * index + 1, total, queries.owned)
         split_pointers = row_pointers(split_out, batch, sequence.q.start + queries.token, queries.head)
         store_rows(split_pointers, scale_rows(sums, factor[:, None]), queries.owned, queries.live, V.dim_v)
 
@@ -123,8 +122,7 @@ def merge_splits(
     out: Rows,
     lse: tl.tensor,
     split_out: Rows,
-    split_peaks: tl.tensor,
-    split_totals: tl.tensor,
+    split_states: tl.tensor,
     batch: tl.tensor,
     tokens: tl.tensor,
     heads: tl.tensor,
@@ -137,12 +135,12 @@ def merge_splits(
     split = tl.arange(0, MAX_SPLITS)
     exists = split < splits
     split_index = split * batch * heads * tokens + index
-    peaks = tl.load(split_peaks + split_index, exists, -INF)
+    peaks = tl.load(split_states + 2 * split_index, exists, -INF)
     peak = tl.max(peaks)
     decay = tl.exp(peaks - finite_or_zero(peak))
-    total = tl.sum(tl.load(split_totals + split_index, exists, 0.0) * decay)
+    total = tl.sum(tl.load(split_states + 2 * split_index + 1, exists, 0.0) * decay)
     total = tl.where(total == 0, 1.0, total)
-    tl.store(lse + index, peak + tl.log(total), tl.program_id(1) == 0)
+    tl.store(lse + index, peak + tl.log(total), (tl.program_id(1) == 0) & is_given(lse))
 
     column = tl.program_id(1) * MERGED_COLUMNS + tl.arange(0, MERGED_COLUMNS)
     pointers = row_pointers(split_out, split * batch + row, token, head)

@@ -4,6 +4,8 @@ Triton's own launcher would specialise on every length and stride, so the signat
 """
 
 import functools
+import logging
+import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -20,11 +22,14 @@ from unattn.kernels.triton.backward_keys import differentiate_keys
 from unattn.kernels.triton.backward_mask import differentiate_mask
 from unattn.kernels.triton.backward_query import differentiate_query
 from unattn.kernels.triton.forward import attend, merge_splits
-from unattn.kernels.triton.tiles import Tiles, candidates, shared_memory
+from unattn.kernels.triton.miscompilation import may_be_miscompiled
+from unattn.kernels.triton.tiling import Tiles, candidates, shared_memory
 from unattn.kernels.triton.variant import Variant
 
 IS_INTERPRETED = not isinstance(attend, triton.JITFunction)
 _TENSOR_MEMORY_COLUMNS = 512  # on data-centre Blackwell
+_WGMMA_ROWS = 64  # smaller tiles use an older MMA, which has no descriptors
+_log = logging.getLogger(__name__)
 
 _FUNCTIONS = {
     "forward": attend,
@@ -51,7 +56,7 @@ _POINTERS = {
 }
 
 
-class Kernel(NamedTuple):
+class Compiled(NamedTuple):
     runner: Any  # Triton's compiled kernel, or the function that it interprets
     types: tuple[Any, ...]  # of the run-time parameters
     constants: tuple[Any, ...]
@@ -67,46 +72,54 @@ class Kernel(NamedTuple):
 
     def launch(self, programs: int, depth: int, *arguments: Any) -> None:
         if IS_INTERPRETED:
-            _check_types(self.types, arguments)
+            arguments = tuple(map(_as_declared, self.types, arguments))
         self.runner[programs, depth, 1](*arguments, *self.constants)
 
 
 # Each GPU needs a copy of its own, hence `index`. Variants hold no lengths, so a process has few.
 @functools.cache
-def load(name: str, variant: Variant, device: Device, index: int | None = None) -> Kernel:
+def load(name: str, variant: Variant, device: Device, index: int | None = None) -> Compiled:
     limit, types = shared_memory(device), parameter_types(variant)
     function = (_NEIGHBORHOOD_FUNCTIONS if variant.neighborhood else _FUNCTIONS)[name]
+    start, has_wrong_descriptors = time.perf_counter(), False
     for tiles in candidates(name, variant, device):
+        if has_wrong_descriptors and max(tiles.queries, tiles.keys) >= _WGMMA_ROWS:
+            continue
         options = {"num_warps": tiles.warps, "num_stages": tiles.stages, "maxnreg": tiles.registers}
         kernel = _build(function, types, (variant, tiles), device, options)
         if IS_INTERPRETED:
             return kernel
         needs = kernel.runner.metadata
-        if needs.shared <= limit and (getattr(needs, "tmem_size", 0) or 0) <= _TENSOR_MEMORY_COLUMNS:
+        fits = needs.shared <= limit and (getattr(needs, "tmem_size", 0) or 0) <= _TENSOR_MEMORY_COLUMNS
+        if fits and not (device.vendor == "nvidia" and may_be_miscompiled(kernel.runner.asm["ptx"])):
+            _log.info(
+                "compiled or loaded %s in %.1f s, with %s and %s", name, time.perf_counter() - start, variant, tiles
+            )
             return kernel
+        has_wrong_descriptors |= fits
     raise MemoryError(
         f"the smallest {name} tiles need {needs.shared} bytes of shared memory; {device.arch} has {limit}"
     )
 
 
 @functools.cache
-def load_merge(dtype: torch.dtype, dim: int, device: Device, index: int | None = None) -> Kernel:
+def load_merge(dtype: torch.dtype, dim: int, device: Device, index: int | None = None) -> Compiled:
     return _build(merge_splits, output_types(dtype), (dim,), device, {"num_warps": 4})
 
 
 def _build(
     function: Any, types: dict[str, Any], constants: tuple[Any, ...], device: Device, options: dict[str, Any]
-) -> Kernel:
+) -> Compiled:
     names, constant_names = function.arg_names[: -len(constants)], function.arg_names[-len(constants) :]
     declared = tuple(types[name] for name in names)
     if IS_INTERPRETED:
-        return Kernel(function, declared, constants)
+        return Compiled(function, declared, constants)
     signature = {name: _spell(types[name]) for name in names} | dict.fromkeys(constant_names, "constexpr")
     hints = {path: [["tt.divisibility", leaf.multiple_of]] for path, leaf in _leaves(declared) if leaf.multiple_of > 1}
     source = ASTSource(function, signature, dict(zip(constant_names, constants, strict=True)), hints)
     # Fusing a multiply into a later subtraction would undo the rounding that the softmax's maximum saw.
     compiled = triton.compile(source, _target(device), {**options, "enable_fp_fusion": False})
-    return Kernel(compiled, declared, constants)
+    return Compiled(compiled, declared, constants)
 
 
 def _target(device: Device) -> GPUTarget:
@@ -129,14 +142,20 @@ def _leaves(tree: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, 
         yield path, tree
 
 
-def _check_types(types: tuple[Any, ...], arguments: tuple[Any, ...]) -> None:
-    """The interpreter ignores signatures, so this holds the arguments to what a compiled kernel assumes."""
-    for (path, declared), (_, given) in zip(_leaves(types), _leaves(arguments), strict=True):
-        if isinstance(given, Tensor):
-            fits = given.numel() == 0 or (given.dtype == declared.kind and given.data_ptr() % declared.multiple_of == 0)
-        elif declared.kind == "fp32":
-            fits = type(given) is float
-        else:
-            bits = {"i32": 31, "i64": 63}[declared.kind]
-            fits = type(given) is int and given.bit_length() <= bits and given % declared.multiple_of == 0
-        assert fits, f"argument {path} is {given!r}, not {declared}"
+def _as_declared(declared: Any, given: Any) -> Any:
+    """The interpreter ignores signatures, so this holds an argument to what a compiled kernel assumes."""
+    if not isinstance(declared, Type):
+        return declared._make(_as_declared(*pair) for pair in zip(declared, given, strict=True))
+    if isinstance(declared.kind, torch.dtype):
+        if not isinstance(given, Tensor):
+            return torch.empty(0, dtype=declared.kind, device="cpu")
+        fits = given.itemsize == declared.kind.itemsize and given.data_ptr() % declared.multiple_of == 0
+        fits &= given.dtype == declared.kind or declared.kind == torch.uint8
+        given = given.view(declared.kind) if given.dtype != declared.kind else given
+    elif declared.kind == "fp32":
+        fits = type(given) is float
+    else:
+        bits = {"i32": 31, "i64": 63}[declared.kind]
+        fits = type(given) is int and given.bit_length() <= bits and given % declared.multiple_of == 0
+    assert fits, f"an argument is {given!r}, not {declared}"
+    return given

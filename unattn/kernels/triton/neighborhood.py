@@ -57,13 +57,13 @@ def attend_nearby(
         token = visited_tokens(grid, box, visit)
         k = _load(key, batch, token, head_kv, None, V.dim)
         scores = _score(all_products(q, k), grid, box, visit, V)
-        weights, decay, peak, total = advance_softmax(scores, peak, total, to_base_2)
+        weights, decay, peak, total = advance_softmax(scores, peak, total, to_base_2, query.data.dtype.element_ty)
         v = _load(value, batch, token, head_kv, None, V.dim_v)
         sums = add_weighted(scale_rows(sums, decay[:, None]), weights, v)
         visit = next_visit(box, visit)
 
     total = tl.where(total == 0, 1.0, total)
-    row_lse = peak * unit + tl.log(total * true_weight(peak, to_base_2))
+    row_lse = peak * unit + tl.log(total * true_weight(peak, to_base_2, query.data.dtype.element_ty))
     tl.store(lse + _statistic_index(grid, batch, box.token, head), row_lse, box.live)
     _store(out, batch, box, head, scale_rows(sums, (1 / total)[:, None]), V.dim_v)
 

@@ -15,6 +15,7 @@ from unattn.kernels.triton.sequences import Sequence, Span, is_shown, load_per_h
 INF = tl.constexpr(math.inf)
 LOG2_E = tl.constexpr(math.log2(math.e))
 _HUGE_EXPONENT = tl.constexpr(2.0**26)
+_FLOAT16_LIFT = tl.constexpr(13.0)  # rounding adds at most 2, and 2**16 overflows
 _EXPONENT_BITS = tl.constexpr(0x7F800000)
 _LOWEST_FLOAT32 = tl.constexpr(-3.4e38)
 
@@ -29,25 +30,37 @@ def score(
     key: tl.tensor,
     V: tl.constexpr,
 ) -> tl.tuple:
-    """The scores, in units of `score_unit` and -inf where a full mask hides them, and the derivative of the softcap."""
-    scores = products
-    cap_slope = 1.0
+    """The scores, in units of `score_unit` and -inf where a full mask hides them, and their slope.
+
+    The slope is the derivative by the scaled products. Every pass gets its scores here and nowhere else.
+    """
+    scores, slope = products, 1.0
     if V.softcap:
-        squashed = _tanh(products * (sequence.scale / call.softcap), V.hardware_tanh)
-        scores = squashed * call.softcap
-        cap_slope = tl.fma(-squashed, squashed, 1.0)
+        scores, slope = _softcap(products, call, sequence, V)
     elif not V.defers_scale and not V.additive_mask:
         scores = products * sequence.scale
-
     if V.additive_mask:
         bias = _to_float32(_load_mask(call, sequence, head, token, key, V))
         scores = scores + bias if V.softcap else tl.fma(products, sequence.scale, bias)
     if V.alibi:
-        slope = load_per_head(call.slopes, sequence.number, head, 0.0)
-        scores -= slope * tl.abs((key - (token + sequence.shift)).to(tl.float32))
+        scores = _alibi(scores, call, sequence, head, token, key)
     if not V.additive_mask and (V.mask == "aligned" or V.mask == "strided"):
         scores = tl.where(_load_mask(call, sequence, head, token, key, V) != 0, scores, -INF)
-    return scores, cap_slope
+    return scores, slope
+
+
+@triton.jit
+def _softcap(products: tl.tensor, call: Call, sequence: Sequence, V: tl.constexpr) -> tl.tuple:
+    squashed = _tanh(products * (sequence.scale / call.softcap), V.hardware_tanh)
+    return squashed * call.softcap, tl.fma(-squashed, squashed, 1.0)
+
+
+@triton.jit
+def _alibi(
+    scores: tl.tensor, call: Call, sequence: Sequence, head: tl.tensor, token: tl.tensor, key: tl.tensor
+) -> tl.tensor:
+    rate = load_per_head(call.slopes, sequence.number, head, 0.0)
+    return scores - rate * tl.abs((key - (token + sequence.shift)).to(tl.float32))
 
 
 @triton.jit
@@ -84,32 +97,37 @@ def finite_or_zero(peak: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def advance_softmax(scores: tl.tensor, peak: tl.tensor, total: tl.tensor, to_base_2: tl.tensor) -> tl.tuple:
-    """One tile of an online softmax: its weights, the decay of the earlier ones, and the new peak and total."""
+def advance_softmax(
+    scores: tl.tensor, peak: tl.tensor, total: tl.tensor, to_base_2: tl.tensor, dtype: tl.constexpr
+) -> tl.tuple:
+    """One tile of an online softmax: its weights for `dtype`, the earlier ones' decay, the peak and the total."""
     new_peak = tl.maximum(peak, tl.max(scores, 1))
-    factor, offset, excess = _exponent_from(new_peak, to_base_2)
+    factor, offset, excess = _exponent_from(new_peak, to_base_2, dtype)
     weights = tl.exp2(tl.fma(scores, factor[:, None], -offset[:, None]))
-    shift = excess - _exponent_from(peak, to_base_2)[2]
+    shift = excess - _exponent_from(peak, to_base_2, dtype)[2]
     decay = tl.exp2(tl.fma(peak - finite_or_zero(new_peak), to_base_2, shift))
     return weights, decay, new_peak, tl.fma(total, decay, tl.sum(weights, 1))
 
 
 @triton.jit
-def true_weight(peak: tl.tensor, to_base_2: tl.tensor) -> tl.tensor:
+def true_weight(peak: tl.tensor, to_base_2: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """What the weights of `advance_softmax` must be multiplied by, for the peak's to be exactly 1."""
-    return tl.exp2(-_exponent_from(peak, to_base_2)[2])
+    return tl.exp2(-_exponent_from(peak, to_base_2, dtype)[2])
 
 
 @triton.jit
-def _exponent_from(peak: tl.tensor, to_base_2: tl.tensor) -> tl.tuple:
+def _exponent_from(peak: tl.tensor, to_base_2: tl.tensor, dtype: tl.constexpr) -> tl.tuple:
     """An exponent is score * factor - offset, in one instruction. The offset's rounding leaves `excess` in each.
 
     Where that could overflow, float32 cannot tell scores apart anyway, and a power of two as the factor leaves none.
+    float16 has only 14 doublings below 1, so there `excess` also lifts the weights clear of its subnormals.
     """
     base = finite_or_zero(peak)
     power_of_two = (to_base_2.to(tl.int32, bitcast=True) & _EXPONENT_BITS).to(tl.float32, bitcast=True)
-    factor = tl.where(tl.abs(base * to_base_2) < _HUGE_EXPONENT, to_base_2, power_of_two)
-    return factor, base * factor, tl.fma(base, factor, -(base * factor))
+    is_moderate = tl.abs(base * to_base_2) < _HUGE_EXPONENT
+    factor = tl.where(is_moderate, to_base_2, power_of_two)
+    offset = tl.fma(base, factor, tl.where(is_moderate, -_FLOAT16_LIFT, 0.0)) if dtype == tl.float16 else base * factor
+    return factor, offset, tl.fma(base, factor, -offset)
 
 
 @triton.jit
@@ -147,9 +165,9 @@ def differentiate(
     on_edge: tl.tensor,
     V: tl.constexpr,
 ) -> tl.tuple:
-    """The values' weights (less dropout's scale), the scores' gradient, and the derivative of the softcap."""
+    """The values' weights (less dropout's scale), the scores' gradient, and their slope."""
     normaliser, delta = unpack_statistics(statistics)
-    scores, cap_slope = score(products, call, sequence, head, token, key, V)
+    scores, slope = score(products, call, sequence, head, token, key, V)
     probabilities = redo_softmax(scores, normaliser, sequence.scale, V)
     weights = probabilities
     if V.dropout:
@@ -160,7 +178,7 @@ def differentiate(
     if on_edge:  # last, since the statistics of a query past the end may be anything
         visible = is_visible(call, sequence, token, key, V)
         weights, grad_scores = tl.where(visible, weights, 0.0), tl.where(visible, grad_scores, 0.0)
-    return weights, grad_scores, cap_slope
+    return weights, grad_scores, slope
 
 
 @triton.jit

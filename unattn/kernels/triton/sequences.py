@@ -8,7 +8,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from unattn.kernels.triton.arguments import Call, PerHead, Rows, Schedule, Side
+from unattn.kernels.triton.arguments import Call, PerHead, ProgramMap, Rows, Side
 from unattn.kernels.triton.rows import load_rows, row_pointers
 
 _SEARCH_WIDTH = tl.constexpr(512)
@@ -76,25 +76,30 @@ def load_per_head(table: PerHead, sequence: tl.tensor, head: tl.tensor, absent: 
 
 @triton.jit
 def find_tile(
-    call: Call, side: Side, schedule: Schedule, rows_per_token: tl.tensor, TILE: tl.constexpr, LAST_FIRST: tl.constexpr
+    call: Call,
+    side: Side,
+    programs: ProgramMap,
+    rows_per_token: tl.tensor,
+    TILE: tl.constexpr,
+    LAST_FIRST: tl.constexpr,
 ) -> tl.tuple:
     """This program's sequence number, KV head, and tile within the sequence.
 
     Neighbouring lanes advance together: few enough to stay in L2, yet enough that the longest causal tiles start early.
     """
-    section, place = _divide(tl.program_id(0), schedule.together * schedule.tiles)
-    first_lane = section * schedule.together
-    tile, lane = _divide(place, tl.minimum(schedule.together, schedule.lanes - first_lane))
+    section, place = _divide(tl.program_id(0), programs.together * programs.tiles)
+    first_lane = section * programs.together
+    tile, lane = _divide(place, tl.minimum(programs.together, programs.lanes - first_lane))
     lane += first_lane
     if LAST_FIRST:
-        tile = schedule.tiles - 1 - tile
+        tile = programs.tiles - 1 - tile
 
-    batch = schedule.lanes // call.heads_kv
-    inner_size = tl.where(schedule.batch_innermost != 0, batch, call.heads_kv)
+    batch = programs.lanes // call.heads_kv
+    inner_size = tl.where(programs.batch_innermost != 0, batch, call.heads_kv)
     outer, inner = _divide(lane, inner_size)
     number, head_kv = (
-        tl.where(schedule.batch_innermost != 0, inner, outer),
-        tl.where(schedule.batch_innermost != 0, outer, inner),
+        tl.where(programs.batch_innermost != 0, inner, outer),
+        tl.where(programs.batch_innermost != 0, outer, inner),
     )
     if is_given(side.offsets):
         # The tokens before the first sequence and after the last are the padding of sequences -1 and n.

@@ -65,7 +65,7 @@ class Visit(NamedTuple):
     outer: tl.tensor  # its first position, as are the next two
     middle: tl.tensor
     inner: tl.tensor
-    lap: tl.tensor  # how often the whole reach has been walked
+    lap: tl.tensor  # how often the whole reach has been looped over
 
 
 @triton.jit

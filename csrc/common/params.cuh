@@ -1,0 +1,37 @@
+// What a kernel is told: switches when it is compiled, and Params when it is launched.
+#pragma once
+#include "common/softmax_state.cuh"
+#include "common/tile_order.cuh"
+#include "ptx/tma.cuh"
+
+enum MaskKind { NO_MASK, KEY_MASK, FULL_MASK };
+enum DqOrder { UNORDERED, ARRIVAL_ORDER, KEY_ORDER };  // see sm90/backward/dq.cuh
+using MaskElement = MASK_ELEMENT;
+
+// With a bias, scores are scaled before the softmax. Without, the scale is folded into the exponent.
+constexpr bool HAS_BIAS = HAS_ALIBI || MASK != NO_MASK;
+constexpr int CONSUMER_WARPS = 4 * CONSUMERS;
+constexpr int THREADS = 128 * (1 + CONSUMERS);
+constexpr int PRODUCER_REGISTERS = 65536 / THREADS / 8 * 8 * (1 + CONSUMERS) - CONSUMERS * CONSUMER_REGISTERS;
+constexpr int LOOKAHEAD = 2;  // blocks still to load when the next tile is claimed
+
+// Of the tiles that add to one block of dQ, how many have taken a turn and how many are done.
+struct alignas(8) DqSemaphore {
+  u32 arrived, done;
+};
+
+// Counts, which a kernel puts back to zero.
+struct Queue {
+  u32 claims, finished;  // of tiles, and of blocks
+  u32 stream_k_counts[MOST_STREAM_K_TILES];
+};
+
+// Written from unattn/kernels/cuda/sm90/params.py, which says what each field means.
+#include "generated/params.cuh"
+
+DEVICE float load(const PerHead& table, int sequence, int head) {
+  return table.data[sequence * table.sequence_stride + head * table.head_stride];
+}
+DEVICE float load_descale(const PerHead& table, int sequence, int head) {
+  return table.data ? load(table, sequence, head) : 1.f;
+}

@@ -1,0 +1,163 @@
+// Gives tiles to persistent blocks, from one queue.
+//
+// The queue takes a few heads at a time, so that the tiles in flight share the blocks of their mainloops through L2.
+#pragma once
+#include "common/block_range.cuh"
+
+// Passes tiles from the scheduling warp to the loading warp and the consumers.
+struct TileChannel {
+  static constexpr int DEPTH = 4;
+  Ring<DEPTH> ring;
+  Barrier wanted;  // the mainloop nears its end; claiming the next tile any sooner would unbalance the blocks
+  Tile tiles[DEPTH];
+
+  DEVICE void init(int loading_warps, int other_warps = 0) {
+    ring.init(CONSUMER_WARPS + loading_warps + other_warps), wanted.init(loading_warps);
+  }
+  DEVICE const Tile& operator[](u32 n) const { return tiles[ring.slot(n)]; }
+  // Returns its number of blocks.
+  DEVICE int receive(u32 n) {
+    ring.wait(n);
+    return uniform((*this)[n].blocks);
+  }
+  DEVICE void release(u32 n) {
+    __syncwarp();
+    ring.release(n);
+  }
+};
+
+// Every warp comes here once, before it uses a barrier. The scheduler works out its first tile meanwhile.
+DEVICE void wait_for_init() { named_barrier_wait(0, THREADS); }
+
+// Runs on one whole warp.
+class Scheduler {
+  const Params& p;
+  TileChannel& channel;
+  // Packed sequences are assigned out in batches of 32, one to a lane, the longest loop first.
+  int batch_first = -33, batch_begin = 0, batch_end = 0;
+  int lane_begin = 0, lane_ranks = 0;
+
+ public:
+  DEVICE Scheduler(const Params& p, TileChannel& channel) : p(p), channel(channel) {}
+
+  // Publishes this block's tile number n. False if the queue has run out.
+  DEVICE bool publish(u32 n) {
+    int index = blockIdx.x;
+    if (n > 0) channel.wanted.wait(n - 1);
+    // Where tiles wait for one another, none may belong to a block that has not started.
+    const u32 assigned = IS_BACKWARD || p.stream_k_tiles ? 0 : gridDim.x;
+    if (n > 0 || !assigned) {
+      if (lane_id() == 0) index = p.queue ? assigned + atomicAdd(&p.queue->claims, 1) : 0x7fffffff;
+      index = uniform(index);
+    }
+    Place place;
+    place.stream_k.part = WHOLE;
+    const bool found = own_side().offsets ? find_packed(index, place) : find_in_rows(index, place);
+    if (n > 0) channel.ring.acquire(n);
+    Tile& tile = channel.tiles[channel.ring.slot(n)];
+    // These pass their results on through the tile, because this warp has few registers.
+    if (found) locate(tile, place), __syncwarp(), find_rows(tile), __syncwarp(), BlockRange::plan(p, tile);
+    __syncwarp();
+    if (found && IS_BACKWARD) find_slots(tile);
+    __syncwarp();
+    if (n == 0) wait_for_init();
+    if (lane_id() == 0) {
+      if (!found) tile.blocks = -1;
+      channel.ring.full[channel.ring.slot(n)].arrive();
+      if (!found && p.queue && atomicInc(&p.queue->finished, gridDim.x - 1) == gridDim.x - 1) p.queue->claims = 0;
+    }
+    __syncwarp();
+    return found;
+  }
+
+ private:
+  struct Place {
+    int sequence;
+    u32 pack, rank, ranks;  // which pack of heads, and which of its tiles, longest first
+    StreamK stream_k;
+  };
+
+  DEVICE const Side& own_side() const { return IS_BACKWARD ? p.kv : p.q; }
+  DEVICE const Side& loop_side() const { return IS_BACKWARD ? p.q : p.kv; }
+
+  DEVICE bool find_in_rows(u32 index, Place& place) const {
+    place.stream_k = StreamK(p, index);
+    if (index >= p.tiles) return false;
+    const u32 unit = p.order.find(index, place.rank), outer = unit / p.inner, inner = unit % p.inner;
+    place.sequence = p.heads_outermost ? inner : outer, place.pack = p.heads_outermost ? outer : inner;
+    place.ranks = p.ranks;
+    return true;
+  }
+
+  DEVICE bool find_packed(int index, Place& place) {
+    while (index >= batch_end) {
+      batch_first += 32;
+      if (batch_first > p.sequences) return false;
+      const int sequence = min(batch_first + lane_id(), p.sequences);
+      const bool repeats = sequence < batch_first + lane_id();
+      const u32 span = repeats ? 0 : find_sequence(p, own_side(), sequence).span;
+      lane_ranks = (span + p.tile_tokens - 1) / p.tile_tokens * p.splits;
+      batch_begin = batch_end;
+      batch_end += __reduce_add_sync(ALL_LANES, lane_ranks) * p.packs;
+      if (index < batch_end) sort_batch(find_sequence(p, loop_side(), sequence).len);
+    }
+    const int owner = __ffs(__ballot_sync(ALL_LANES, u32(index - lane_begin) < lane_ranks * p.packs)) - 1;
+    place.sequence = batch_first + owner;
+    place.ranks = __shfl_sync(ALL_LANES, lane_ranks, owner);
+    index -= __shfl_sync(ALL_LANES, lane_begin, owner);
+    if (place.ranks == 1) place.pack = index, place.rank = 0;
+    else place.pack = order_of(p.packs, place.ranks, p.order.section_units, p.final_tiles).find(index, place.rank);
+    return true;
+  }
+
+  DEVICE void sort_batch(int loop) {
+    int before = 0;
+    _Pragma("unroll 4") for (int other = 0; other < 32; ++other) {
+      const int other_loop = __shfl_sync(ALL_LANES, loop, other), ranks = __shfl_sync(ALL_LANES, lane_ranks, other);
+      if (other_loop > loop || (other_loop == loop && other < lane_id())) before += ranks;
+    }
+    lane_begin = batch_begin + before * p.packs;
+  }
+
+  DEVICE void locate(Tile& tile, const Place& place) const {
+    // Under a causal mask, the last queries and the first keys have the longest loops.
+    const u32 position = IS_BACKWARD ? place.rank : place.ranks - 1 - place.rank;
+    tile.nominal_first = position / p.splits * p.tile_tokens, tile.split = position % p.splits, tile.stream_k = place.stream_k;
+    tile.head = place.pack * p.pack, tile.head_kv = place.pack * p.pack / p.group;
+    tile.sequence = clamp(place.sequence, 0, p.sequences - 1);
+    tile.q = find_sequence(p, p.q, place.sequence), tile.kv = find_sequence(p, p.kv, place.sequence);
+#if IS_FLOAT8
+    const int sequence = tile.sequence, head = tile.head_kv;
+    tile.dot_descale = load_descale(p.query_descale, sequence, head) * load_descale(p.key_descale, sequence, head);
+    tile.value_descale = load_descale(p.value_descale, sequence, head);
+#endif
+  }
+
+  DEVICE void find_rows(Tile& tile) const {
+    const Sequence own = IS_BACKWARD ? tile.kv : tile.q;
+    // Warpgroups that a sequence leaves idle are put in its first tile, where a causal loop is shortest.
+    const int spare = p.tile_tokens - 1 - u32(own.span - 1) % p.tile_tokens;
+    const int nominal = tile.nominal_first - (IS_BACKWARD || p.pack > 1 ? 0 : spare / 64 * 64);
+    const int first = tile.first = max(nominal, 0), limit = nominal + p.tile_tokens;
+    const int live = max(min(limit, own.len) - first, 0), written = min(limit, own.span) - first;
+    tile.last = first + live - 1;
+    tile.shift = p.bottom_right ? tile.kv.len - tile.q.len : 0;
+    if (IS_BACKWARD) {
+      tile.rows = {(own.first(p.kv) + first) * p.heads_kv + tile.head_kv, live, written};
+    } else {
+      const i64 earlier_splits = i64(tile.split) * p.batch * p.q.tokens;
+      tile.rows = {(earlier_splits + own.first(p.q) + first) * p.heads + tile.head, live * p.pack, written * p.pack};
+      tile.lse_origin = (i64(own.row) * p.heads + tile.head) * p.q.tokens + own.start + first;
+    }
+  }
+
+  DEVICE void find_slots(Tile& tile) const {
+#if IS_BACKWARD
+    const u32 head = tile.q.row * p.heads + tile.head;
+    tile.slot = head * p.slots + first_slot(p, tile.q, tile.sequence);
+    tile.sum_group = (p.sum_heads ? head % p.sum_heads : head) * p.sum_groups;
+    tile.sum_group += first_sum_group(p, tile.q, tile.kv.start, tile.sequence);
+    tile.stagger = p.staggers ? u32(tile.first) / BLOCK_KV * tile.blocks / p.ranks : 0;
+#endif
+  }
+};

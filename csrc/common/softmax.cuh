@@ -1,0 +1,151 @@
+// The online softmax of a thread's two rows.
+#pragma once
+#include "common/params.cuh"
+#include "ptx/wgmma.cuh"
+
+struct RowTotals {
+  // float16 has only 14 doublings below 1, so its weights are this many doublings larger than they should be.
+  static constexpr int FLOAT16_LIFT = IS_FLOAT8 || IS_BFLOAT16 ? 0 : 10;
+
+  float reference[2];  // the score whose weight is 1, before any lift
+  float sum[2];        // of this thread's weights
+  float peak[2];       // of this thread's scores, for max_logit
+
+  DEVICE void clear() {
+    UNROLL for (int half = 0; half < 2; ++half) reference[half] = peak[half] = -INF, sum[half] = 0;
+  }
+
+  // Adds each row's keys to its softmax state. Sets what its output must be multiplied by, and the share of what it had before.
+  DEVICE void finish(const Params& p, SoftmaxState (&states)[2], float (&factor)[2], float (&share)[2]) const {
+    UNROLL for (int half = 0; half < 2; ++half) {
+      SoftmaxState keys = {natural(p, reference[half]), sum_lanes<4>(sum[half]) * (1.f / (1 << FLOAT16_LIFT))};
+      keys.add(states[half], factor[half], share[half]);
+      states[half] = keys, factor[half] *= 1.f / (1 << FLOAT16_LIFT);
+    }
+  }
+
+  static DEVICE float natural(const Params& p, float score) {
+    return HAS_BIAS || IS_FLOAT8 ? score : __fmul_rn(score, p.unit);
+  }
+
+  template <int N>
+  static DEVICE float row_max(const Fragment<N>& s, int half) {
+    float even = s[2 * half], odd = s[2 * half + 1];
+    UNROLL for (int i = 4 + 2 * half; i < s.SIZE; i += 4) even = fmaxf(even, s[i]), odd = fmaxf(odd, s[i + 1]);
+    return fmaxf(even, odd);
+  }
+};
+
+// Weights are taken against a reference, which need only be near a row's maximum. It is the maximum of the first
+// block. Later blocks are exponentiated without looking for theirs, and done again in the rare case that the sum
+// of their weights shows the reference to be too low. That limit is low enough that a key which outweighs all before
+// it becomes the reference: its weight is then exact in 16 bits, and a row that sees only it gets exactly its value.
+//
+// e4m3 spans only 18 doublings, so there the reference's weight is lifted to 2^4 and the sum must not be too low
+// either. A warp that has to redo a block looks for maxima in the rest of its tile, and lifts them to 2^8.
+struct Softmax : RowTotals {
+  static constexpr float LARGEST_SUM = IS_FLOAT8 ? 448.f : 63.f * (1 << FLOAT16_LIFT);
+  static constexpr float SMALLEST_SUM = 0x1p-3f, LAZY_LIFT = 4, EXACT_LIFT = 8;
+
+  bool is_wary;  // some row of the warp has seen no key yet, or has a huge reference
+  float unit, lift;  // for float8; a score is `unit` times an entry of s
+
+  DEVICE void clear() { RowTotals::clear(), unit = lift = 1; }
+
+  DEVICE RowTotals totals() const {
+    RowTotals totals = *this;
+    UNROLL for (int half = 0; half < 2 * IS_FLOAT8; ++half)
+      totals.reference[half] = fmaf(reference[half], unit, lift * (-1 / LOG2E)), totals.peak[half] *= unit;
+    return totals;
+  }
+
+  // `counts` is false for a row that no query was loaded into. What it holds must not sway the others' rounding.
+  template <bool OfTile, int N>
+  DEVICE void first_block(const Params& p, Fragment<N>& s, Packed<N>& weights, const bool (&counts)[2]) {
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const float top = row_max(s, half);
+      reference[half] = max_lanes<4>(top), peak[half] = OfTile ? top : fmaxf(peak[half], top);
+    }
+    if (OfTile) lift = LAZY_LIFT;
+    weigh_with_care(p, s, weights, sum, counts);
+  }
+
+  // Weighs a block against the references as they are. If that was not sound for some lane, redo_block must follow.
+  template <int N>
+  DEVICE bool try_block(const Params& p, const Fragment<N>& s, Packed<N>& weights, const bool (&counts)[2]) {
+    float added[2];
+    weigh(p, s, reference, weights, added);
+    bool strays = false;
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const bool fades = IS_FLOAT8 & (added[half] < SMALLEST_SUM) & (added[half] > 0);
+      strays |= counts[half] & (!(added[half] < LARGEST_SUM) | fades);
+      sum[half] += added[half];
+    }
+    return !strays;
+  }
+
+  // Raises the references to the block's maxima, and rescales the sums and the output from before the block.
+  template <int N, int D>
+  DEVICE void redo_block(const Params& p, Fragment<N>& s, Packed<N>& weights, const float (&sum_before)[2],
+                         Fragment<D>& out, const bool (&counts)[2]) {
+    float factor[2], added[2];
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const float top = max_lanes<4>(row_max(s, half));
+      factor[half] = top > reference[half] ? fast_exp2((reference[half] - top) * scale(p)) : 1.f;
+      if (IS_FLOAT8) factor[half] *= lift == LAZY_LIFT ? 1 << int(EXACT_LIFT - LAZY_LIFT) : 1;
+      reference[half] = fmaxf(reference[half], top);
+    }
+    UNROLL for (int i = 0; i < out.SIZE; ++i) out[i] *= factor[out.half(i)];
+    lift = EXACT_LIFT;
+    weigh_with_care(p, s, weights, added, counts);
+    UNROLL for (int half = 0; half < 2; ++half) sum[half] = fmaf(sum_before[half], factor[half], added[half]);
+  }
+
+  template <int N>
+  DEVICE void note_peaks(const Fragment<N>& s) {
+    if (HAS_MAX_LOGIT) peak[0] = fmaxf(peak[0], row_max(s, 0)), peak[1] = fmaxf(peak[1], row_max(s, 1));
+  }
+
+ private:
+  DEVICE float scale(const Params& p) const { return IS_FLOAT8 ? unit * LOG2E : p.exponent_scale; }
+
+  template <int N>
+  DEVICE void weigh(const Params& p, const Fragment<N>& s, const float (&base)[2], Packed<N>& weights,
+                    float (&added)[2]) const {
+    float offset[2] = {-base[0] * scale(p), -base[1] * scale(p)};
+    if (IS_FLOAT8) offset[0] += lift, offset[1] += lift;
+    if (FLOAT16_LIFT) offset[0] += FLOAT16_LIFT, offset[1] += FLOAT16_LIFT;
+    UNROLL for (int i = 0; i < weights.SIZE; ++i) {
+      const int half = i % 2, first = IS_FLOAT8 ? i / 2 * 8 + 2 * half : 2 * i;
+      const auto weight = [&](int j) { return fast_exp2(fmaf(s[first + j], scale(p), offset[half])); };
+      const float a = weight(0), b = weight(1);
+      float all = a + b;
+      if constexpr (IS_FLOAT8) {
+        const float c = weight(4), d = weight(5);
+        weights.at[i] = pack_e4m3(a, b, c, d), all += c + d;
+      } else {
+        weights.at[i] = pack(a, b);
+      }
+      added[half] = i < 2 ? all : added[half] + all;
+    }
+  }
+
+  template <int N>
+  DEVICE void weigh_with_care(const Params& p, Fragment<N>& s, Packed<N>& weights, float (&added)[2],
+                              const bool (&counts)[2]) {
+    float base[2];
+    bool huge = false, blind = false;
+    UNROLL for (int half = 0; half < 2; ++half) {
+      base[half] = reference[half] == -INF ? 0.f : reference[half];
+      huge |= counts[half] && fabsf(base[half]) * scale(p) > 1024.f;
+      blind |= counts[half] && reference[half] == -INF;
+    }
+    is_wary = __any_sync(ALL_LANES, huge || blind || (IS_FLOAT8 && lift == EXACT_LIFT));
+    // Rounding base * scale would lose too much, so subtract first.
+    if (__builtin_expect(is_wary && __any_sync(ALL_LANES, huge), false)) {
+      UNROLL for (int i = 0; i < s.SIZE; ++i) s[i] -= base[s.half(i)];
+      base[0] = base[1] = 0;
+    }
+    weigh(p, s, base, weights, added);
+  }
+};

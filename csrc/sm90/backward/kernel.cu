@@ -1,0 +1,271 @@
+// The backward pass. Each consumer warpgroup has 64 keys of a tile, and loops over the blocks of queries that see
+// them. Everything is transposed, keys by queries, so that P and dS stay in registers for their MMAs:
+//
+//   P = exp(K Q^T - lse)      dV += P dO
+//   dS = P (V dO^T - delta)   dK += dS Q     dQ += dS^T K, through shared memory, and added to a sum in L2
+//
+// dQ needs both warpgroups' dS, so it runs a step late, and neither has to wait for the other.
+// Where dK and dV do not fit in registers together, the pass is compiled twice: for dV, and for dK and dQ.
+#include "common/score.cuh"
+#include "sm90/backward/loads.cuh"
+
+static_assert(BLOCK_KV == 64 * CONSUMERS && CONSUMERS == 2);
+
+class Consumer {
+  const Params& p;
+  Shared& shared;
+  const int warp, group;
+  u32 step = 0;  // over all tiles
+  Fragment<DIM> dk;
+  Fragment<DIM_V> dv;
+  Packed<DIM> keys;  // if HOLDS_OPERANDS
+  Packed<DIM_V> values;
+  BlockRange range;
+  int q_len;
+
+ public:
+  DEVICE Consumer(const Params& p, Shared& shared, int warp) : p(p), shared(shared), warp(warp), group(warp / 4) {}
+
+  DEVICE void run() {
+    wait_for_previous_kernel();
+    for (u32 n = 0;; ++n) {
+      const int blocks = shared.tiles.receive(n);
+      if (blocks < 0) break;
+      const Tile& tile = shared.tiles[n];
+      range.enter(tile, group);
+      q_len = uniform(tile.q.len);
+      dk.clear(), dv.clear();
+      const u32 held = shared.key_ring.slot(n);
+      shared.key_ring.wait(n);
+#if HOLDS_OPERANDS
+      shared.keys[held].read(keys, 16 * warp), shared.values[held].read(values, 16 * warp);
+#endif
+      bool owes_dq = false;
+      for (QueryLoop loop(p, tile, blocks); loop.steps > 0; loop.advance(p), ++step, owes_dq = true)
+        take_step(tile, loop, owes_dq, held);
+#if COMPUTES_DK
+      if (blocks > 0) add_pieces(tile, first_piece(group, step - 1), held);
+#endif
+      write_tile(n);
+    }
+  }
+
+ private:
+  // Statistics are read well ahead of their use, because MMAs leave little of shared memory's bandwidth.
+  // There are registers for this many groups of 16 queries.
+  static constexpr int EARLY_READS = 4;
+
+  DEVICE void start_scores(Fragment<BLOCK_Q>& scores, Fragment<BLOCK_Q>& lse, u32 slot, u32 held) {
+    UNROLL for (int k = 0; k < EARLY_READS; ++k) Statistics::read(shared.statistics[slot].lse, k, lse.at + 8 * k);
+    if (HOLDS_OPERANDS) start_dots(scores, keys, shared.queries[slot]);
+    else start_dots(scores, shared.keys[held], 64 * group, shared.queries[slot]);
+  }
+
+#if COMPUTES_DK
+  DEVICE void take_step(const Tile& tile, const QueryLoop& loop, bool owes_dq, u32 held) {
+    const u32 slot = shared.query_ring.slot(step);
+    Fragment<BLOCK_Q> scores, lse, delta, grad_weights;
+    Packed<BLOCK_Q> weights, grad_scores;
+    shared.query_ring.wait(step);
+    start_scores(scores, lse, slot, held);
+    shared.grad_out_ring.wait(step);
+    if (HOLDS_OPERANDS) start_dots(grad_weights, values, shared.grad_outs[slot]);
+    else start_dots(grad_weights, shared.values[held], 64 * group, shared.grad_outs[slot]);
+
+    wait_mmas<1>(scores);
+    weigh(tile, loop, scores, lse, weights);
+    UNROLL for (int k = 0; k < EARLY_READS; ++k) Statistics::read(shared.statistics[slot].delta, k, delta.at + 8 * k);
+    if (DIM_V > 64) shared.anchor.after(Score::HAS_SLOPE ? weights.digest() : scores.digest());
+    wait_mmas<0>(grad_weights);
+    if (!COMPUTES_DV) shared.grad_out_ring.release(step);
+    UNROLL for (int k = 0; k < BLOCK_Q / 16; ++k) {
+      UNROLL for (int i = 8 * k; i < 8 * k + 8; ++i) grad_weights[i] = scores[i] * (grad_weights[i] - delta[i]);
+      if (const int later = k + EARLY_READS; later < BLOCK_Q / 16)
+        Statistics::read(shared.statistics[slot].delta, later, delta.at + 8 * later);
+    }
+    grad_scores.set(grad_weights);
+    if (!Score::HAS_SLOPE) weights.set(scores);
+    Barrier& written = shared.grad_score_ring.acquire(step);
+    shared.grad_scores[step % 2].write(grad_scores, 16 * warp);
+
+    const auto start_dv_and_dk = [&] {
+      if (COMPUTES_DV) start_mma(dv, weights, shared.grad_outs[slot], true);
+      start_mma(dk, grad_scores, shared.queries[slot], true);
+      fence_async_proxy();
+      __syncwarp();
+      written.arrive_as_warp();
+    };
+    const auto finish_dv_and_dk = [&] {
+      if (COMPUTES_DV) wait_mmas<0>(dv, weights, dk, grad_scores), shared.grad_out_ring.release(step);
+      else wait_mmas<0>(dk, grad_scores);
+      shared.query_ring.release(step);
+    };
+    const int piece = first_piece(group, step - 1);
+    if (owes_dq && piece < PIECES) {
+      Fragment<DQ_COLUMNS> dq;
+      const DqStep dq_step = shared.dq.wait(step - 1);
+      start_dq(dq, piece, held);
+      start_dv_and_dk();
+      wait_mmas<1 + COMPUTES_DV>(dq);
+      add_dq(tile, dq_step, dq, piece, held);
+      finish_dv_and_dk();
+      if (PIECES > 2) add_pieces(tile, piece + 2, held);
+    } else {
+      start_dv_and_dk();
+      finish_dv_and_dk();
+    }
+  }
+
+  // This warpgroup's pieces of the previous step's dQ, from `piece` on.
+  DEVICE void add_pieces(const Tile& tile, int piece, u32 held) {
+    _Pragma("unroll 1") for (; piece < PIECES; piece += 2) {
+      Fragment<DQ_COLUMNS> dq;
+      start_dq(dq, piece, held);
+      const DqStep dq_step = shared.dq.wait(step - 1);
+      wait_mmas<0>(dq);
+      add_dq(tile, dq_step, dq, piece, held);
+    }
+  }
+
+  DEVICE void start_dq(Fragment<DQ_COLUMNS>& dq, int piece, u32 held) {
+    shared.grad_score_ring.wait(step - 1);
+    const int key_panel = piece % PIECES_ACROSS * (DQ_COLUMNS / 64);
+    const GradScoreBlock& grad_scores = shared.grad_scores[(step - 1) % 2];
+    start_transposed_mma(dq, grad_scores, piece / PIECES_ACROSS, shared.keys[held], key_panel);
+  }
+
+  DEVICE void add_dq(const Tile& tile, const DqStep& dq_step, Fragment<DQ_COLUMNS>& dq, int piece, u32 held) {
+    if (piece + 2 >= PIECES) shared.grad_score_ring.release(step - 1);
+    shared.dq.deliver(p, step - 1, dq_step, tile.q, q_len, piece, warp % 4, dq, staging(held));
+  }
+#else
+  DEVICE void take_step(const Tile& tile, const QueryLoop& loop, bool, u32 held) {
+    const u32 slot = shared.query_ring.slot(step);
+    Fragment<BLOCK_Q> scores, lse;
+    Packed<BLOCK_Q> weights;
+    shared.query_ring.wait(step);
+    start_scores(scores, lse, slot, held);
+    shared.grad_out_ring.wait(step);
+    wait_mmas<0>(scores);
+    weigh(tile, loop, scores, lse, weights);
+    weights.set(scores);
+    start_mma(dv, weights, shared.grad_outs[slot], true);
+    shared.query_ring.release(step);
+    wait_mmas<0>(dv, weights);
+    shared.grad_out_ring.release(step);
+  }
+#endif
+
+  // Turns dot products into the weights P. If the score has a slope, those go to `weights`, and `scores` gets
+  // them times that slope.
+  DEVICE void weigh(const Tile& tile, const QueryLoop& loop, Fragment<BLOCK_Q>& scores, Fragment<BLOCK_Q>& lse,
+                    Packed<BLOCK_Q>& weights) {
+    if (range.needs_mask(loop.query)) {
+      UNROLL for (int half = 0; half < 2; ++half) {
+        const int key = tile.first + row_of(half), diagonal = key - tile.shift - loop.query;
+        hide_outside(scores, half, diagonal - p.right, key < tile.kv.len ? diagonal + p.left + 1 : 0);
+      }
+    }
+    Score rows[2];
+    float key_biases[2] = {};
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const int key = tile.first + row_of(half);
+      rows[half].set(p, {tile.sequence, loop.head(tile), key, loop.query, tile.shift});
+      if (MASK == KEY_MASK) key_biases[half] = key_bias(p, tile.sequence, loop.head(tile), key, tile.kv.len);
+    }
+#if MASK_STAGES
+    const MaskBlock& mask = shared.masks[shared.mask_ring.slot(step)];
+    shared.mask_ring.wait(step);
+#endif
+    UNROLL for (int k = 0; k < BLOCK_Q / 16; ++k) {
+      float weight[8];
+      UNROLL for (int j = 0; j < 8; ++j) {
+        const int i = 8 * k + j, half = scores.half(i), column = scores.column(i);
+        float slope = 1;
+        const float x = Score::before_bias(p, scores[i], slope);
+        float exponent = fmaf(x, p.exponent_scale, -lse[i]);
+        if (HAS_BIAS) {
+          float bias = key_biases[half];
+#if MASK_STAGES
+          bias = as_bias(mask.element(first_column() + column % 8, row_of(half), column / 8 * 8));
+#endif
+          exponent = (rows[half].after_bias(fmaf(x, p.unit, bias), column, slope) - lse[i]) * LOG2E;
+        }
+        // Rounding in a huge LSE must not make a weight overflow.
+        weight[j] = fast_exp2(HAS_BIAS ? at_most_zero(exponent) : exponent);
+        // tanh has made a hidden score finite, and the mask may hold anything outside the sequences.
+        if ((Score::HAS_SLOPE || MASK == FULL_MASK) && scores[i] == -INF) weight[j] = 0;
+        if (MASK == FULL_MASK && lse[i] == INF) weight[j] = 0;
+        scores[i] = Score::HAS_SLOPE && COMPUTES_DK ? weight[j] * slope : weight[j];
+      }
+      if (Score::HAS_SLOPE) {
+        UNROLL for (int j = 0; j < 4; ++j) weights.at[4 * k + j] = pack(weight[2 * j], weight[2 * j + 1]);
+      }
+      if (const int later = k + EARLY_READS; later < BLOCK_Q / 16)
+        Statistics::read(shared.statistics[shared.query_ring.slot(step)].lse, later, lse.at + 8 * later);
+    }
+#if MASK_STAGES
+    scores.pin();
+    __syncwarp();
+    shared.mask_ring.release(step);
+#endif
+  }
+
+  DEVICE int row_of(int half) const { return 16 * warp + row_in_warp(half); }
+
+  // Where there is no room to write dQ from here, a finished tile's own rows serve.
+  DEVICE Staging& staging(u32 held) {
+#if WRITES_DQ
+    return shared.staging[warp];
+#elif COMPUTES_DK
+    return *reinterpret_cast<Staging*>(shared.values[held].row(16 * warp));
+#else
+    return *reinterpret_cast<Staging*>(shared.keys[held].row(16 * warp));
+#endif
+  }
+
+  DEVICE void write_tile(u32 n) {
+    if (WRITES_DQ) shared.key_ring.release(n);
+    Staging& own = staging(shared.key_ring.slot(n));
+    const Tile& tile = shared.tiles[n];
+    if (tile.stream_k.is(p, SECOND_PART)) tile.stream_k.wait_for_first_part(p);
+    if (COMPUTES_DV) write_gradient(tile, p.dv, p.dim_v, dv, 1.f, own);
+    if (COMPUTES_DK) write_gradient(tile, p.dk, p.dim, dk, p.scale, own);
+    if (tile.stream_k.is(p, FIRST_PART)) tile.stream_k.announce_first_part(p);
+    shared.tiles.release(n);
+    if (!WRITES_DQ) shared.key_ring.release(n);
+  }
+
+  template <int N>
+  DEVICE void write_gradient(const Tile& tile, void* tensor, int dim, Fragment<N>& x, float scale, Staging& own) {
+    const Shape shape = {p.heads_kv, dim};
+    float factor[2] = {scale, scale};
+    if (p.splits > 1 || p.pack * p.heads_kv < p.heads)
+      return store_float_rows<true>(static_cast<float*>(tensor), shape, tile.rows, 16 * warp, x, factor);
+    Element* const gradient = static_cast<Element*>(tensor);
+    if (tile.stream_k.is(p, SECOND_PART)) add_stored_rows(gradient, shape, tile.rows, 16 * warp, x, factor, {1, 1}, own);
+    store_rows(gradient, shape, tile.rows, 16 * warp, x, factor, own);
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1) unattn_backward(const __grid_constant__ Params p) {
+  extern __shared__ Shared memory[];
+  Shared& shared = memory[0];
+  const int warp = uniform(threadIdx.x / 32);
+  allow_next_kernel();
+  if (warp < 4) {
+    shrink_registers<PRODUCER_REGISTERS>();
+    if (warp > 0) wait_for_init();
+    if (warp == 0) schedule_and_load_keys(p, shared);
+    if (warp == 1) load_queries(p, shared);
+    if (COMPUTES_DK && warp == 2) shared.dq.admit(p, shared.tiles);
+    if (COMPUTES_DK && warp == 3) shared.dq.announce(p);
+  } else {
+    if (threadIdx.x == 128) shared.init(), fence_async_proxy();
+    if (threadIdx.x == 160) prefetch_map(p.key.map), prefetch_map(p.value.map);
+    if (threadIdx.x == 192) prefetch_map(p.query.map), prefetch_map(p.grad_out.map);
+    wait_for_init();
+    grow_registers<CONSUMER_REGISTERS>();
+    Consumer(p, shared, warp - 4).run();
+  }
+}

@@ -1,0 +1,37 @@
+// The order of the backward pass's steps, which several warps follow.
+#pragma once
+#include "common/scheduler.cuh"
+
+// A tile's steps: its blocks of queries from last to first, for each of its heads. Under a causal mask, tiles that
+// start together then read the same queries at the same time. A staggered loop begins part of the way along, and
+// goes round.
+struct QueryLoop {
+  int steps, query, head_in_pack = 0, blocks, block;
+
+  DEVICE QueryLoop(const Params& p, const Tile& tile, int blocks)
+      : steps(blocks * p.pack), blocks(blocks), block(uniform(tile.stagger)) {
+    query = uniform(BlockRange::token(tile, blocks - 1 - block));
+  }
+  // At step `number`, which may differ between lanes. It cannot advance.
+  DEVICE QueryLoop(const Params& p, const Tile& tile, u32 blocks, u32 number) {
+    number += tile.stagger;
+    if (number >= blocks * p.pack) number -= blocks * p.pack;
+    const u32 period = p.pack_outermost ? blocks : p.pack, outer = number / period, inner = number - outer * period;
+    head_in_pack = p.pack_outermost ? outer : inner;
+    query = BlockRange::token(tile, blocks - 1 - (p.pack_outermost ? inner : outer));
+  }
+  DEVICE void advance(const Params& p) {
+    --steps;
+    if (p.pack_outermost) {
+      query -= BLOCK_Q;
+      if (++block == blocks) block = 0, query += blocks * BLOCK_Q, ++head_in_pack;
+      if (head_in_pack == p.pack) head_in_pack = 0;
+    } else if (++head_in_pack == p.pack) {
+      head_in_pack = 0, query -= BLOCK_Q;
+    }
+  }
+  DEVICE int head(const Tile& tile) const { return tile.head + head_in_pack; }
+  // Counted from the tile's first.
+  DEVICE u32 slot(const Params& p) const { return head_in_pack * p.slots + u32(query) / BLOCK_Q; }
+  DEVICE u32 sum_group(const Params& p) const { return head_in_pack * p.sum_groups + u32(query) / 16; }
+};

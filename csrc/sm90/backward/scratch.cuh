@@ -1,0 +1,164 @@
+// The kernels before and after the backward pass, and the scratch data that they share with it.
+// A block takes one slot, and each of its warps 16 queries.
+#pragma once
+#include "common/sequences.cuh"
+#include "sm90/store.cuh"
+
+// For each query of a block. They are ordered so that a thread finds its columns four at a time.
+struct alignas(16) Statistics {
+  float lse[BLOCK_Q];    // times log2(e) unless there is a bias; +inf for a query that has no weights
+  float delta[BLOCK_Q];  // sum(out * grad_out) - grad_lse
+
+  static DEVICE int place(int query) { return query / 16 * 16 + query % 8 / 2 * 4 + query / 8 % 2 * 2 + query % 2; }
+  // Those of elements 8 k to 8 k + 7 of this thread's Fragment.
+  static DEVICE void read(const float* values, int k, float* own) {
+    asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
+                 : "=f"(own[0]), "=f"(own[1]), "=f"(own[4]), "=f"(own[5])
+                 : "r"(shared_address(values + 16 * k + 2 * first_column())));
+    own[2] = own[0], own[3] = own[1], own[6] = own[4], own[7] = own[5];
+  }
+};
+
+DEVICE Statistics& statistics_of(const Params& p, u32 slot) {
+  return reinterpret_cast<Statistics*>(p.statistics)[slot];
+}
+
+// The sum of dq over all keys, for a group of 16 queries. It is kept as the warp's Fragments are: for each
+// 8 columns, four floats from each lane.
+DEVICE float* dq_sum_of(const Params& p, u32 group) { return p.dq_sums + i64(group) * 16 * DIM; }
+
+DEVICE Rows dq_rows(const Params& p, const Sequence& q, int head, int query) {
+  return {(q.first(p.q) + query) * p.heads + head, q.len - query, q.span - query};
+}
+
+// The tiles whose loops include the block of queries that begins at `query`.
+struct KeyTiles {
+  u32 first, count;
+};
+DEVICE KeyTiles key_tiles_of(const Params& p, int q_len, int kv_len, int query) {
+  const int shift = p.bottom_right ? kv_len - q_len : 0;
+  const int low = max(query + shift - p.left, 0);
+  const int high = min(min(query + BLOCK_Q, q_len) - 1 + shift + p.right, kv_len - 1);
+  if (query >= q_len || low > high) return {0, 0};
+  return {u32(low) / BLOCK_KV, u32(high) / BLOCK_KV - u32(low) / BLOCK_KV + 1};
+}
+
+struct SlotRows {
+  u32 slot;
+  int head, sequence;
+  int row, token;  // this warp's first query, counted in the slot and in its sequence
+  Sequence q;
+
+  // Neighbouring blocks take neighbouring heads, as those are in memory. They start from the end, which the kernel
+  // before is likely to have left in L2, and leave there the beginning for the kernel after.
+  DEVICE SlotRows(const Params& p) : head(blockIdx.x % p.heads), row(threadIdx.x / 32 * 16) {
+    const u32 place = (gridDim.x - 1 - blockIdx.x) / p.heads, batch_row = place / p.slots, in_row = place % p.slots;
+    slot = (batch_row * p.heads + head) * p.slots + in_row;
+    sequence = p.q.offsets ? search(p, in_row) : batch_row;
+    q = find_sequence(p, p.q, sequence);
+    token = (int(in_row) - first_slot(p, q, sequence)) * BLOCK_Q + row;
+  }
+
+  DEVICE float* unordered_sum(const Params& p) const {
+    return dq_sum_of(p, (q.row * p.heads + head) * p.sum_groups + first_sum_group(p, q, 0, sequence) + token / 16);
+  }
+
+ private:
+  // The last sequence that begins at or before the slot. The lanes try 32 at once.
+  static DEVICE int search(const Params& p, int slot) {
+    int found = -1;
+    for (int stride = 1 << (31 - __clz(p.sequences + 1)) / 5 * 5; stride > 0; stride >>= 5) {
+      const i64 index = found + i64(lane_id() + 1) * stride;
+      const bool begun = index <= p.sequences && clamp(p.q.offsets[index], 0, p.q.tokens) / BLOCK_Q + index + 1 <= slot;
+      found += stride * (__ffs(~__ballot_sync(ALL_LANES, begun) | 1u << 31) - 1);
+    }
+    return found;
+  }
+};
+
+// Returns this warp's part of the sink's gradient.
+DEVICE float write_statistics(const Params& p, const SlotRows& own) {
+  const Sequence& q = own.q;
+  // Eight lanes take a row, four rows at a time. Lane 8 i + j ends up with row i + 4 j.
+  const int chunk = lane_id() % 8, first_token = own.token + lane_id() / 8;
+  const Element* grads = p.grad_out_data + q.row * p.grad_out_strides[0] + own.head * p.grad_out_strides[2];
+  float sums[4] = {};
+  UNROLL for (int base = 0; base < DIM_V; base += 64) {
+    uint4 outs[4] = {}, grad_outs[4] = {};
+    UNROLL for (int j = 0; j < 4; ++j) {
+      const int token = first_token + 4 * j, column = base + 8 * chunk;
+      if (token >= q.len || column >= p.dim_v) continue;
+      const Element* out = p.out + ((q.first(p.q) + token) * p.heads + own.head) * p.dim_v;
+      outs[j] = __ldcs(reinterpret_cast<const uint4*>(out + column));
+      grad_outs[j] = *reinterpret_cast<const uint4*>(grads + (q.start + token) * p.grad_out_strides[1] + column);
+    }
+    UNROLL for (int j = 0; j < 4; ++j) {
+      const u32 a[4] = {outs[j].x, outs[j].y, outs[j].z, outs[j].w};
+      const u32 b[4] = {grad_outs[j].x, grad_outs[j].y, grad_outs[j].z, grad_outs[j].w};
+      UNROLL for (int i = 0; i < 4; ++i) sums[j] += low_of(a[i]) * low_of(b[i]) + high_of(a[i]) * high_of(b[i]);
+    }
+  }
+  float delta = 0, lse = -INF;
+  UNROLL for (int j = 0; j < 4; ++j) {
+    const float sum = sum_lanes<8>(sums[j]);
+    if (chunk == j) delta = sum;
+  }
+  const int token = first_token + 4 * chunk;
+  if (chunk < 4 && token < q.len) {
+    const i64 index = (i64(q.row) * p.heads + own.head) * p.q.tokens + q.start + token;
+    lse = p.lse[index];
+    if (p.grad_lse) delta -= p.grad_lse[index];
+  }
+  const bool has_weights = lse != -INF;
+  if (chunk < 4) {
+    Statistics& statistics = statistics_of(p, own.slot);
+    const int place = Statistics::place(own.row + token - own.token);
+    statistics.lse[place] = has_weights ? lse * (HAS_BIAS ? 1.f : LOG2E) : INF;
+    statistics.delta[place] = has_weights ? delta : 0.f;
+  }
+  return p.sinks.data ? sum_lanes<32>(has_weights ? -fast_exp(load(p.sinks, 0, own.head) - lse) * delta : 0.f) : 0.f;
+}
+
+extern "C" __global__ void __launch_bounds__(2 * BLOCK_Q) unattn_prepare_backward(const __grid_constant__ Params p) {
+  // The main kernel claims its first tiles before this one has ended, so its queue must be ready when it starts.
+  if (blockIdx.x == 0) {
+    for (int i = threadIdx.x; i < sizeof(Queue) / 4; i += 2 * BLOCK_Q) reinterpret_cast<volatile u32*>(p.queue)[i] = 0;
+    __threadfence();
+    __syncthreads();
+  }
+  allow_next_kernel();
+  const SlotRows own(p);
+  const Sequence& q = own.q;
+  const int query = own.token - own.row;
+  const float grad_sink = query < q.len ? write_statistics(p, own) : 0.f;
+  const i64 part = i64(own.head) * (gridDim.x / p.heads) + blockIdx.x / p.heads;
+  if (p.sinks.data && lane_id() == 0) p.grad_sinks[part * (BLOCK_Q / 16) + own.row / 16] = grad_sink;
+
+  if (p.dq_order == UNORDERED) {
+    float4* sum = reinterpret_cast<float4*>(own.unordered_sum(p));
+    UNROLL for (int i = 0; i < DIM / 8; ++i)
+      if (own.token < q.len) sum[32 * i + lane_id()] = {0, 0, 0, 0};
+    return;
+  }
+  if (threadIdx.x == 0) p.dq_semaphores[own.slot] = {};
+  if (key_tiles_of(p, q.len, find_sequence(p, p.kv, own.sequence).len, query).count > 0) return;
+  const Rows rows = dq_rows(p, q, own.head, own.token);
+  for (int row = 0; row < min(rows.written, 16); ++row)
+    if (8 * lane_id() < p.dim) reinterpret_cast<uint4*>(Shape{p.heads, p.dim}.find(p.dq, rows, row))[lane_id()] = {};
+}
+
+extern "C" __global__ void __launch_bounds__(2 * BLOCK_Q) unattn_finish_backward(const __grid_constant__ Params p) {
+  __shared__ Staging staging[BLOCK_Q / 16];
+  const SlotRows own(p);
+  const Sequence& q = own.q;
+  wait_for_previous_kernel();
+  if (own.token >= q.span) return;
+  Fragment<DIM> dq;
+  const float4* sum = reinterpret_cast<const float4*>(own.unordered_sum(p));
+  UNROLL for (int i = 0; i < DIM / 8; ++i) {
+    const float4 x = own.token < q.len && 8 * i < p.dim ? __ldcs(sum + 32 * i + lane_id()) : float4{0, 0, 0, 0};
+    dq[4 * i] = x.x, dq[4 * i + 1] = x.y, dq[4 * i + 2] = x.z, dq[4 * i + 3] = x.w;
+  }
+  store_rows(p.dq, {p.heads, p.dim}, dq_rows(p, q, own.head, own.token), 0, dq, {p.scale, p.scale},
+             staging[threadIdx.x / 32]);
+}

@@ -1,0 +1,360 @@
+// The forward pass. Each consumer warpgroup has 64 rows of a tile, and loops over its blocks of keys.
+//
+// A step runs two MMAs, one block's scores and the previous block's share of the output, and then the softmax. One
+// warpgroup's softmax runs under another's MMAs (ping-pong). The pipeline carries on into the next tile.
+#include "common/score.cuh"
+#include "common/softmax.cuh"
+#include "common/split_combine.cuh"
+#include "sm90/forward/loads.cuh"
+
+// A queue for each stream, for the host to pass as Params::queue. Here they need neither allocating nor zeroing.
+extern "C" {
+__device__ Queue unattn_queues[QUEUES];
+}
+
+static_assert(BLOCK_Q == 64 * CONSUMERS);
+constexpr bool DEFERS_DESCALE = IS_FLOAT8 && !HAS_BIAS && !HAS_SOFTCAP;  // to the exponent
+constexpr bool USES_PINGPONG = !IS_FLOAT8 && CONSUMERS < 4;              // other MMAs are too short to gain by it
+
+class Consumer {
+  const Params& p;
+  Shared& shared;
+  const int own_warp, group;
+  int warp;        // its place in the tile at hand
+  bool counts[2];  // whether a query is ever loaded into each of this thread's rows
+  u32 step = 0;          // blocks scored or skipped, over all tiles
+  Ring<STAGES>::Item current = 0, previous = 0;  // that step's block, and the one before
+  Fragment<BLOCK_KV> scores;
+  Packed<BLOCK_KV> weights;
+  Fragment<DIM_V> out;
+  Softmax softmax;
+  RowTotals ended;  // of the tile being written
+  int query_slot;
+  int key;  // the first of the block being scored
+  BlockRange range;
+  float key_biases[ceil_div(BLOCK_KV, 32)];
+
+ public:
+  DEVICE Consumer(const Params& p, Shared& shared, int warp) : p(p), shared(shared), own_warp(warp), group(warp / 4) {}
+
+  DEVICE void run() {
+    if (group == CONSUMERS - 1) pass_turn();
+    bool has_begun = false;
+    int blocks = shared.tiles.receive(0);
+    for (u32 n = 0; blocks >= 0; ++n) {
+      take_place(n);
+      const Share& share = shared.tiles[n].shares[warp / 4];
+      const int from = uniform(share.from), to = uniform(share.to);
+      if (from == to) {
+        shared.query_ring.wait(n);
+        softmax.clear(), out.clear();
+      } else if (!has_begun) {
+        skip_blocks(from);
+        first_step(n, from);
+      }
+      for (int done = 1; done < to - from;) middle_steps(n, done, to - from);
+      ended = softmax.totals();
+
+      has_begun = TILE_STAGES > 1 && to == blocks && from < to && begins_at_once(n + 1);
+      if (has_begun) joining_step(n + 1, has_output(to - from));
+      else if (from < to) last_step(has_output(to - from));
+      skip_blocks(min(blocks - to, 1));
+      write_tile(n, to - from);
+      skip_blocks(blocks - to - 1);
+      blocks = has_begun ? uniform(shared.tiles[n + 1].blocks) : shared.tiles.receive(n + 1);
+    }
+  }
+
+ private:
+  // Whether `out` holds a sum when the last of so many blocks is added to it.
+  static DEVICE bool has_output(u32 done) { return IS_FLOAT8 ? done % STRETCH_BLOCKS != 1 : done > 1; }
+
+  // Four warpgroups use no ping-pong, and reverse their order in every other tile. So those that a short sequence
+  // or a causal mask leaves idle get on with the next.
+  DEVICE int place_in(u32 n) const { return CONSUMERS == 4 ? own_warp ^ n % 2 * 12 : own_warp; }
+  DEVICE void take_place(u32 n) {
+    warp = place_in(n);
+    UNROLL for (int half = 0; half < 2; ++half) counts[half] = row_of(half) < p.tile_tokens * p.pack;
+  }
+
+  DEVICE bool begins_at_once(u32 n) {
+    const Share& share = shared.tiles[n].shares[place_in(n) / 4];
+    return shared.tiles.receive(n) > 0 && uniform(share.from == 0 && share.to > 0);
+  }
+
+  DEVICE void first_step(u32 n, int block) {
+    enter_tile(n, block);
+    shared.key_ring.wait(current);
+    start_scores(n);
+    pass_turn();
+    finish_scores<0>(n);
+    softmax.first_block<true>(p, scores, weights, counts);
+  }
+
+  // A warp's branches and waits come between its softmax and its next MMAs, where nothing hides them. So it
+  // takes steps with a single vote after each, until something calls for more care.
+  DEVICE void middle_steps(u32 n, int& done, int blocks) {
+    shared.value_ring.wait(previous), shared.key_ring.wait(current);
+    float sum_before[2];
+    bool is_sound, goes_on;
+    do {
+      run_mmas(n, has_output(done));
+      sum_before[0] = softmax.sum[0], sum_before[1] = softmax.sum[1];
+      softmax.note_peaks(scores);
+      is_sound = !(ends_stretch(done++) | softmax.is_wary);
+      if (__builtin_expect(!is_sound, false)) break;
+      goes_on = (done < blocks) & shared.value_ring.holds(previous) & shared.key_ring.holds(current);
+      is_sound = softmax.try_block(p, scores, weights, counts);
+    } while (__all_sync(ALL_LANES, is_sound & goes_on));
+    if (ends_stretch(done - 1)) start_stretch(n, done - 1);
+    else if (!__all_sync(ALL_LANES, is_sound)) softmax.redo_block(p, scores, weights, sum_before, out, counts);
+  }
+
+  static DEVICE bool ends_stretch(u32 done) { return IS_FLOAT8 && done % STRETCH_BLOCKS == 0; }
+
+  DEVICE void start_stretch(u32 n, int done) {
+#if IS_FLOAT8
+    SoftmaxState states[2];
+    float factor[2], share[2];
+    finish_rows(shared.tiles[n], softmax.totals(), done, states, factor, share);
+    shared.carries[warp].add(out, states, factor, share, done == STRETCH_BLOCKS);
+    softmax.first_block<false>(p, scores, weights, counts);
+#endif
+  }
+
+  // Ends the mainloop of the previous tile, and begins that of tile n.
+  DEVICE void joining_step(u32 n, bool accumulate) {
+    enter_tile(n, 0);
+    shared.value_ring.wait(previous), shared.key_ring.wait(current);
+    run_mmas(n, accumulate);
+    softmax.first_block<true>(p, scores, weights, counts);
+  }
+
+  DEVICE void last_step(bool accumulate) {
+    shared.value_ring.wait(previous);
+    start_output(accumulate);
+    wait_mmas<0>(out, weights);
+    shared.value_ring.release(previous);
+  }
+
+  DEVICE void run_mmas(u32 n, bool accumulate) {
+    const auto values = previous;
+    start_scores(n);
+    start_output(accumulate);
+    pass_turn();
+    finish_scores<1>(n);
+    wait_mmas<0>(out, weights);
+    shared.value_ring.release(values);
+  }
+
+  // Blocks that only other warpgroups can see.
+  DEVICE void skip_blocks(int count) {
+    _Pragma("unroll 1") for (; count > 0; --count, advance()) {
+      wait_for_turn();
+      pass_turn();
+      shared.key_ring.wait(current), shared.key_ring.release(current);
+#if MASK_STAGES
+      shared.mask_ring.wait(step), shared.mask_ring.release(step);
+#endif
+      shared.value_ring.wait(current), shared.value_ring.release(current);
+    }
+  }
+
+  DEVICE void advance() { ++step, previous = current, current.advance(); }
+
+  DEVICE void wait_for_turn() {
+    if (USES_PINGPONG) named_barrier_wait(1 + group, 256);
+  }
+  DEVICE void pass_turn() {
+    if (USES_PINGPONG) named_barrier_arrive(group == CONSUMERS - 1 ? 1 : 2 + group, 256);
+  }
+
+  DEVICE void enter_tile(u32 n, int block) {
+    const Tile& tile = shared.tiles[n];
+    take_place(n);
+    key = uniform(BlockRange::token(tile, block));
+    range.enter(tile, warp / 4);
+    // The exponent's factor must stay positive, so a negative descale takes every block through the masking.
+    softmax.unit = DEFERS_DESCALE ? fabsf(p.unit * tile.dot_descale) + 1e-30f : HAS_BIAS ? 1.f : p.unit;
+    if (DEFERS_DESCALE && uniform(tile.dot_descale < 0)) range.mask_every_block();
+    query_slot = uniform(shared.query_ring.slot(n));
+    shared.query_ring.wait(n);
+  }
+
+  DEVICE void start_scores(u32 n) {
+    if (MASK == KEY_MASK) {
+      const Tile& tile = shared.tiles[n];
+      UNROLL for (int i = 0; 32 * i < BLOCK_KV; ++i)
+        key_biases[i] = key_bias(p, tile.sequence, tile.head, key + 32 * i + lane_id(), tile.kv.len);
+    }
+    wait_for_turn();
+    start_dots(scores, shared.queries[query_slot], warp / 4 * 64, shared.keys[current.slot]);
+  }
+
+  DEVICE void start_output(bool accumulate) {
+    const auto& values = shared.values[previous.slot];
+#if IS_FLOAT8
+    out.pin();
+    start_dots(out, weights, values, accumulate);
+#else
+    start_mma(out, weights, values, accumulate);
+#endif
+  }
+
+  DEVICE void scale_scores(float factor) {
+    UNROLL for (int i = 0; i < scores.SIZE; ++i) scores[i] *= factor;
+  }
+
+  template <int Pending>
+  DEVICE void finish_scores(u32 n) {
+    wait_mmas<Pending>(scores);
+    shared.key_ring.release(current);
+    const Tile& tile = shared.tiles[n];
+    if (IS_FLOAT8 && !DEFERS_DESCALE) scale_scores(tile.dot_descale);
+    float unused_slope = 1;
+    UNROLL for (int i = 0; i < scores.SIZE; ++i) scores[i] = Score::before_bias(p, scores[i], unused_slope);
+    if (HAS_BIAS) add_biases(tile);
+    if (range.needs_mask(key)) {
+      if (DEFERS_DESCALE && uniform(tile.dot_descale < 0)) scale_scores(-1);
+      UNROLL for (int half = 0; half < 2; ++half) {
+        const int diagonal = diagonal_of(tile, half);
+        hide_outside(scores, half, diagonal - p.left, min(diagonal + p.right + 1, tile.kv.len - key));
+      }
+    }
+    key += BLOCK_KV, advance();
+  }
+
+  DEVICE int row_of(int half) const { return 16 * warp + row_in_warp(half); }
+  DEVICE Shape shape() const { return {p.heads, p.dim_v, p.pack, p.pack_reciprocal}; }
+  DEVICE int token_of(int half) const { return shape().token(row_of(half)); }
+  DEVICE int head_of(const Tile& tile, int half) const { return tile.head + shape().head(row_of(half)); }
+  DEVICE int diagonal_of(const Tile& tile, int half) const { return tile.first + token_of(half) + tile.shift - key; }
+
+  DEVICE void add_biases(const Tile& tile) {
+#if MASK_STAGES
+    struct alignas(2 * sizeof(MaskElement)) Pair {
+      MaskElement at[2];
+    };
+    const MaskBlock& mask = shared.masks[shared.mask_ring.slot(step)];
+    shared.mask_ring.wait(step);
+    UNROLL for (int i = 0; i < scores.SIZE; i += 2) {
+      const Pair pair = mask.template pair<Pair>(16 * warp + 8 * scores.half(i), scores.column(i));
+      UNROLL for (int j = 0; j < 2; ++j) scores[i + j] = fmaf(scores[i + j], p.unit, as_bias(pair.at[j]));
+    }
+    scores.pin();
+    __syncwarp();
+    shared.mask_ring.release(step);
+#else
+    scale_scores(p.unit);
+#endif
+    if (MASK == KEY_MASK) {
+      UNROLL for (int word = 0; 32 * word < BLOCK_KV; ++word) {
+        if (!__any_sync(ALL_LANES, key_biases[word] != 0)) continue;
+        UNROLL for (int i = 16 * word; i < 16 * word + 16 && i < scores.SIZE; ++i) {
+          if (scores.half(i)) continue;
+          const float bias = __shfl_sync(ALL_LANES, key_biases[word], scores.column(i) % 32 + first_column());
+          scores[i] += bias, scores[i + 2] += bias;
+        }
+      }
+    }
+    Score rows[2];
+    UNROLL for (int half = 0; half < 2; ++half)
+      rows[half].set(p, {tile.sequence, head_of(tile, half), tile.first + token_of(half), key, tile.shift});
+    float unused_slope = 1;
+    UNROLL for (int i = 0; i < scores.SIZE; ++i)
+      scores[i] = rows[scores.half(i)].after_bias(scores[i], scores.column(i), unused_slope);
+  }
+
+  // As RowTotals::finish, over the blocks done.
+  DEVICE void finish_rows(const Tile& tile, const RowTotals& totals, int done, SoftmaxState (&states)[2], float (&factor)[2],
+                          float (&share)[2]) {
+    states[0] = states[1] = {-INF, 1};
+    if (p.sinks.data && tile.split == 0 && tile.stream_k.part != SECOND_PART)
+      states[0].top = load(p.sinks, 0, head_of(tile, 0)), states[1].top = load(p.sinks, 0, head_of(tile, 1));
+#if IS_FLOAT8
+    if (done > STRETCH_BLOCKS) shared.carries[warp].read(states);
+#endif
+    totals.finish(p, states, factor, share);
+  }
+
+  DEVICE void write_tile(u32 n, int done) {
+    const Tile& tile = shared.tiles[n];
+    const Rows rows = tile.rows;
+    const bool is_first_part = tile.stream_k.is(p, FIRST_PART), is_second_part = tile.stream_k.is(p, SECOND_PART);
+    take_place(n);
+    if (is_second_part) tile.stream_k.wait_for_first_part(p);
+    if (uniform(16 * warp < rows.written)) {
+      SoftmaxState states[2];
+      float factor[2], share[2];
+      finish_rows(tile, ended, done, states, factor, share);
+#if IS_FLOAT8
+      if (done > STRETCH_BLOCKS) shared.carries[warp].merge_into(out, factor, share), factor[0] = factor[1] = 1;
+      factor[0] *= tile.value_descale, factor[1] *= tile.value_descale;
+#endif
+      Staging& own_queries = *reinterpret_cast<Staging*>(shared.queries[shared.query_ring.slot(n)].row(16 * warp));
+      if (is_second_part) merge_first_part(tile, rows, states, factor, own_queries);
+      write_statistics(tile, rows, states, is_first_part);
+      if (p.splits > 1) store_float_rows<false>(p.partial_out, shape(), rows, 16 * warp, out, factor);
+      else store_rows(p.out, shape(), rows, 16 * warp, out, factor, own_queries);
+    }
+    if (is_first_part) tile.stream_k.announce_first_part(p);
+    shared.tiles.release(n);
+    shared.query_ring.release(n);
+  }
+
+  DEVICE SoftmaxState* first_part_state(const Tile& tile, int row) const { return p.softmax_states + tile.stream_k.number * BLOCK_Q + row; }
+
+  DEVICE void merge_first_part(const Tile& tile, const Rows& rows, SoftmaxState (&states)[2], float (&factor)[2],
+                            Staging& staging) {
+    float share[2];
+    UNROLL for (int half = 0; half < 2; ++half) {
+      float2 earlier = {-INF, 0};
+      if (row_of(half) < rows.live) earlier = __ldcg(reinterpret_cast<float2*>(first_part_state(tile, row_of(half))));
+      float scale;
+      factor[half] *= states[half].total;
+      states[half].add({earlier.x, earlier.y}, scale, share[half]);
+      factor[half] *= scale;
+    }
+    add_stored_rows(p.out, shape(), rows, 16 * warp, out, factor, share, staging);
+  }
+
+  // Of the four lanes that share two rows, the first speaks for one and the second for the other.
+  DEVICE void write_statistics(const Tile& tile, const Rows& rows, const SoftmaxState (&states)[2], bool is_first_part) {
+    const int half = lane_id() % 2, row = row_of(half);
+    const bool speaks = lane_id() % 4 < 2;
+    if ((p.lse || p.softmax_states) && speaks && row < rows.written) {
+      const SoftmaxState own = row >= rows.live ? SoftmaxState{-INF, 0} : half ? states[1] : states[0];
+      if (is_first_part) *first_part_state(tile, row) = own;
+      else if (p.splits > 1) p.softmax_states[rows.origin + shape().rows_before(row)] = own;
+      else if (p.lse) p.lse[tile.lse_origin + i64(shape().head(row)) * p.q.tokens + shape().token(row)] = own.lse();
+    }
+    if (HAS_MAX_LOGIT) {
+      const float peaks[2] = {max_lanes<4>(ended.peak[0]), max_lanes<4>(ended.peak[1])};
+      const float peak = RowTotals::natural(p, half ? peaks[1] : peaks[0]);
+      float* const highest = p.max_logit + head_of(tile, half);
+      if (speaks && row < rows.live && peak > __ldcg(highest)) atomic_max(highest, peak);
+    }
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1) unattn_forward(const __grid_constant__ Params p) {
+  extern __shared__ Shared memory[];
+  Shared& shared = memory[0];
+  const int warp = uniform(threadIdx.x / 32);
+  allow_next_kernel();
+  if (warp < 4) {
+    shrink_registers<PRODUCER_REGISTERS>();
+    if (warp > 0) wait_for_init();
+    if (warp == 0) schedule_and_load_queries(p, shared);
+    if (warp == 1) load_keys_and_values(p, shared);
+#if IS_FLOAT8
+    if (warp >= 2) transpose_all_values(shared, warp - 2);
+#endif
+  } else {
+    if (threadIdx.x == 128) shared.init(), fence_async_proxy();
+    if (threadIdx.x == 160) prefetch_map(p.query.map), prefetch_map(p.key.map), prefetch_map(p.value.map);
+    wait_for_init();
+    grow_registers<CONSUMER_REGISTERS>();
+    Consumer(p, shared, warp - 4).run();
+  }
+}

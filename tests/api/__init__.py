@@ -1,0 +1,1 @@
+"""The public functions and the command, as users call them."""

@@ -1,0 +1,68 @@
+"""Our own kernels stay in bounds on lengths that were never validated.
+
+A stray access seldom faults by itself, so run this under a checker, with one allocation for each tensor:
+PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --report-api-errors no \\
+    python -m pytest tests/conformance/test_wrong_lengths.py --backend hopper
+"""
+
+import pytest
+import torch
+
+import unattn
+from tests.harness.call import Call
+from tests.harness.case import Case
+from tests.harness.checker import check
+from tests.harness.targets import DEVICE, DTYPE, ON_GPU, targets
+
+pytestmark = pytest.mark.gpu
+MOST = 2**31 - 1
+BASE = Case(q_lens=(150, 3, 70), kv_lens=(90, 260, 130), heads=2, heads_kv=1, dtype=DTYPE, lengths_as="bounded")
+CASES = {
+    "padded": BASE.but(q_form="padded", kv_form="padded"),
+    "packed": BASE.but(q_form="packed", kv_form="packed"),
+    "counted": BASE.but(q_form="counted", kv_form="counted", dim=128),
+    "gapped": BASE.but(q_form="gapped", kv_form="gapped"),
+    "masked": BASE.but(q_form="packed", kv_form="packed", mask="float"),
+    "paged": BASE.but(q_form="packed", kv_form="paged", dim=128, page_size=64),
+    "decode": BASE.but(q_lens=(1,) * 3, kv_form="padded", dim=128, grad=False),
+    "paged-decode": BASE.but(q_lens=(1,) * 3, kv_form="paged", dim=128),
+}
+# Each replaces a tensor of lengths, offsets or pages.
+CORRUPTIONS = (
+    lambda x: x + 200,
+    lambda x: x * 1000,
+    lambda x: -x - 1,
+    lambda x: x.flip(-1),
+    lambda x: torch.full_like(x, MOST),
+    lambda x: torch.where(x % 2 == 0, MOST, -MOST - 1),
+    lambda x: torch.randint_like(x, -600, 600),
+)
+
+
+def pytest_generate_tests(metafunc):
+    chosen = targets(metafunc.config.getoption("backend"))
+    ours = [target for target in chosen if target.name in ("hopper", "triton", "math")]
+    pairs = [(target, name) for target in ours for name in CASES if target.takes(CASES[name])]
+    metafunc.parametrize("target, name", pairs if ON_GPU else pairs[:1], ids=str)
+
+
+def test_wrong_lengths_do_no_harm(backend, name, monkeypatch):
+    monkeypatch.delenv("UNATTN_CHECK", raising=False)
+    for case in (CASES[name], CASES[name].but(causal=True)):
+        call = Call(case, DEVICE, wild_padding=False)
+        before = [x.detach().clone() for x in call.args]
+        for wrong in _wrong_arguments(call.kwargs):
+            out, _ = unattn.attention(*call.args, backend=backend, **call.kwargs | wrong)
+            if out.requires_grad:
+                torch.autograd.grad(out, call.args, torch.ones_like(out))
+        assert all(map(torch.equal, before, call.args))
+    check(CASES[name].but(causal=True), backend, DEVICE)
+
+
+def _wrong_arguments(kwargs):
+    names = [name for name in kwargs if name.startswith(("seqlens", "cumulative", "page_table"))]
+    for corrupt in CORRUPTIONS:
+        together = {name: corrupt(kwargs[name]).int() for name in names}
+        yield together
+        yield from ({name: tensor} for name, tensor in together.items())
+    yield {"max_seqlen_Q": 2, "max_seqlen_KV": 2}

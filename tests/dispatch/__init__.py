@@ -1,0 +1,1 @@
+"""Selection, rewrites, tuning and the first-use check."""

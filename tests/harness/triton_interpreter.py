@@ -1,0 +1,56 @@
+"""Runs our Triton kernels on a CPU: `pytest -p tests.harness.triton_interpreter --backend triton`."""
+
+import dataclasses
+import os
+import zlib
+
+os.environ["TRITON_INTERPRET"] = "1"
+ALWAYS_KEPT = ("float16", "dropout-causal", "everything")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--one-in", type=int, default=1, help="keep about one conformance case in this many")
+
+
+def pytest_configure(config):
+    # numpy warns of the infinities that a softmax relies on.
+    config.addinivalue_line("filterwarnings", "ignore::RuntimeWarning:triton")
+    config.addinivalue_line("filterwarnings", "ignore::RuntimeWarning:numpy")
+    _skip_repeated_work()
+    _accept_integer_masks()
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_sampled(name):
+        return zlib.crc32(name.encode()) % config.getoption("one_in") == 0 or any(word in name for word in ALWAYS_KEPT)
+
+    items[:] = [item for item in items if item.originalname != "test_case" or is_sampled(item.name)]
+
+
+def _accept_integer_masks():
+    """Triton 3.9's interpreter makes some masks as integers, and then refuses to load with them."""
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    load = InterpreterBuilder.create_masked_load
+
+    def load_with_bools(builder, pointers, mask, *args, **kwargs):
+        return load(builder, pointers, TensorHandle(mask.data.astype(bool), mask.dtype), *args, **kwargs)
+
+    InterpreterBuilder.create_masked_load = load_with_bools
+
+
+def _skip_repeated_work():
+    """The interpreter spends most of its time on re-patching triton.language, and on overflow checks it discards."""
+    from triton.runtime import interpreter
+
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    patch_and_call, called = interpreter.InterpretedFunction.__call__, set()
+
+    def call(function, *args, **kwargs):
+        if function in called:
+            return function.rewrite()(*args, **kwargs)
+        called.add(function)
+        return patch_and_call(function, *args, **kwargs)
+
+    interpreter.InterpretedFunction.__call__ = call

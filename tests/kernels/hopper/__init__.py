@@ -1,0 +1,1 @@
+"""The CUDA kernels for sm90."""

@@ -1,0 +1,64 @@
+"""How the host stream_k_tiles a call of the Hopper kernels into tiles. None of this needs a GPU."""
+
+import random
+
+import pytest
+import torch
+
+from tests.harness.targets import problem_of
+from unattn.kernels.cuda.sm90.params import divisor
+from unattn.kernels.cuda.sm90.schedule import plan_backward, plan_forward, with_rounded_lengths
+from unattn.kernels.cuda.sm90.variants import backward_tilings, forward_tilings, work_of
+
+PROCESSORS = 132
+
+
+def dense(batch, tokens, heads, dim, **options):
+    qkv = torch.empty(dim, dtype=torch.bfloat16).expand(3, batch, tokens, heads, dim)
+    return problem_of(*qkv, **options)
+
+
+def test_a_divisor_is_exact_below_two_to_the_31():
+    rng = random.Random(0)
+    for value in [*range(1, 300), 2**31 - 1, *(round(2 ** rng.uniform(8, 30)) for _ in range(300))]:
+        multiplier, shift = divisor(value).multiplier, divisor(value).shift
+        last_multiple = (2**31 - 1) // value * value
+        for n in (0, value - 1, value, last_multiple - 1, last_multiple, 2**31 - 1, rng.randrange(2**31)):
+            assert 2 * n * multiplier >> 32 >> shift == n // value
+
+
+@pytest.mark.parametrize("shape", [(2, 4096, 10, 64), (1, 4608, 24, 128), (1, 5135, 16, 64), (1, 9000, 8, 128)])
+def test_a_short_last_wave_takes_stream_k_rather_than_split_kv(shape):
+    """Split keys would take several times the output's memory."""
+    problem = dense(*shape)
+    _, schedule = plan_forward(problem, forward_tilings(work_of(problem, backward=False)), PROCESSORS)
+    assert (schedule.splits, schedule.stream_k_tiles) == (1, PROCESSORS)
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_key_order_has_neither_stream_k_nor_staggers(deterministic):
+    """Its tiles wait for one another by name, so stream-K could leave them waiting for ever."""
+    problem = dense(1, 3000, 8, 128, deterministic=deterministic)
+    _, schedule = plan_backward(problem, backward_tilings(work_of(problem, backward=True)), PROCESSORS)
+    assert bool(schedule.stream_k_tiles) == schedule.staggers == (not deterministic)
+
+
+@pytest.mark.parametrize(
+    "queries, keys, heads, heads_kv, field", [(32768, 16384, 8, 2, "stream_k_tiles"), (32768, 2048, 16, 16, "staggers")]
+)
+def test_backward_tiles_stay_in_step_where_l2_cannot_hold_their_walk(queries, keys, heads, heads_kv, field):
+    row = torch.empty(128, dtype=torch.bfloat16)
+    problem = problem_of(row.expand(1, queries, heads, 128), *row.expand(2, 1, keys, heads_kv, 128))
+    _, schedule = plan_backward(problem, backward_tilings(work_of(problem, backward=True)), PROCESSORS)
+    assert not getattr(schedule, field)
+
+
+def test_new_lengths_share_a_few_schedules():
+    row, offsets = torch.empty(64, dtype=torch.bfloat16), [0, 100, 900]
+    decoding, packed = set(), set()
+    for tokens in range(1024, 2048):
+        cache = row.expand(1, tokens, 8, 64)
+        decoding.add(with_rounded_lengths(problem_of(row.expand(1, 1, 8, 64), cache, cache), backward=False))
+        packed.add(with_rounded_lengths(problem_of(cache, cache, cache, cumulative_seqlen_Q=offsets), backward=True))
+    assert len(decoding) == len(packed) == 17
+    assert all(problem.q.tokens == 1 for problem in decoding)

@@ -1,0 +1,121 @@
+"""Our Triton kernels without a GPU: compiled for each architecture, and run under the interpreter."""
+
+import pathlib
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests.harness.targets import ON_GPU
+from unattn.backends.triton import Triton
+from unattn.device import Device
+from unattn.problem import Mask, Problem, Side
+
+pytest.importorskip("triton", minversion="3.6", reason="needs Triton")
+from unattn.kernels.triton import loader, passes, tiling
+
+pytestmark = pytest.mark.skipif(ON_GPU or loader.IS_INTERPRETED, reason="stands in for a GPU")
+ARCHITECTURES = ("sm80", "sm86", "sm90", "sm100", "sm120", "gfx942", "gfx950")
+BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
+DENSE = Side("dense", 2, 1024, 1024)
+PLAIN = Problem(torch.device("cuda"), BF16, BF16, BF16, 2, DENSE, DENSE, 8, 2, 128, 128, scale=0.1)
+PAGED_FP8 = PLAIN._replace(q=Side("dense", 2, 1, 1), kv=Side("paged", 99, 16, 1024), key_dtype=E4M3, value_dtype=E4M3)
+EVERY_OPTION = PLAIN._replace(
+    dim=72, dim_v=64, softcap=2.0, alibi=True, dropout_p=0.1, mask=Mask(BF16, (1, 8, 1024, 1024)), mask_grad=True
+)
+
+
+def gpu(arch):
+    return Device("cuda", "amd" if arch.startswith("gfx") else "nvidia", arch, multiprocessors=100)
+
+
+def compiled(problem, arch, backward=True):
+    directions = (False, True) if backward else (False,)
+    return [kernel for each in directions for kernel in passes.kernels_for(problem, gpu(arch), each)]
+
+
+def assert_fit(kernels, arch):
+    assert max(kernel.runner.metadata.shared for kernel in kernels) <= tiling.SHARED_MEMORY[arch]
+
+
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_the_tables_tiles_compile_and_fit(arch):
+    forward, merge, grad_query, grad_keys = compiled(PLAIN, arch)
+    decode, _ = compiled(PAGED_FP8, arch, backward=False)
+    named = {"forward": forward, "decode": decode, "grad_query": grad_query, "grad_keys": grad_keys}
+    assert_fit([merge, *named.values()], arch)
+    for name, kernel in named.items():
+        assert kernel.tiles == next(tiling.candidates(name, kernel.constants[0], gpu(arch))), name
+
+
+@pytest.mark.parametrize("arch", ["sm90", "gfx942"])
+def test_every_option_at_once_compiles(arch):
+    assert_fit(compiled(EVERY_OPTION, arch), arch)
+
+
+def test_hopper_gets_tensor_cores_and_pipelined_vector_loads():
+    forward, _, *backward = compiled(PLAIN, "sm90")
+    for kernel in (forward, *backward):
+        ptx = kernel.runner.asm["ptx"]
+        assert "wgmma.mma_async" in ptx and "cp.async.cg.shared.global" in ptx
+        assert "ld.global.b16" not in ptx
+
+
+def test_float32_uses_no_tensor_cores():
+    problem = PLAIN._replace(dtype=torch.float32, key_dtype=torch.float32, value_dtype=torch.float32, dim=32, dim_v=32)
+    ptx = compiled(problem, "sm90", backward=False)[0].runner.asm["ptx"]
+    assert "fma.rn.f32" in ptx and "mma.sync" not in ptx and "wgmma" not in ptx
+
+
+def test_lengths_counts_forms_and_bands_share_one_kernel():
+    packed, padded = Side("packed", 1, 4097, 333), Side("padded", 17, 1, 1)
+    other = PLAIN._replace(sequences=17, q=packed, kv=padded, heads=3, heads_kv=3, left=5, right=0, sinks=True)
+    for first, second in zip(compiled(PLAIN, "sm90"), compiled(other, "sm90"), strict=True):
+        assert first is second
+
+
+def test_tiles_shrink_to_fit_and_then_are_refused(monkeypatch):
+    small = PLAIN._replace(dim=16, dim_v=16)
+    monkeypatch.setitem(tiling.TABLE["rtx"], "forward", {16: (32, 16, 4, 1)})
+    monkeypatch.setitem(tiling.SHARED_MEMORY, "sm87", 0)
+    with pytest.raises(MemoryError, match=r"need \d+ bytes of shared memory; sm87 has 0"):
+        compiled(small, "sm87", backward=False)
+
+    monkeypatch.setitem(tiling.TABLE["rtx"], "forward", {128: (64, 64, 4, 5)})
+    forward, _ = compiled(PLAIN, "sm89", backward=False)
+    assert forward.tiles.stages < 5 and forward.runner.metadata.shared <= tiling.shared_memory(gpu("sm89"))
+
+
+@pytest.mark.parametrize("dim, dim_v", [(64, 32), (128, 32)])
+def test_code_that_ptxas_gets_wrong_is_never_used(dim, dim_v):
+    """Keys and values are widened into the same shared memory, with different swizzles."""
+    problem = PLAIN._replace(key_dtype=E4M3, value_dtype=E4M3, dim=dim, dim_v=dim_v)
+    assert "wgmma" not in compiled(problem, "sm90", backward=False)[0].runner.asm["ptx"]
+    assert "wgmma" in compiled(problem._replace(dim_v=dim), "sm90", backward=False)[0].runner.asm["ptx"]
+
+
+def test_old_gpus_and_oversized_calls_are_refused():
+    assert "sm80" in Triton().probe(gpu("sm75"))
+    huge = PLAIN._replace(q=Side("dense", 2, 2**27, 2**27))
+    assert "for each KV head" in Triton().refusals(huge, gpu("sm90"), backward=False)[0]
+
+
+@pytest.mark.parametrize(
+    "selection",
+    [["tests/kernels/triton/test_kernels.py"], ["tests/conformance/test_conformance.py", "--one-in=8"]],
+    ids=["paths", "conformance"],
+)
+def test_under_the_interpreter(selection):
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-p",
+        "tests.harness.triton_interpreter",
+        "--backend=triton",
+        "-q",
+        *selection,
+    ]
+    result = subprocess.run(command, cwd=pathlib.Path(__file__).parents[3], capture_output=True, text=True)
+    assert result.returncode == 0 and " passed" in result.stdout, result.stdout[-6000:] + result.stderr[-2000:]

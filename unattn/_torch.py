@@ -1,0 +1,100 @@
+"""Every private symbol of torch that unattn uses, so that a new release of torch has one file to be checked against."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake as is_fake
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import _disable_current_modes
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_C: Any = torch._C
+_aten = torch.ops.aten
+
+# The kernels behind SDPA, which unlike it return the LSE.
+flash_forward, flash_backward = _aten._flash_attention_forward.default, _aten._flash_attention_backward.default
+efficient_forward = _aten._efficient_attention_forward.default
+efficient_backward = _aten._efficient_attention_backward.default
+cudnn_forward = torch._scaled_dot_product_cudnn_attention
+cudnn_backward = _aten._scaled_dot_product_cudnn_attention_backward.default
+cpu_forward = torch._scaled_dot_product_flash_attention_for_cpu
+cpu_backward = _aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+
+# Their public forms cost a microsecond or more on every call. Builds without a GPU lack the first two.
+current_gpu: Callable[[], int] = getattr(_C, "_cuda_getDevice", torch.cuda.current_device)
+current_stream: Callable[[int], int] = getattr(
+    _C, "_cuda_getCurrentRawStream", lambda gpu: torch.cuda.current_stream(gpu).cuda_stream
+)
+is_stream_capturing: Callable[[], bool] = _C._cuda_isCurrentStreamCapturing
+empty_on_current_gpu: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]
+empty_on_current_gpu = _C._dynamo.guards._empty_strided_cuda  # (shape, strides, dtype)
+is_any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
+is_flash_enabled: Callable[[], bool] = _C._get_flash_sdp_enabled
+is_mem_efficient_enabled: Callable[[], bool] = _C._get_mem_efficient_sdp_enabled
+is_cudnn_enabled: Callable[[], bool] = _C._get_cudnn_sdp_enabled
+
+is_zero_tensor: Callable[[Tensor], bool] = Tensor._is_zerotensor  # it has no memory
+is_view: Callable[[Tensor], bool] = Tensor._is_view
+float32_precision: Callable[[str, str], str] = _C._get_fp32_precision_getter  # (library, operation)
+without_autocast = _C._DisableAutocast
+below_autograd = _C._AutoDispatchBelowAutograd
+not_compiled: Any = torch._disable_dynamo  # torch.compiler.disable would import all of Dynamo
+spin_gpu: Callable[[int], None] = torch.cuda._sleep  # for that many cycles
+assert_on_device: Callable[[Tensor, str], None] = torch._assert_async
+
+_PRE_DISPATCH = _C.DispatchKey.PreDispatch
+
+
+def is_traced() -> bool:
+    """Whether something is recording or transforming calls, and must see each as one op."""
+    return (
+        torch.compiler.is_compiling()
+        or _C._len_torch_dispatch_stack() > 0
+        or _C._are_functorch_transforms_active()
+        or _C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
+        or _C._is_tracing()
+    )
+
+
+def metadata_check(tensor: Tensor, any_sizes: bool = False) -> Callable[[Tensor], bool]:
+    """Tells whether another tensor is like this one, in a fifth of the time that reading its attributes would take.
+
+    It compares type, dtype, device, layout, requires_grad, lazy negation and the like, rank, sizes and strides.
+    """
+    sizes = [[None] * tensor.ndim] if any_sizes else None
+    return _C._dynamo.guards.TensorGuards(tensor, dynamic_dims_sizes=sizes, dynamic_dims_strides=sizes).check
+
+
+def plain_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """Its `apply` without the search for torch.func's wrappers, for calls that are known to have none."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def is_forward_ad_active() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def is_in_backward() -> bool:
+    return _C._current_graph_task_id() != -1
+
+
+def constant_when_compiled(function: _Function) -> _Function:
+    """As `torch.compiler.assume_constant_result`, which would import all of Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@contextlib.contextmanager
+def apart_from_caller() -> Iterator[None]:
+    """Sets aside autograd, autocast, the default device, and whatever is tracing or faking tensors."""
+    with (
+        _disable_current_modes(),
+        _C.DisableTorchFunction(),
+        _C._DisableFuncTorch(),
+        without_autocast(),
+        torch.no_grad(),
+    ):
+        yield

@@ -1,0 +1,128 @@
+"""The scores of one group of sequences, a tile at a time."""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from unattn.backends.math.dropout import DropoutSource
+from unattn.backends.math.groups import Group, Tokens, tile_shape
+from unattn.problem import UNBOUNDED, Inputs, Problem
+
+Index = slice | Tensor  # picks tokens, each at most once
+
+
+class ScoreTile(NamedTuple):
+    keys: Index
+    scores: Tensor  # [n, heads, queries, keys], -inf where hidden; the caller may overwrite it
+    tanh: Tensor | None  # of the softcap, for its derivative
+    dropout: Tensor | None  # what multiplies each probability
+
+
+class ScoreTiles:
+    """Holds a group's query, key and value as [n, heads, length, dim], in the dtype of the arithmetic."""
+
+    def __init__(
+        self, problem: Problem, inputs: Inputs, group: Group, dtype: torch.dtype, dropout: DropoutSource
+    ) -> None:
+        self._problem, self._group, self._dtype, self._mask = problem, group, dtype, inputs.mask
+        self.scaled_query = self._load(group.q, inputs.query, inputs.q_descale).mul_(problem.scale)
+        self.key = self._load(group.kv, inputs.key, inputs.k_descale)
+        self.value = self._load(group.kv, inputs.value, inputs.v_descale)
+        self._height, self._width = tile_shape(problem, group)
+        self._positions = torch.arange(max(group.q.longest, group.kv.longest), device=problem.device)
+        self._slopes = None if inputs.alibi is None else inputs.alibi[group.members, :, None, None].to(dtype)
+
+        # How far right of the top-left diagonal each sequence's own lies, and bounds on that.
+        self._shifts = group.shifts if problem.bottom_right and not problem.equal_lengths else (0, 0)
+        self._shift: Tensor | int = self._shifts[0]
+        if self._shifts[0] != self._shifts[1]:
+            self._shift = _lengths(group.kv) - _lengths(group.q)
+
+        self._dropout = None
+        if problem.dropout_p:
+            assert inputs.seed is not None
+            sequences = torch.arange(problem.sequences, device=problem.device)[group.members]
+            self._dropout = dropout(problem.dropout_p, inputs.seed, sequences, problem.heads)
+
+    def _load(self, tokens: Tokens, stored: Tensor, descale: Tensor | None) -> Tensor:
+        rows = tokens.gather(stored, self._dtype)
+        if descale is not None:
+            rows.unflatten(1, (self._problem.heads_kv, -1)).mul_(descale[self._group.members, :, None, None, None])
+        return rows
+
+    def by_query_block(self) -> Iterator[tuple[Index, Iterator[ScoreTile]]]:
+        """Each block of queries, with the tiles in which it may see a key."""
+        for queries in blocks(0, self._group.q.longest, self._height):
+            yield queries, self._visible_to(queries)
+
+    def by_kv_head(self, tensor: Tensor) -> Tensor:
+        """[n, heads, queries, x] -> [n, heads_kv, queries of all its heads, x], so that keys need no repeating."""
+        return tensor.reshape(self._group.size, self._problem.heads_kv, -1, tensor.shape[-1])
+
+    def by_head(self, tensor: Tensor) -> Tensor:
+        return tensor.view(self._group.size, self._problem.heads, -1, tensor.shape[-1])
+
+    def mask_index(self, queries: Index, keys: Index) -> tuple[Any, ...]:
+        """Picks a tile from the mask or its gradient, leaving the axes that broadcast."""
+        assert self._mask is not None
+        index = (self._group.members, slice(None), queries, keys)
+        return tuple(slice(None) if size == 1 else part for size, part in zip(self._mask.shape, index, strict=True))
+
+    def _visible_to(self, queries: slice) -> Iterator[ScoreTile]:
+        problem = self._problem
+        first, end = 0, self._group.kv.longest
+        if problem.left != UNBOUNDED:
+            first = max(first, queries.start + self._shifts[0] - problem.left)
+        if problem.right != UNBOUNDED:
+            end = min(end, queries.stop + self._shifts[1] + problem.right)
+        query = self.by_kv_head(self.scaled_query[:, :, queries])
+        for keys in blocks(first, end, self._width):
+            mask = None if self._mask is None else self._mask[self.mask_index(queries, keys)]
+            hidden = self._hidden(queries, keys, mask)
+            # Only a CPU can look at the mask without waiting.
+            if mask is not None and mask.is_cpu and hidden is not None and hidden.all():
+                continue
+            scores, tanh = self.by_head(query @ self.key[:, :, keys].mT), None
+            if problem.softcap:
+                tanh = scores.div_(problem.softcap).tanh_()
+                scores = tanh * problem.softcap
+            if self._slopes is not None:
+                scores.addcmul_(self._slopes, self._distance(queries, keys).abs().to(self._dtype), value=-1)
+            if mask is not None and mask.dtype != torch.bool:
+                scores.add_(mask)
+            if hidden is not None:
+                scores.masked_fill_(hidden, -math.inf)
+            dropout = None if self._dropout is None else self._dropout.factors(queries, keys, self._dtype)
+            yield ScoreTile(keys, scores, tanh, dropout)
+
+    def _distance(self, queries: slice, keys: slice) -> Tensor:
+        """How far right of the diagonal each key lies."""
+        return self._positions[keys] - (self._positions[queries, None] + self._shift)
+
+    def _hidden(self, queries: slice, keys: slice, mask: Tensor | None) -> Tensor | None:
+        """What broadcasts to the tile and is True where a key is hidden; None if all are certainly visible."""
+        problem, q, kv = self._problem, self._group.q, self._group.kv
+        reasons = []
+        if problem.left != UNBOUNDED and keys.start - (queries.stop - 1) - self._shifts[1] < -problem.left:
+            reasons.append(self._distance(queries, keys) < -problem.left)
+        if problem.right != UNBOUNDED and keys.stop - 1 - queries.start - self._shifts[0] > problem.right:
+            reasons.append(self._distance(queries, keys) > problem.right)
+        if q.outside is not None and queries.stop > q.shortest:
+            reasons.append(q.outside[:, None, queries, None])
+        if kv.outside is not None and keys.stop > kv.shortest:
+            reasons.append(kv.outside[:, None, None, keys])
+        if mask is not None:
+            reasons.append(~mask if mask.dtype == torch.bool else mask == -math.inf)
+        return functools.reduce(torch.logical_or, reasons) if reasons else None
+
+
+def _lengths(tokens: Tokens) -> Tensor | int:
+    return tokens.longest if tokens.lens is None else tokens.lens[:, None, None, None]
+
+
+def blocks(first: int, end: int, size: int) -> Iterator[slice]:
+    return (slice(start, min(start + size, end)) for start in range(first, end, size))

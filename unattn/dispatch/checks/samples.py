@@ -1,0 +1,180 @@
+"""Small calls with fixed inputs, on which a backend is compared with float64."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from unattn.arguments.table import ALL_FEATURES
+from unattn.problem import FLOAT8, UNBOUNDED, Axis, Inputs, Mask, Problem, Side
+from unattn.rounding import ceil_div
+
+_HEADS, _SEQUENCES, _TAIL, _LARGEST_PAGE = 4, 3, 3, 1024
+_FEW_ROWS = 16  # queries of one KV head, up to which kernels take a path for decoding
+_GRID = (Axis(10, 4, 2, 1, False), Axis(15, 5, 1, 2, True))
+# Queries and keys. Most lengths span more than one tile and end inside another; some kernels take only whole tiles.
+_SQUARES, _OBLONGS, _CACHE = ((150, 150), (256, 256)), ((77, 256), (200, 131)), 512
+
+
+class Operands(NamedTuple):
+    """The dtypes and head dims of a call, which decide what code a kernel runs."""
+
+    dtype: torch.dtype
+    key_dtype: torch.dtype
+    value_dtype: torch.dtype
+    dim: int
+    dim_v: int
+
+    def __str__(self) -> str:
+        dtypes = "/".join(str(dtype).removeprefix("torch.") for dtype in dict.fromkeys(self[:3]))
+        return f"{dtypes} x {self.dim}" + ("" if self.dim == self.dim_v else f"/{self.dim_v}")
+
+
+def operands_of(problem: Problem) -> Operands:
+    return Operands(problem.dtype, problem.key_dtype, problem.value_dtype, problem.dim, problem.dim_v)
+
+
+def name_of(sample: Problem) -> str:
+    features = ", ".join(sorted(sample.features - {"dim_v", "fp8"})) or "dense"
+    return f"the {features} call of {sample.q.longest} queries over {sample.kv.longest} keys"
+
+
+def samples_like(problem: Problem) -> list[Problem]:
+    """Small calls with all the features of `problem` at once, so that they run the very kernel that it would."""
+    queries, is_few = problem.q.longest, has_few_queries(problem)
+    if problem.neighborhood:
+        sizes: tuple[tuple[int, int], ...] = ((math.prod(axis.length for axis in _GRID),) * 2,)  # type: ignore[assignment]
+    elif is_few:
+        queries = min(queries, 3)
+        sizes = ((queries, queries if problem.equal_lengths else _CACHE),)
+    else:
+        sizes = _SQUARES if problem.equal_lengths else _OBLONGS
+    return [_resized(problem, *each) for each in sizes]
+
+
+def has_few_queries(problem: Problem) -> bool:
+    return problem.q.longest * problem.heads <= _FEW_ROWS * problem.heads_kv
+
+
+def samples_with(device: torch.device, operands: Operands, *features: str, queries: int = 100) -> list[Problem]:
+    """Those like a call of so many queries that uses these features."""
+    changes: dict[str, Any] = {"equal_lengths": False, "bottom_right": True}
+    for name in features:
+        changes |= ALL_FEATURES[name].sample
+    dtype, key_dtype, value_dtype, dim, dim_v = operands
+    if changes.pop("is_float8", False):
+        key_dtype = value_dtype = torch.float8_e4m3fn
+    if changes.pop("grid", False):
+        changes |= {"neighborhood": _GRID, "equal_lengths": True}
+    if kind := changes.pop("mask", None):
+        mask_dtype = torch.bool if kind == "bool" else torch.float32 if dtype in FLOAT8 else dtype
+        changes["mask"] = Mask(mask_dtype, (2, 1, 2, 2) if kind == "bool" else (1, 2, 2, 2))
+    q, kv = (
+        Side(changes.pop("q_form", "dense"), 1, queries, queries),
+        Side(changes.pop("kv_form", "dense"), 1, 256, 256),
+    )
+    is_trainable = key_dtype not in FLOAT8 and kv.form != "paged"
+    call = Problem(
+        device, dtype, key_dtype, value_dtype, 1, q, kv, _HEADS, _HEADS, dim, dim_v, 1.0, backward=is_trainable
+    )
+    return samples_like(call._replace(plain_float8=dtype in FLOAT8, **changes))
+
+
+def samples_of_every_feature(device: torch.device, operands: Operands) -> Iterator[Problem]:
+    """Each alone, with a causal mask, and when decoding."""
+    for name in ALL_FEATURES:
+        yield from samples_with(device, operands, name)
+        if name != "neighborhood":
+            yield from samples_with(device, operands, "causal", name)
+            yield from samples_with(device, operands, name, queries=1)
+
+
+def make_inputs(problem: Problem) -> Inputs:
+    """A sample's inputs, on the CPU."""
+    generator = torch.Generator("cpu").manual_seed(0)
+    q, kv, sequences, heads = problem.q, problem.kv, problem.sequences, problem.heads
+
+    def normal(dtype: torch.dtype, *shape: int) -> Tensor:
+        return draw(generator, dtype, shape)
+
+    def descale() -> Tensor | None:
+        is_scaled = problem.key_dtype in FLOAT8 and not problem.plain_float8
+        return normal(torch.float32, sequences, problem.heads_kv).sigmoid() + 0.5 if is_scaled else None
+
+    mask = None
+    if problem.mask is not None:
+        noise = normal(torch.float32, *problem.mask.shape)
+        noise[:, :, 3:4] = -math.inf  # a query that sees no key
+        mask = noise > -0.5 if problem.mask.dtype == torch.bool else noise.to(problem.mask.dtype)
+    (q_offsets, q_lens), (kv_offsets, kv_lens) = _lengths(q), _lengths(kv)
+    return Inputs(
+        query=normal(problem.dtype, q.batch, q.tokens, heads, problem.dim),
+        key=normal(problem.key_dtype, kv.batch, kv.tokens, problem.heads_kv, problem.dim),
+        value=normal(problem.value_dtype, kv.batch, kv.tokens, problem.heads_kv, problem.dim_v),
+        mask=mask,
+        sinks=normal(problem.lse_dtype, heads) + 3 if problem.sinks else None,
+        alibi=normal(problem.lse_dtype, sequences, heads).abs() / 64 if problem.alibi else None,
+        q_offsets=q_offsets,
+        q_lens=q_lens,
+        kv_offsets=kv_offsets,
+        kv_lens=kv_lens,
+        page_table=_int32(*reversed(range(kv.batch))).view(sequences, -1) if kv.form == "paged" else None,
+        q_descale=descale() if problem.dtype in FLOAT8 else None,
+        k_descale=descale(),
+        v_descale=descale(),
+        seed=torch.tensor([2**40 + 1], device="cpu") if problem.dropout_p else None,
+    )
+
+
+def draw(generator: torch.Generator, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+    return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(dtype)
+
+
+def _resized(problem: Problem, queries: int, keys: int) -> Problem:
+    """Calls that differ only in their sizes and numbers give the same sample, and so share its verdict."""
+    mask = problem.mask
+    if mask is not None:
+        sizes = zip(mask.shape, (_SEQUENCES, _HEADS, queries, keys), strict=True)
+        mask = Mask(mask.dtype, tuple(1 if given == 1 else size for given, size in sizes))
+    return problem._replace(
+        sequences=_SEQUENCES,
+        q=_side(problem.q, queries),
+        kv=_side(problem.kv, keys),
+        heads=_HEADS,
+        heads_kv=_HEADS if problem.heads == problem.heads_kv else _HEADS // 2,
+        scale=math.copysign(problem.dim**-0.5, problem.scale) if problem.scale else 0.0,
+        left=UNBOUNDED if problem.left == UNBOUNDED else 40,
+        right=problem.right if problem.right <= 0 else 9,
+        softcap=float(problem.softcap > 0),
+        dropout_p=0.25 * (problem.dropout_p > 0),
+        mask=mask,
+        neighborhood=problem.neighborhood and _GRID,
+    )
+
+
+def _side(like: Side, longest: int) -> Side:
+    if like.form == "paged":
+        page_size = min(like.tokens, _LARGEST_PAGE)
+        return Side("paged", _SEQUENCES * ceil_div(longest, page_size), page_size, longest)
+    if like.is_packed:
+        gaps = _SEQUENCES * _TAIL * (like.form == "gapped")
+        return Side(like.form, 1, sum(_lens(longest)) + gaps + _TAIL, longest)
+    return Side(like.form, _SEQUENCES, longest, longest)
+
+
+def _lens(longest: int) -> tuple[int, int, int]:
+    return longest, min(longest, 5), longest // 2 + 1
+
+
+def _lengths(side: Side) -> tuple[Tensor | None, Tensor | None]:
+    """The offsets and the lengths."""
+    lens, gap = _lens(side.longest), _TAIL * (side.form == "gapped")
+    offsets = _int32(0, *itertools.accumulate(length + gap for length in lens)) if side.is_packed else None
+    return offsets, None if side.form in ("dense", "packed") else _int32(*lens)
+
+
+def _int32(*values: int) -> Tensor:
+    return torch.tensor(values, dtype=torch.int32, device="cpu")

@@ -1,0 +1,103 @@
+"""What one rank sends, receives and computes in each round."""
+
+import collections
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from unattn.distributed.blocks import Block, Pattern, own_blocks, remote_blocks, spans_seen
+from unattn.distributed.call import BlockCall
+from unattn.distributed.rows import Rows
+from unattn.distributed.sharding import Segment, Sharding
+
+
+class Geometry(NamedTuple):
+    """All that the schedules depend on. It is the same on every rank."""
+
+    sharding: Sharding
+    ulysses_size: int  # consecutive ranks that have scattered their heads, and so hold the same tokens
+    pattern: Pattern
+    ranks_per_round: int
+
+    def ulysses_group_of(self, rank: int) -> range:
+        first = rank - rank % self.ulysses_size
+        return range(first, first + self.ulysses_size)
+
+
+class Round(NamedTuple):
+    """One exchange of keys and values, and the calls on those that arrive."""
+
+    sends: dict[int, Rows]  # for each peer, by rank
+    receives: dict[int, int]  # how many rows from each, in the order in which they are laid out
+    calls: list[BlockCall]
+
+
+class RingSchedule(NamedTuple):
+    own_calls: list[BlockCall]
+    rounds: list[Round]
+
+    @property
+    def calls(self) -> list[BlockCall]:
+        return [*self.own_calls, *(call for each in self.rounds for call in each.calls)]
+
+
+def make_schedule(geometry: Geometry, rank: int) -> RingSchedule:
+    own = geometry.sharding.segments(geometry.ulysses_group_of(rank))
+    shifts = range(geometry.ulysses_size, geometry.sharding.ranks, geometry.ulysses_size)
+    used = [shift for shift in shifts if _is_used(geometry, shift)]
+    # A few peers left over join the other rounds, which is cheaper than a round of their own.
+    step = geometry.ranks_per_round
+    count = max((len(used) + (step - 1) // 2) // step, bool(used))
+    groups = [used[len(used) * n // count : len(used) * (n + 1) // count] for n in range(count)]
+    return RingSchedule(
+        _batch(geometry.pattern, [own_blocks(geometry.pattern, segments) for segments in own]),
+        [_make_round(geometry, rank, own, shifts) for shifts in groups],
+    )
+
+
+def _needed(geometry: Geometry, length: int, reader: int, owner: int) -> list[range]:
+    queries, keys = (geometry.sharding.spans(length, geometry.ulysses_group_of(rank)) for rank in (reader, owner))
+    return spans_seen(geometry.pattern, queries, keys)
+
+
+def _is_used(geometry: Geometry, shift: int) -> bool:
+    """Whether any rank needs a key from the one `shift` before it. All must agree, as all join each exchange."""
+    lengths, ranks = geometry.sharding
+    pairs = itertools.product(set(lengths), range(0, ranks, geometry.ulysses_size))
+    return any(_needed(geometry, length, reader, (reader - shift) % ranks) for length, reader in pairs)
+
+
+def _make_round(geometry: Geometry, rank: int, own: list[list[Segment]], shifts: Sequence[int]) -> Round:
+    lengths, ranks = geometry.sharding
+    sends = {
+        reader: Rows(
+            segment.clip(span.start, span.stop).rows
+            for length, segments in zip(lengths, own, strict=True)
+            for span in _needed(geometry, length, reader, rank)
+            for segment in segments
+        )
+        for reader in sorted((rank + shift) % ranks for shift in shifts)
+    }
+    receives = dict.fromkeys(sorted((rank - shift) % ranks for shift in shifts), 0)
+    arrivals: list[list[Segment]] = [[] for _ in lengths]
+    row = 0
+    for owner in receives:
+        for length, segments in zip(lengths, arrivals, strict=True):
+            for span in _needed(geometry, length, rank, owner):
+                segments.append(Segment(span.start, span.stop, row))
+                row += len(span)
+                receives[owner] += len(span)
+    blocks = [remote_blocks(geometry.pattern, *pair) for pair in zip(own, arrivals, strict=True)]
+    return Round(sends, receives, _batch(geometry.pattern, blocks))
+
+
+def _batch(pattern: Pattern, blocks_by_sequence: list[list[Block]]) -> list[BlockCall]:
+    """A call takes at most one block from a sequence, so that no row is in it twice."""
+    batches: dict[Any, dict[int, Block]] = {}
+    for sequence, blocks in enumerate(blocks_by_sequence):
+        taken: collections.Counter[Any] = collections.Counter()
+        for block in blocks:
+            kind = (block.window, block.is_diagonal, None if pattern.batched else sequence)
+            batches.setdefault((kind, taken[kind]), {})[sequence] = block
+            taken[kind] += 1
+    return [BlockCall(batch, len(blocks_by_sequence) > 1) for batch in batches.values()]

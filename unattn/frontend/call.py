@@ -1,0 +1,94 @@
+"""The path of a call that is not in the call cache: read it, validate it, run it, and assemble its results."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from unattn.arguments.table import ARGUMENTS, SCALARS, Options
+from unattn.dispatch.plan import Plan, plan_for
+from unattn.fp8.call import check_fp8, quantise_output, run_in_fp8
+from unattn.frontend.options import Settings, read_options, read_settings
+from unattn.frontend.tensors import read_inputs, split_descale
+from unattn.layouts import from_bshd, lse_from_bhs
+from unattn.ops.autograd import run_passes
+from unattn.ops.library import are_plain, run_op
+from unattn.ops.normalise import normalise
+from unattn.ops.validate import gradient_needs, validate
+from unattn.problem import Inputs
+
+_ARGUMENT_OF = {field.name: each.name for each in ARGUMENTS for field in each.fields if not each.read}
+
+
+class Call(NamedTuple):
+    inputs: Inputs  # viewed as [batch, tokens, heads, dim], but otherwise as the caller gave them
+    options: Options
+    layout: str
+
+
+def read_call(tensors: Sequence[Any], scalars: Sequence[Any], settings: Settings, fp8: Any = None) -> Call:
+    """`tensors` are in the order of Inputs, and `scalars` in that of SCALARS."""
+    options, layout = read_options(scalars, settings)
+    inputs = read_inputs(tensors, layout)
+    q_offsets, q_lens, kv_offsets, kv_lens = inputs[6:10]
+    if q_lens is kv_lens and (q_lens is not None or (q_offsets is not None and q_offsets is kv_offsets)):
+        options = options._replace(alignment="equal")
+    validate(inputs, options, layout)
+    backward, mask_grad = gradient_needs(inputs)
+    if backward:
+        options = options._replace(backward=True, mask_grad=mask_grad)
+    if fp8 is not None:
+        check_fp8(fp8, inputs, backward)
+    return Call(inputs, options, layout)
+
+
+def read_named_call(arguments: Mapping[str, Any]) -> Call:
+    """From every argument of `attention`, by name."""
+    descales = [None] * 3 if arguments["descale"] is None else split_descale(arguments["descale"])
+    given = {field: arguments[name] for field, name in _ARGUMENT_OF.items()}
+    given |= {"q_descale": descales[0], "k_descale": descales[1], "v_descale": descales[2], "seed": None}
+    tensors, scalars = [given[field] for field in Inputs._fields], [arguments[each.name] for each in SCALARS]
+    return read_call(tensors, scalars, read_settings(), arguments["fp8"])
+
+
+def run_call(
+    call: Call, is_eager: bool, fp8: Any = None, remember: Callable[[Plan, Inputs, Any], None] | None = None
+) -> Any:
+    """What `attention` returns. A call that can go past the op does, and gives `remember` what it used and gave."""
+    inputs, options, layout = call
+    inputs, is_direct = with_seed(inputs, options), is_eager and are_plain(inputs)
+    if not is_direct:
+        options = options._replace(backward=False, mask_grad=False)  # the op looks for itself, each time it runs
+    if fp8 is not None:
+        outputs = run_in_fp8(fp8, inputs, options, is_direct)
+        if fp8._rounds_output:
+            out, descale = quantise_output(outputs[0])
+            results = assemble((out, *outputs[1:]), options, layout)
+            return (*results, descale) if isinstance(results, tuple) else (results, descale)
+    elif is_direct:
+        problem, inputs = normalise(inputs, options)
+        plan = plan_for(problem, options.backend, options.switched_off)
+        results = assemble(run_passes(plan, inputs, options.backward), options, layout)
+        if remember is not None:
+            remember(plan, inputs, results)
+        return results
+    else:
+        outputs = run_op(inputs, options)
+    return assemble(outputs, options, layout)
+
+
+def with_seed(inputs: Inputs, options: Options) -> Inputs:
+    """It is drawn outside the op, so that compilation keeps two calls apart and checkpointing replays the draw."""
+    if not options.dropout_p:
+        return inputs
+    return inputs._replace(seed=torch.randint(2**62, (1,), dtype=torch.int64, device=inputs.query.device))
+
+
+def assemble(outputs: Sequence[Any], options: Options, layout: str) -> Tensor | tuple[Tensor, ...]:
+    """The fields of Outputs -> what the caller asked for, in the caller's layout."""
+    out = from_bshd(outputs[0], layout)
+    if not (options.return_lse or options.return_max_logit):
+        return out
+    results = (out, lse_from_bhs(outputs[1], layout)) if options.return_lse else (out,)
+    return (*results, outputs[2]) if options.return_max_logit else results

@@ -1,0 +1,161 @@
+"""Remembers eager calls by their metadata, so that a repeated one skips its checks and its planning."""
+
+import collections
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from unattn import _torch, env
+from unattn.arguments.table import SCALARS
+from unattn.dispatch import registry
+from unattn.dispatch.plan import Plan
+from unattn.frontend.call import Call, read_call, run_call
+from unattn.frontend.options import read_settings
+from unattn.frontend.repeat import DirectLaunch, Repeat, Tensors, bind_directly, through_plan
+from unattn.frontend.tensors import view_qkv
+from unattn.ops.normalise import bounds_of
+from unattn.problem import Inputs, Problem
+from unattn.rounding import length_class
+
+Key = tuple[Any, ...]
+
+CAPACITY = 1024
+_Q_LENGTHS, _KV_LENGTHS, _PAGE_TABLE = (6, 7), (8, 9), 10
+_BOUNDS = [argument.name for argument in SCALARS].index("max_seqlen_Q")
+
+
+class _Form:
+    """All of a valid call's metadata but max_seqlen, and the sizes and strides of query, key and value."""
+
+    def __init__(self, tensors: Tensors, call: Call) -> None:
+        self.checks: list[tuple[int, Callable[[Tensor], bool]]] = [
+            (index, _torch.metadata_check(x, any_sizes=index < 3))
+            for index, x in enumerate(tensors)
+            if isinstance(x, Tensor)
+        ]
+        self.layout, self.is_paged = call.layout, call.inputs.page_table is not None
+        self.reaches = [bound + 1 for bound in (call.options.left, call.options.right) if bound > 0]
+        self.can_resize = False
+
+
+_forms: collections.OrderedDict[Key, _Form] = collections.OrderedDict()
+_calls: collections.OrderedDict[Key, Repeat] = collections.OrderedDict()
+_launches_by_class: collections.OrderedDict[Key, DirectLaunch] = collections.OrderedDict()
+
+
+def forget_calls() -> None:
+    for cache in (_forms, _calls, _launches_by_class):
+        cache.clear()
+
+
+def run_eagerly(tensors: Tensors, scalars: tuple[Any, ...], window_size: Any) -> Any:
+    """`scalars` are in the order of SCALARS, and hold `window_size` as a tuple."""
+    settings, (q, k, v), bounds = read_settings(), tensors[:3], scalars[_BOUNDS : _BOUNDS + 2]
+    try:
+        # A form's checks see the rest. Of that, this holds what commonly tells a program's calls apart.
+        form_key = (
+            q.dtype, k.dtype, q.get_device(), q.requires_grad, k.requires_grad,
+            *[x.shape if isinstance(x, Tensor) else _describe_values(x, q) for x in tensors[3:] if x is not None],
+            *map(type, tensors),
+            (tensors[6] is not None or tensors[7] is not None or tensors[8] is not None or tensors[9] is not None)
+            and (tensors[6] is tensors[8], tensors[7] is tensors[9], env.checks_everything()),
+            scalars[:_BOUNDS], scalars[_BOUNDS + 2 :],
+            *map(type, scalars),  # True == 1 == 1.0, though an argument may take only one of them
+            window_size and tuple(map(type, window_size)),
+            _torch.is_any_autocast_enabled() and _autocast_state(q),
+            torch.is_grad_enabled(), settings, registry.generation(),
+        )  # fmt: skip
+        sizes = (q.shape, q.stride(), k.shape, k.stride(), v.shape, v.stride(), bounds)
+        form = _forms.get(form_key)
+    except (AttributeError, RuntimeError, TypeError):  # unhashable or bad input: the full checks deal with both
+        return run_call(read_call(tensors, scalars, settings), is_eager=True)
+    for index, is_alike in form.checks if form else ():
+        if not is_alike(tensors[index]):
+            form = None
+            break
+    repeat = form and (_calls.get((form, sizes)) or _resize(form, sizes, tensors))
+    if repeat and (results := repeat(tensors)) is not None:
+        return results
+    call = read_call(tensors, scalars, settings)
+    return run_call(call, is_eager=True, remember=functools.partial(_remember, form_key, form, sizes, tensors, call))
+
+
+def _describe_values(values: Any, query: Tensor) -> Key:
+    """For lengths in a list, or a descale that is a number. Their copy on a GPU serves only the stream that made it."""
+    stream = query.is_cuda and (_torch.current_stream(query.get_device()), _torch.is_stream_capturing())
+    described = (*values, frozenset(map(type, values))) if isinstance(values, (list, tuple)) else values
+    return described, stream
+
+
+def _autocast_state(query: Tensor) -> tuple[bool, torch.dtype]:
+    kind = query.device.type
+    return torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)
+
+
+def _resize(form: _Form, sizes: Key, tensors: Tensors) -> Repeat | None:
+    """A packed batch or a growing cache has new lengths at every step, but seldom a new class of them."""
+    if not form.can_resize:
+        return None
+    qkv = view_qkv(tensors[0], tensors[1], tensors[2], form.layout, form.is_paged)
+    known = _launches_by_class.get(_class_of(form, *qkv, sizes[-1]))
+    direct = known and known.resized(*qkv)
+    if direct is None:
+        return None
+    _store(_calls, (form, sizes), direct.run)
+    return direct.run
+
+
+def _class_of(form: _Form, query: Tensor, key: Tensor, value: Tensor, bounds: Key) -> Key:
+    """Calls that share it are all valid or all invalid, and differ in no feature and no choice of kernel."""
+    (batch, queries, heads, dim), (kv_batch, keys, heads_kv, dim_k) = query.shape, key.shape
+    v_batch, values, v_heads, dim_v = value.shape
+    lengths = [queries, keys, *[int(bound) for bound in bounds if bound is not None]]
+    return (
+        form, batch, heads, dim, kv_batch, heads_kv, dim_k, v_batch, v_heads, dim_v, queries == keys, keys == values,
+        form.is_paged and keys, *map(length_class, lengths),
+        *[length > reach for reach in form.reaches for length in lengths],  # a window that hides nothing is dropped
+    )  # fmt: skip
+
+
+def _remember(
+    form_key: Key,
+    form: _Form | None,
+    sizes: Key,
+    tensors: Tensors,
+    call: Call,
+    plan: Plan,
+    inputs: Inputs,
+    results: Any,
+) -> None:
+    problem = plan.forward_chain.problem
+    if plan.is_provisional or _reads_lengths(call, problem):
+        return
+    if form is None:
+        form = _Form(tensors, call)
+        _store(_forms, form_key, form)
+    direct = bind_directly(tensors, call, plan, inputs, results)
+    _store(_calls, (form, sizes), direct.run if direct else through_plan(tensors, call, plan, inputs))
+    # A mask and a list of lengths are checked against the exact sizes.
+    if direct and plan.holds_for_kind and problem.mask is None and list not in map(type, call.inputs):
+        form.can_resize = True
+        _store(_launches_by_class, _class_of(form, *inputs[:3], sizes[-1]), direct)
+
+
+def _store(cache: collections.OrderedDict[Key, Any], key: Key, entry: Any) -> None:
+    cache[key] = entry
+    if len(cache) > CAPACITY:
+        cache.popitem(last=False)
+
+
+def _reads_lengths(call: Call, problem: Problem) -> bool:
+    """Whether the call is validated and planned by what a tensor holds."""
+    if problem.q.form == problem.kv.form == "dense":
+        return False
+    for indices, bound in zip((_Q_LENGTHS, (*_KV_LENGTHS, _PAGE_TABLE)), bounds_of(call.options), strict=True):
+        for index in indices:
+            if isinstance(tensor := call.inputs[index], Tensor) and (bound is None or tensor.is_cpu):
+                return True
+    return env.checks_everything()

@@ -1,0 +1,169 @@
+"""Launches the backward pass: a kernel that prepares, the main one, and, if that does not write dq, one that does."""
+
+import functools
+import itertools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from unattn import _torch
+from unattn.device import allocate, allocate_contiguous, contiguous_memory, describe_device
+from unattn.kernels.cuda.sm90.operands import (
+    ALIGNMENT,
+    Boxes,
+    Layout,
+    Strides,
+    address_places,
+    addressable,
+    describe_inputs,
+    layout_of,
+    made_addressable,
+    token_map,
+)
+from unattn.kernels.cuda.sm90.params import QUEUE_BYTES, Params, scheduled_params, token_map_words, word_of
+from unattn.kernels.cuda.sm90.program import Program, load_programs
+from unattn.kernels.cuda.sm90.schedule import UNORDERED, Schedule, plan_backward, with_rounded_lengths
+from unattn.kernels.cuda.sm90.variants import backward_tilings, work_of
+from unattn.kernels.cuda.source import Words
+from unattn.problem import Gradients, Inputs, Outputs, Problem
+from unattn.rounding import ceil_div
+
+_GROUP_ROWS = 16  # of the sums of dq
+_QUERY, _KEY, _VALUE, _GRAD_OUT, _MASK = map(word_of, ("query", "key", "value", "grad_out", "mask"))
+_OUT, _LSE, _GRAD_OUT_DATA, _GRAD_LSE = map(word_of, ("out", "lse", "grad_out_data", "grad_lse"))
+_DQ, _DK, _DV, _GRAD_SINKS = map(word_of, ("dq", "dk", "dv", "grad_sinks"))
+_SCRATCH = tuple(map(word_of, ("dq_sums", "statistics", "dq_semaphores", "queue")))
+
+
+class _Setup(NamedTuple):
+    """What calls of about the same lengths share."""
+
+    programs: list[Program]
+    schedule: Schedule
+    boxes: Boxes
+    processors: int
+    tile_dim: int
+    words: Words
+
+
+def backward(
+    problem: Problem, inputs: Inputs, outputs: Outputs, grad_out: Tensor, grad_lse: Tensor | None
+) -> Gradients:
+    out = outputs.out if outputs.out.data_ptr() % ALIGNMENT == 0 else outputs.out.clone()
+    grad_lse = None if grad_lse is None else grad_lse.contiguous()
+    launch = _bind(problem, layout_of(inputs), grad_out.stride())
+    grads = None if launch is None else launch.run(inputs, out, outputs.lse, grad_out, grad_lse)
+    if grads is None:
+        inputs, grad_out = made_addressable(inputs), addressable(grad_out)
+        launch = _bind(problem, layout_of(inputs), grad_out.stride())
+        grads = None if launch is None else launch.run(inputs, out, outputs.lse, grad_out, grad_lse)
+        assert grads is not None
+    return grads
+
+
+def prepare(problem: Problem) -> None:
+    _setup(with_rounded_lengths(problem, backward=True))
+
+
+@functools.lru_cache(maxsize=1024)
+def _bind(problem: Problem, layout: Layout, grad_out_strides: Strides) -> "_Launch | None":
+    """None if a tensor with these strides must be copied."""
+    setup = _setup(with_rounded_lengths(problem, backward=True))
+    words = setup.words[:]
+    p, shape = Params.from_buffer(words), (problem.q.batch, problem.q.tokens, problem.heads, problem.dim_v)
+    grad_out = token_map(problem.device.index, shape, grad_out_strides, 2, setup.boxes.queries)
+    if grad_out is None or not describe_inputs(words, problem, layout, setup.boxes):
+        return None
+    words[token_map_words("grad_out")], p.grad_out_strides = grad_out, grad_out_strides[:3]
+    return _Launch(problem, layout, setup, words)
+
+
+class _Launch:
+    """Everything about a call but its addresses."""
+
+    def __init__(self, problem: Problem, layout: Layout, setup: _Setup, words: Words) -> None:
+        self._programs, schedule, (block_q, _, block_kv, _), processors, tile_dim, _ = setup
+        self._problem, self._words, q, kv, p = problem, words, problem.q, problem.kv, Params.from_buffer(words)
+        self._places = address_places(tuple([strides is not None for strides in layout]))
+        self._full_mask = _MASK if problem.mask is not None and problem.mask.shape[2] > 1 else _QUERY
+        self._writes_dq = schedule.dq_order != UNORDERED
+        self._blocks = min(schedule.most_tiles(problem, kv), processors)
+        self._shares_keys = schedule.splits > 1 or schedule.pack * problem.heads_kv < problem.heads
+
+        # As first_slot and first_sum_group in csrc/ count them.
+        p.slots = q.tokens // block_q + problem.sequences + 2 if q.is_packed else ceil_div(q.tokens, block_q)
+        summed = (
+            min(problem.sequences, kv.tokens // block_kv) if self._writes_dq and kv.is_packed else problem.sequences
+        )
+        p.sum_groups = ceil_div(q.tokens, _GROUP_ROWS) + (summed + 1 if q.is_packed else 0)
+        if self._writes_dq and kv.longest <= block_kv:  # one tile then has all of a sequence's keys, and needs no sum
+            p.kv.limit, p.sum_groups = min(p.kv.limit, block_kv), 0
+        self._slots = q.batch * p.slots * problem.heads
+        # The main kernel is launched early, so the stream does not order its use of a queue: each call has its own.
+        sum_bytes = 4 * (schedule.sum_heads or q.batch * problem.heads) * p.sum_groups * _GROUP_ROWS * tile_dim
+        *starts, scratch_bytes = itertools.accumulate(
+            (0, sum_bytes, 8 * self._slots * block_q, 8 * self._slots, QUEUE_BYTES)
+        )
+        self._scratch_places, self._scratch_bytes = list(zip(_SCRATCH, starts, strict=True)), scratch_bytes
+        self._sink_parts = (problem.heads, q.batch * p.slots * block_q // _GROUP_ROWS)
+        self._dq = contiguous_memory((q.batch, q.tokens, problem.heads, problem.dim))
+        self._dk, self._dv = (
+            contiguous_memory((kv.batch, kv.tokens, problem.heads_kv, dim)) for dim in (problem.dim, problem.dim_v)
+        )
+
+    def run(
+        self, inputs: Inputs, out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor | None
+    ) -> Gradients | None:
+        """None if a tensor is misaligned."""
+        words, device, dtype = self._words[:], self._problem.device, self._problem.dtype
+        for word, index in self._places:
+            words[word] = inputs[index].data_ptr()  # type: ignore[union-attr]
+        words[_GRAD_OUT] = words[_GRAD_OUT_DATA] = grad_out.data_ptr()
+        if (words[_QUERY] | words[_KEY] | words[_VALUE] | words[_GRAD_OUT] | words[self._full_mask]) % ALIGNMENT:
+            return None
+        words[_OUT], words[_LSE] = out.data_ptr(), lse.data_ptr()
+        if grad_lse is not None:
+            words[_GRAD_LSE] = grad_lse.data_ptr()
+        scratch = allocate(device, (self._scratch_bytes,), (1,), torch.uint8)
+        address = scratch.data_ptr()
+        for word, start in self._scratch_places:
+            words[word] = address + start
+
+        if self._shares_keys:
+            dk, dv = (allocate(device, *memory, torch.float32).zero_() for memory in (self._dk, self._dv))
+        else:
+            dk, dv = allocate(device, *self._dk, dtype), allocate(device, *self._dv, dtype)
+        words[_DK], words[_DV], grad_sinks = dk.data_ptr(), dv.data_ptr(), None
+        if self._writes_dq:
+            dq = allocate(device, *self._dq, dtype)
+            words[_DQ] = dq.data_ptr()
+        if inputs.sinks is not None:
+            grad_sinks = allocate_contiguous(device, self._sink_parts, torch.float32)
+            words[_GRAD_SINKS] = grad_sinks.data_ptr()
+
+        first = self._programs[0]
+        stream = _torch.current_stream(first.device)
+        first.before.launch(self._slots, words, stream)
+        for program in self._programs:
+            program.main.launch(self._blocks, words, stream, early=program is first)
+        if not self._writes_dq:
+            dk, dv = dk.to(dtype), dv.to(dtype)  # before dq exists, to lower the peak of memory
+            dq = allocate(device, *self._dq, dtype)
+            words[_DQ] = dq.data_ptr()
+            first.after.launch(self._slots, words, stream, early=True)
+        del scratch  # before dk and dv are rounded, for the same reason
+        if self._shares_keys:
+            dk, dv = dk.to(dtype), dv.to(dtype)
+        return Gradients(dq, dk, dv, None, None if grad_sinks is None else grad_sinks.sum(1))
+
+
+@functools.lru_cache(maxsize=1024)
+def _setup(problem: Problem) -> _Setup:
+    device = problem.device.index
+    work, processors = work_of(problem, backward=True), describe_device(device).multiprocessors
+    tilings = backward_tilings(work)
+    launches, schedule = plan_backward(problem, tilings, processors)
+    programs, block_q = load_programs(work, sum(tilings, ()), device), launches[0].block_q
+    boxes, words = Boxes(block_q, 1, launches[0].block_kv, block_q), scheduled_params(problem, schedule, problem.kv)
+    return _Setup([programs[tiling] for tiling in launches], schedule, boxes, processors, work.dim, words)

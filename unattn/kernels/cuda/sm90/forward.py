@@ -1,0 +1,143 @@
+"""Launches the forward pass."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from unattn import _torch
+from unattn.device import allocate, allocate_contiguous, describe_device
+from unattn.kernels.cuda.sm90.operands import (
+    ALIGNMENT,
+    Boxes,
+    Layout,
+    address_places,
+    describe_inputs,
+    describe_tokens,
+    layout_of,
+    made_addressable,
+)
+from unattn.kernels.cuda.sm90.params import scheduled_params, word_of
+from unattn.kernels.cuda.sm90.program import Program, load_programs
+from unattn.kernels.cuda.sm90.schedule import free_sides, plan_forward, with_rounded_lengths
+from unattn.kernels.cuda.sm90.variants import forward_tilings, work_of
+from unattn.kernels.cuda.source import Words
+from unattn.kernels.launch import Launch
+from unattn.problem import Inputs, Problem
+from unattn.rounding import ceil_div
+
+_ROWS_PER_COMBINING_BLOCK = 4
+_QUERY, _KEY, _VALUE, _MASK = map(word_of, ("query", "key", "value", "mask"))
+_OUT, _LSE, _MAX_LOGIT, _QUEUE = map(word_of, ("out", "lse", "max_logit", "queue"))
+_PARTIAL_OUT, _SOFTMAX_STATES = map(word_of, ("partial_out", "softmax_states"))
+
+
+class _Setup(NamedTuple):
+    """What calls of about the same lengths share. Its counts hold for the longest of them."""
+
+    program: Program
+    boxes: Boxes
+    words: Words
+    blocks: int
+    needs_queue: bool
+    scratch_floats: int
+    partial_floats: int  # the first part of the scratch
+    combining_blocks: int
+
+
+def forward(problem: Problem, inputs: Inputs) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    device, (_, batch, tokens, _), heads = problem.device, problem.q, problem.heads
+    out = allocate_contiguous(device, (batch, tokens, heads, problem.dim_v), problem.out_dtype)
+    lse = allocate_contiguous(device, (batch, heads, tokens), torch.float32) if problem.needs_lse else None
+    max_logit = out.new_full((heads,), -math.inf, dtype=torch.float32) if problem.max_logit else None
+    launch = bind(problem, layout_of(inputs))
+    if launch is None or not launch.run(inputs, out, lse, max_logit):
+        inputs = made_addressable(inputs)
+        launch = bind(problem, layout_of(inputs))
+        has_run = launch is not None and launch.run(inputs, out, lse, max_logit)
+        assert has_run
+    return out, lse, max_logit
+
+
+def prepare(problem: Problem) -> None:
+    _setup(with_rounded_lengths(problem, backward=False))
+
+
+@functools.lru_cache(maxsize=1024)
+def bind(problem: Problem, layout: Layout) -> "_Launch | None":
+    """None if a tensor with these strides must be copied."""
+    setup = _setup(with_rounded_lengths(problem, backward=False))
+    words = setup.words[:]
+    if not describe_inputs(words, problem, layout, setup.boxes):
+        return None
+    return _Launch(problem, setup, address_places(tuple([strides is not None for strides in layout])), words)
+
+
+class _Launch(Launch):
+    def __init__(self, problem: Problem, setup: _Setup, places: list[tuple[int, int]], words: Words) -> None:
+        self._problem, self._setup, self._places, self._words = problem, setup, places, words
+        self._full_mask = _MASK if problem.mask is not None and problem.mask.shape[2] > 1 else _QUERY
+
+    @functools.cached_property
+    def _free_sides(self) -> tuple[bool, bool]:
+        return free_sides(self._problem, backward=False)
+
+    def resized(self, query: Tensor, key: Tensor, value: Tensor) -> Launch | None:
+        problem, (is_q_free, is_kv_free) = self._problem, self._free_sides
+        q_tokens, kv_tokens = query.shape[1], key.shape[1]
+        if not ((is_q_free or q_tokens == problem.q.tokens) and (is_kv_free or kv_tokens == problem.kv.tokens)):
+            return None
+        words, strides = self._words[:], (query.stride(), key.stride(), value.stride())
+        if not describe_tokens(words, problem, q_tokens, kv_tokens, strides, self._setup.boxes):
+            return None
+        return _Launch(problem, self._setup, self._places, words)
+
+    def run(self, tensors: Sequence[Any], out: Tensor, lse: Tensor | None, max_logit: Tensor | None = None) -> bool:
+        words = self._words[:]
+        for word, index in self._places:
+            words[word] = tensors[index].data_ptr()
+        if (words[_QUERY] | words[_KEY] | words[_VALUE] | words[self._full_mask]) % ALIGNMENT:
+            return False
+        words[_OUT] = out.data_ptr()
+        if lse is not None:
+            words[_LSE] = lse.data_ptr()
+        if max_logit is not None:
+            words[_MAX_LOGIT] = max_logit.data_ptr()
+        program, _, _, blocks, needs_queue, scratch_floats, partial_floats, combining_blocks = self._setup
+        stream = _torch.current_stream(program.device)
+        if needs_queue:
+            words[_QUEUE], _queue = program.queue(stream)
+        if scratch_floats:
+            scratch = allocate(self._problem.device, (scratch_floats,), (1,), torch.float32)
+            words[_PARTIAL_OUT] = address = scratch.data_ptr()
+            words[_SOFTMAX_STATES] = address + 4 * partial_floats
+        program.main.launch(blocks, words, stream)
+        if combining_blocks:
+            program.after.launch(combining_blocks, words, stream, early=True)
+        return True
+
+
+@functools.lru_cache(maxsize=1024)
+def _setup(problem: Problem) -> _Setup:
+    device, q, kv = problem.device.index, problem.q, problem.kv
+    work, processors = work_of(problem, backward=False), describe_device(device).multiprocessors
+    tilings = forward_tilings(work)
+    tiling, schedule = plan_forward(problem, tilings, processors)
+    keys = math.gcd(kv.tokens, tiling.block_kv) if kv.form == "paged" else tiling.block_kv
+    tiles, processors = schedule.most_tiles(problem, q), processors - schedule.idle_processors
+    rows = q.batch * q.tokens * problem.heads
+    partial_rows = schedule.splits * rows if schedule.splits > 1 else 0
+    softmax_states = partial_rows or schedule.stream_k_tiles * tiling.block_q
+    return _Setup(
+        program=load_programs(work, tilings, device)[tiling],
+        boxes=Boxes(schedule.tile_tokens, schedule.pack, keys, tiling.block_q),
+        words=scheduled_params(problem, schedule, q),
+        blocks=min(tiles, processors),
+        needs_queue=tiles > processors,
+        scratch_floats=partial_rows * problem.dim_v + 2 * softmax_states,
+        partial_floats=partial_rows * problem.dim_v,
+        combining_blocks=partial_rows and ceil_div(rows, _ROWS_PER_COMBINING_BLOCK),
+    )

@@ -1,0 +1,188 @@
+"""What the Hopper kernels are told: a variant's switches, and the Params of a launch."""
+
+import array
+import ctypes
+import functools
+import math
+from typing import Any
+
+import torch
+
+from unattn.kernels.cuda.sm90.schedule import MOST_STREAM_K_TILES, Schedule
+from unattn.kernels.cuda.sm90.variants import MASK_ELEMENTS, BackwardTiling, Tiling, Work
+from unattn.kernels.cuda.source import Source, Words, header_of, struct
+from unattn.problem import UNBOUNDED, Problem, Side
+from unattn.rounding import ceil_div, round_up
+
+LONGEST = 2**29  # no sequence may be this long, so that sums of three positions fit in an int
+QUEUES = 256
+QUEUE_BYTES = 4 * (2 + MOST_STREAM_K_TILES)
+
+TensorMap = struct("TensorMap", ("u64", "address"), ("u64", "layout", 15), is_in_csrc=True)
+Divisor = struct("Divisor", ("int", "value"), ("u32", "multiplier"), ("u32", "shift"), is_in_csrc=True)
+_Order = struct(
+    "Order<Divisor>",
+    *[(Divisor, name) for name in ("section_units", "section_tiles", "final_units")],
+    *[("u32", name) for name in ("earlier_units", "earlier_tiles")],
+    is_in_csrc=True,
+)
+# A map of [batch, tokens, heads, dim] that can be clipped at any token; see clipped_corner in csrc/.
+TokenMap = struct(
+    "TokenMap",
+    (TensorMap, "map"),
+    ("int", "row_step"),  # along its sliding axis
+    ("int", "token_step"),
+    ("int", "padding", 14),
+)
+_Side = struct(
+    "Side",
+    ("const int*", "offsets"),  # null unless packed
+    ("const int*", "lens"),  # null if each sequence fills its place
+    ("int", "tokens"),  # in a batch row, or in a page
+    ("int", "limit"),  # no length is taken to be above this
+)
+_PerHead = struct("PerHead", ("const float*", "data"), ("i64", "sequence_stride"), ("i64", "head_stride"))
+
+Params = struct(
+    "Params",
+    *[(TokenMap, name) for name in ("query", "key", "value", "grad_out")],
+    (TensorMap, "mask"),  # a full one
+    (_Side, "q"),
+    (_Side, "kv"),
+    ("const int*", "page_table"),
+    ("const MaskElement*", "key_mask"),
+    ("i64", "mask_strides", 3),  # sequence, head, key; for a full mask, 1, or 0 if the axis is broadcast
+    *[(_PerHead, name) for name in ("slopes", "sinks", "query_descale", "key_descale", "value_descale")],
+    ("Element*", "out"),  # contiguous, like every result
+    ("float*", "lse"),  # may be null in the forward pass
+    ("Queue*", "queue"),  # null if there is a block for every tile
+    ("float*", "max_logit"),
+    ("float*", "partial_out"),  # [splits, batch, tokens, heads, dim], with split-KV
+    ("SoftmaxState*", "softmax_states"),  # of those rows; or [stream_k_tiles, BLOCK_Q], of the first parts
+    ("const Element*", "grad_out_data"),
+    ("i64", "grad_out_strides", 3),
+    ("const float*", "grad_lse"),
+    ("float*", "statistics"),  # a Statistics for each slot
+    ("float*", "dq_sums"),  # 16 x DIM for each group
+    ("DqSemaphore*", "dq_semaphores"),  # one for each slot
+    ("Element*", "dq"),
+    ("void*", "dk"),  # float sums if several tiles share keys
+    ("void*", "dv"),
+    ("float*", "grad_sinks"),  # [heads, parts], to be summed
+    *[("int", name) for name in ("sequences", "batch", "heads", "heads_kv", "dim", "dim_v")],
+    *[("int", name) for name in ("left", "right")],  # of the band; an unbounded side is longer than any sequence
+    ("int", "bottom_right"),
+    ("int", "pack"),  # query heads in one tile
+    ("int", "pack_reciprocal"),  # 2^16 / pack, rounded up
+    ("int", "pack_outermost"),  # in the mainloop of a backward tile
+    ("int", "staggers"),  # each backward tile of a head begins its mainloop at another block
+    ("int", "dq_order"),
+    ("int", "slots"),  # see first_slot in csrc/
+    ("int", "sum_groups"),  # see first_sum_group
+    ("int", "pages"),  # in the cache
+    ("int", "table_width"),  # pages for each sequence
+    ("int", "box_tokens"),  # keys in one copy from a page
+    ("float", "scale"),
+    ("float", "unit"),  # a score is this times the dot product, or times its tanh: the scale, or the softcap
+    ("float", "scale_over_cap"),
+    ("float", "exponent_scale"),  # log2(e), times `unit` unless there is a bias
+    (Divisor, "group"),  # query heads for each KV head
+    (Divisor, "tile_tokens"),  # queries of a forward tile, keys of a backward one
+    (Divisor, "splits"),  # tiles that share the other side's tokens
+    (Divisor, "sum_heads"),  # if not 0, dq_sums has room for this many heads of a sequence, and is reused
+    (Divisor, "stream_k_tiles"),
+    (Divisor, "ranks"),  # tiles for each pack of heads, in a batch row
+    (Divisor, "inner"),  # packs in a sequence; or sequences, if heads are outermost
+    (_Order, "order"),  # of a batch of rows
+    *[("u32", name) for name in ("tiles", "first_stream_k")],  # likewise
+    ("u32", "packs"),
+    ("u32", "final_tiles"),  # about this many are in the final section of a packed sequence
+    ("int", "heads_outermost"),  # in the queue, so that sequences share a bias while it is in L2
+)
+
+
+def words_of(value: Any, size: int = 0) -> Words:
+    """A struct's memory as words of 8 bytes, which are copied and set far faster than its fields."""
+    return array.array("Q", bytes(value).ljust(size, b"\0"))
+
+
+def word_of(field: str) -> int:
+    return getattr(Params, field).offset // 8
+
+
+def token_map_words(field: str) -> slice:
+    return slice(word_of(field), word_of(field) + ctypes.sizeof(TokenMap) // 8)
+
+
+Q_SIZES, KV_SIZES = (word_of(side) + _Side.tokens.offset // 8 for side in ("q", "kv"))  # tokens, then limit
+# Where each tensor of Inputs has its address. A mask goes to both of its places.
+ADDRESS_WORDS = {
+    "query": [word_of("query")],
+    "key": [word_of("key")],
+    "value": [word_of("value")],
+    "mask": [word_of("mask"), word_of("key_mask")],
+    "sinks": [word_of("sinks")],
+    "alibi": [word_of("slopes")],
+    "q_offsets": [word_of("q") + _Side.offsets.offset // 8],
+    "q_lens": [word_of("q") + _Side.lens.offset // 8],
+    "kv_offsets": [word_of("kv") + _Side.offsets.offset // 8],
+    "kv_lens": [word_of("kv") + _Side.lens.offset // 8],
+    "page_table": [word_of("page_table")],
+    "q_descale": [word_of("query_descale")],
+    "k_descale": [word_of("key_descale")],
+    "v_descale": [word_of("value_descale")],
+}
+
+
+def source_of(work: Work, tiling: Tiling) -> Source:
+    is_backward = isinstance(tiling, BackwardTiling)
+    values = work._asdict() | tiling._asdict() | {"block_q": tiling.block_q, "is_backward": is_backward}
+    values["is_bfloat16"] = values.pop("dtype") == torch.bfloat16
+    values["mask_element"] = MASK_ELEMENTS[work.mask_dtype]
+    del values["mask_dtype"]
+    values |= {
+        "consumer_registers": tiling.consumer_registers(work),
+        "queues": QUEUES,
+        "most_stream_k_tiles": MOST_STREAM_K_TILES,
+        "shared_bytes": tiling.shared_bytes(work),
+    }
+    switches = tuple((name.upper(), value if isinstance(value, str) else int(value)) for name, value in values.items())
+    name = f"sm90/{'backward' if is_backward else 'forward'}/kernel.cu"
+    return Source(name, "sm_90a", switches, (("generated/params.cuh", header_of(Params)),))
+
+
+def scheduled_params(problem: Problem, schedule: Schedule, own: Side) -> Words:
+    """Params, with all that holds for every call with this schedule. Tiles are cut from `own`."""
+    unit, has_bias = problem.softcap or problem.scale, problem.alibi or problem.mask is not None
+    p = Params(
+        batch=problem.q.batch, heads=problem.heads, heads_kv=problem.heads_kv, dim=problem.dim, dim_v=problem.dim_v,
+        left=LONGEST if problem.left == UNBOUNDED else problem.left,
+        right=LONGEST if problem.right == UNBOUNDED else problem.right,
+        bottom_right=problem.bottom_right,
+        scale=problem.scale, unit=unit, scale_over_cap=problem.scale / unit,
+        exponent_scale=math.log2(math.e) * (1 if has_bias else unit),
+        pack=schedule.pack, pack_reciprocal=ceil_div(2**16, schedule.pack), pack_outermost=schedule.pack_outermost,
+        staggers=schedule.staggers, dq_order=schedule.dq_order, final_tiles=schedule.final_tiles,
+        group=divisor(problem.heads // problem.heads_kv), tile_tokens=divisor(schedule.tile_tokens),
+        splits=divisor(schedule.splits), sum_heads=divisor(schedule.sum_heads),
+        stream_k_tiles=divisor(schedule.stream_k_tiles), heads_outermost=problem.shares_bias,
+    )  # fmt: skip
+    _set_order(p, problem, schedule, own)
+    return words_of(p, round_up(ctypes.sizeof(Params), 64) + 8)  # as the kernel copies it, and a word for the launch
+
+
+def _set_order(p: Any, problem: Problem, schedule: Schedule, own: Side) -> None:
+    """As `order_of` in csrc/common/tile_order.cuh."""
+    packs, section, wave = problem.heads // schedule.pack, schedule.interleaved, schedule.stream_k_tiles
+    units, ranks = packs * own.batch, ceil_div(own.tokens, schedule.tile_tokens) * schedule.splits
+    least_final = min(units, max(schedule.final_tiles // ranks + 1, section))
+    earlier, tiles = (units - least_final) // section * section, units * ranks
+    p.packs, p.ranks, p.inner = packs, divisor(ranks), divisor(own.batch if problem.shares_bias else packs)
+    p.order = _Order(divisor(section), divisor(section * ranks), divisor(units - earlier), earlier, earlier * ranks)
+    p.tiles, p.first_stream_k = tiles, wave and (tiles // wave - 1) * wave
+
+
+@functools.lru_cache(maxsize=1024)
+def divisor(value: int) -> Any:
+    shift = (value - 1).bit_length()
+    return Divisor(value, value and ceil_div(2**31 << shift, value), shift)

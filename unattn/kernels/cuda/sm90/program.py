@@ -1,0 +1,54 @@
+"""A compiled variant on one GPU."""
+
+import functools
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from torch import Tensor
+
+from unattn import _torch
+from unattn.kernels.cuda.compiler import cached_cubin
+from unattn.kernels.cuda.driver import PER_THREAD_STREAM, Function, Module
+from unattn.kernels.cuda.sm90.params import QUEUE_BYTES, QUEUES, source_of
+from unattn.kernels.cuda.sm90.variants import BackwardTiling, Tiling, Work
+
+
+class Program:
+    def __init__(self, cubin: bytes, work: Work, tiling: Tiling, device: int) -> None:
+        module = Module(cubin, device)
+        threads = 128 * (1 + tiling.consumers)
+        if isinstance(tiling, BackwardTiling):
+            self.before = Function(module, "unattn_prepare_backward", 2 * tiling.block_q)
+            self.main = Function(module, "unattn_backward", threads, tiling.shared_bytes(work))
+            self.after = Function(module, "unattn_finish_backward", 2 * tiling.block_q)
+        else:
+            self.main = Function(module, "unattn_forward", threads, tiling.shared_bytes(work))
+            self.after = Function(module, "unattn_combine", 128)
+            self._first_queue = module.address_of("unattn_queues")
+        self.device = device
+        self._queue_numbers = itertools.count()
+        self._queue_of_stream: dict[int, int] = {}
+
+    def queue(self, stream: int) -> tuple[int, Tensor | None]:
+        """The address of a queue for the forward kernel, and the tensor that holds it if it is this call's own.
+
+        Calls on one stream share a queue: that kernel is never launched early, so it starts after the last has ended.
+        """
+        # A graph may be replayed on any stream, and the per-thread handle names another stream in each thread.
+        if stream != PER_THREAD_STREAM and not _torch.is_stream_capturing():
+            number = self._queue_of_stream.get(stream)
+            if number is None:
+                number = self._queue_of_stream.setdefault(stream, next(self._queue_numbers))
+            if number < QUEUES:
+                return self._first_queue + QUEUE_BYTES * number, None
+        queue = torch.zeros(QUEUE_BYTES, dtype=torch.uint8, device=self.device)
+        return queue.data_ptr(), queue
+
+
+@functools.cache
+def load_programs(work: Work, tilings: tuple[Tiling, ...], device: int) -> dict[Tiling, Program]:
+    """Every tiling that some length may choose is loaded at once, so that no later call has to wait for one."""
+    with ThreadPoolExecutor() as threads:
+        cubins = list(threads.map(lambda tiling: cached_cubin(source_of(work, tiling)), tilings))
+    return {tiling: Program(cubin, work, tiling, device) for tiling, cubin in zip(tilings, cubins, strict=True)}

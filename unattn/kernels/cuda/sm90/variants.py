@@ -1,0 +1,175 @@
+"""The compile-time switches of a kernel: what it computes, and its tile shape. No length is among them."""
+
+from typing import NamedTuple
+
+import torch
+
+from unattn.problem import Problem
+from unattn.rounding import round_up
+
+SHARED_BYTES = 227 * 1024
+MASK_ELEMENTS = {torch.bool: "bool", torch.float16: "Float16", torch.bfloat16: "BFloat16", torch.float32: "float"}
+# A call takes the first pair that holds its head dims.
+TILE_DIMS = ((64, 64), (80, 80), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256))
+FLOAT8_TILE_DIMS = ((64, 64), (96, 96), (128, 128), (192, 128))
+_BARRIER_BYTES = 2048
+
+
+class Work(NamedTuple):
+    """What a kernel computes."""
+
+    dtype: torch.dtype  # of the output
+    dim: int
+    dim_v: int
+    has_softcap: bool = False
+    has_alibi: bool = False
+    has_max_logit: bool = False
+    mask: str = "NO_MASK"  # or KEY_MASK, which is the same for every query, or FULL_MASK
+    mask_dtype: torch.dtype = torch.bool
+    is_float8: bool = False  # query, key and value are e4m3
+
+    @property
+    def modifies_scores(self) -> bool:
+        return self.has_softcap or self.has_alibi or self.mask != "NO_MASK"
+
+
+class ForwardTiling(NamedTuple):
+    consumers: int  # warpgroups, with 64 queries each
+    block_kv: int
+    tile_stages: int  # buffers of queries
+    stages: int  # buffers of keys, and of values
+    mask_stages: int = 0
+
+    @property
+    def block_q(self) -> int:
+        return 64 * self.consumers
+
+    def consumer_registers(self, work: Work) -> int:
+        return {2: 232, 3: 160, 4: 112}[self.consumers]
+
+    def shared_bytes(self, work: Work) -> int:
+        size = 1 if work.is_float8 else 2
+        queries = self.tile_stages * _matrix_bytes(self.block_q, work.dim, size)
+        stage = _matrix_bytes(self.block_kv, work.dim, size) + _matrix_bytes(self.block_kv, work.dim_v, size)
+        transposed = work.is_float8 * _matrix_bytes(work.dim_v, self.block_kv, size)
+        carries = work.is_float8 * self.block_q * (2 * work.dim_v + 32)
+        return queries + self.stages * (stage + transposed) + carries + _mask_bytes(self, work) + _BARRIER_BYTES
+
+
+class BackwardTiling(NamedTuple):
+    block_q: int
+    dq_columns: int  # in one warpgroup's piece of dq
+    tile_stages: int  # buffers of keys and values
+    stages: int  # buffers of queries and output gradients
+    mask_stages: int = 0
+    writes_dq: bool = True  # there is room to write dq from the main kernel
+    holds_operands: bool = False  # keys and values stay in registers
+    computes_dk: bool = True  # and dq
+    computes_dv: bool = True
+    consumers: int = 2
+    block_kv: int = 128
+
+    def consumer_registers(self, work: Work) -> int:
+        """The most there is leaves the loading warps short, so it is taken only when the accumulators need it."""
+        accumulators = (self.computes_dk * work.dim + self.computes_dv * work.dim_v) // 2 + self.block_q
+        return 240 if accumulators >= 192 else 232
+
+    def shared_bytes(self, work: Work) -> int:
+        held = _matrix_bytes(self.block_kv, work.dim) + self.computes_dk * _matrix_bytes(self.block_kv, work.dim_v)
+        looped = _matrix_bytes(self.block_q, work.dim) + _matrix_bytes(self.block_q, work.dim_v) + 8 * self.block_q
+        grad_scores = self.computes_dk * 2 * _matrix_bytes(self.block_kv, self.block_q)
+        dq = self.writes_dq * _matrix_bytes(128, 64)
+        return (
+            self.tile_stages * held + self.stages * looped + grad_scores + dq + _mask_bytes(self, work) + _BARRIER_BYTES
+        )
+
+
+Tiling = ForwardTiling | BackwardTiling
+Launches = tuple[BackwardTiling, ...]  # one backward pass
+
+# More warpgroups hide the softmax better and share each key among more queries, so there are as many as the
+# registers allow. Later entries leave room for a full mask.
+_FORWARD = {
+    (64, 64): [ForwardTiling(4, 64, 3, 8), ForwardTiling(3, 64, 2, 4), ForwardTiling(3, 64, 2, 2)],
+    (80, 80): [ForwardTiling(3, 96, 2, 2), ForwardTiling(3, 64, 2, 2), ForwardTiling(2, 64, 2, 2)],
+    (96, 96): [ForwardTiling(3, 96, 2, 2), ForwardTiling(3, 64, 2, 2), ForwardTiling(2, 64, 2, 2)],
+    (128, 128): [ForwardTiling(3, 80, 2, 2), ForwardTiling(3, 64, 2, 2), ForwardTiling(2, 64, 2, 2)],
+    (192, 128): [ForwardTiling(2, 128, 1, 2), ForwardTiling(2, 64, 1, 2)],
+    (192, 192): [ForwardTiling(2, 112, 1, 2), ForwardTiling(2, 64, 1, 2)],
+    (256, 256): [ForwardTiling(2, 80, 1, 2), ForwardTiling(2, 64, 1, 2), ForwardTiling(2, 32, 1, 2)],
+}
+_FLOAT8_FORWARD = {
+    (64, 64): [ForwardTiling(3, 128, 2, 3), ForwardTiling(2, 64, 2, 3)],
+    (96, 96): [ForwardTiling(3, 96, 2, 3), ForwardTiling(2, 64, 2, 2)],
+    (128, 128): [ForwardTiling(3, 96, 2, 3), ForwardTiling(2, 64, 2, 2)],
+    (192, 128): [ForwardTiling(3, 96, 1, 2), ForwardTiling(2, 64, 1, 2)],
+}
+_BACKWARD = {
+    (64, 64): BackwardTiling(64, 64, 2, 4, holds_operands=True),
+    (80, 80): BackwardTiling(64, 80, 1, 3),
+    (96, 96): BackwardTiling(64, 96, 1, 3),
+    (128, 128): BackwardTiling(64, 64, 1, 3),
+    (192, 128): BackwardTiling(64, 64, 1, 2, computes_dv=False),
+    (192, 192): BackwardTiling(64, 64, 1, 2, writes_dq=False, computes_dv=False),
+    (256, 256): BackwardTiling(64, 64, 1, 1, writes_dq=False, computes_dv=False),
+}
+# For plain scores, a second tiling is compiled beside the first, and each call takes the one that suits its lengths.
+_SECOND_FORWARD = {(128, 128): ForwardTiling(2, 128, 3, 2)}
+_SECOND_BACKWARD = {(64, 64): BackwardTiling(128, 64, 2, 2)}
+
+
+def work_of(problem: Problem, backward: bool) -> Work:
+    is_float8, has_max_logit = problem.dtype.itemsize == 1, problem.max_logit and not backward
+    sizes = FLOAT8_TILE_DIMS if is_float8 else TILE_DIMS
+    dims = next(dims for dims in sizes if problem.dim <= dims[0] and problem.dim_v <= dims[1])
+    work = Work(problem.out_dtype, *dims, problem.softcap > 0, problem.alibi, has_max_logit, is_float8=is_float8)
+    if problem.mask is None:
+        return work
+    return work._replace(mask="KEY_MASK" if problem.mask.shape[2] == 1 else "FULL_MASK", mask_dtype=problem.mask.dtype)
+
+
+def forward_tilings(work: Work) -> tuple[ForwardTiling, ...]:
+    """Those that a call chooses from."""
+    dims = work.dim, work.dim_v
+    tilings = (_FLOAT8_FORWARD if work.is_float8 else _FORWARD)[dims]
+    if not work.modifies_scores:
+        has_second = dims in _SECOND_FORWARD and not work.is_float8
+        return (tilings[0], _SECOND_FORWARD[dims]) if has_second else (tilings[0],)
+    if work.mask == "FULL_MASK":
+        tilings = [tiling._replace(mask_stages=2) for tiling in tilings[1:]]
+    elif tilings[0].consumers > 2:  # biases need the registers
+        tilings = tilings[1:]
+    return (next(tiling for tiling in tilings if tiling.shared_bytes(work) <= SHARED_BYTES),)
+
+
+def backward_tilings(work: Work) -> tuple[Launches, ...]:
+    """Those that a call chooses from; none if nothing fits in shared memory."""
+    dims = work.dim, work.dim_v
+    best = _BACKWARD[dims]
+    if dims in _SECOND_BACKWARD and not work.modifies_scores:
+        return (best,), (_SECOND_BACKWARD[dims],)
+    launches = [best]
+    if not best.computes_dv:
+        launches.append(best._replace(computes_dk=False, computes_dv=True, writes_dq=False, stages=2))
+    fitted = tuple(tiling for wanted in launches if (tiling := _fit_backward(wanted, work)))
+    return (fitted,) if len(fitted) == len(launches) else ()
+
+
+def _fit_backward(best: BackwardTiling, work: Work) -> BackwardTiling | None:
+    if work.mask != "FULL_MASK":
+        return best
+    smaller = (
+        best._replace(tile_stages=1, stages=stages, mask_stages=mask_stages, writes_dq=writes_dq)
+        for stages in (2, 1)
+        for mask_stages in (2, 1)
+        for writes_dq in (best.writes_dq, False)
+    )
+    return next((tiling for tiling in smaller if tiling.shared_bytes(work) <= SHARED_BYTES), None)
+
+
+def _matrix_bytes(rows: int, columns: int, itemsize: int = 2) -> int:
+    return rows * round_up(columns * itemsize, 128)
+
+
+def _mask_bytes(tiling: Tiling, work: Work) -> int:
+    return tiling.mask_stages * _matrix_bytes(tiling.block_q, tiling.block_kv, work.mask_dtype.itemsize)

@@ -1,0 +1,56 @@
+"""A call as the arguments of an op. Saved programs hold them by position, so the list only ever grows at its end."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from unattn.arguments.table import Options
+from unattn.ops.normalise import as_descale
+from unattn.problem import Inputs
+
+_FIRST_RELEASE = (
+    *Inputs._fields[: Inputs._fields.index("seed") + 1],
+    *Options._fields[: Options._fields.index("neighborhood") + 1],
+)
+_ADDED: tuple[str, ...] = ()  # later fields of Inputs and Options, in the order of their releases
+NAMES = (*_FIRST_RELEASE, *_ADDED)
+
+_ANNOTATIONS = Inputs.__annotations__ | Options.__annotations__
+_DEFAULTS = Inputs._field_defaults | Options._field_defaults
+_TYPES: dict[Any, str] = {
+    Tensor: "Tensor",
+    Tensor | None: "Tensor?",
+    float: "float",
+    float | None: "float?",
+    int: "SymInt",
+    int | None: "SymInt?",
+    tuple[int, ...]: "SymInt[]",
+    bool: "bool",
+    str: "str",
+}
+CALL_SCHEMA = ", ".join(
+    f"{_TYPES[_ANNOTATIONS[name]]} {name}" + (f"={_DEFAULTS[name]!r}" if name in _ADDED else "") for name in NAMES
+)
+
+
+def to_arguments(inputs: Inputs, options: Options) -> tuple[Any, ...]:
+    """Lengths in a list, and a descale that is a number, become tensors."""
+    values: dict[str, Any] = dict(zip(Options._fields, options, strict=True))
+    for name, given in zip(Inputs._fields, inputs, strict=True):
+        if isinstance(given, list):
+            given = torch.tensor(given, dtype=torch.int64, device="cpu")
+        elif isinstance(given, float):
+            given = as_descale(given, inputs.query.device)
+        values[name] = given
+    return tuple([values[name] for name in NAMES])
+
+
+def from_arguments(arguments: Sequence[Any]) -> tuple[Inputs, Options]:
+    """torch leaves out the last arguments if they have their defaults."""
+    values = _DEFAULTS | dict(zip(NAMES, arguments, strict=False))
+    values["neighborhood"] = tuple(values["neighborhood"] or ())  # AOTInductor passes an empty list as None
+    return Inputs._make(map(values.__getitem__, Inputs._fields)), Options._make(
+        map(values.__getitem__, Options._fields)
+    )
