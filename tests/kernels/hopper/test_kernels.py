@@ -182,7 +182,7 @@ def test_float8_scores_take_every_option(options):
 
 @pytest.mark.parametrize("descale", [1.0, -1.0, 0.0])
 @pytest.mark.parametrize("lead", [0, 13, -40, 5000])
-def test_float8_error_is_that_of_one_stretch_over_a_long_walk(lead, descale):
+def test_float8_error_is_that_of_one_stretch_over_a_long_mainloop(lead, descale):
     """The first key's score leads by `lead`. Values have a mean, of which the tensor cores lose more as a sum grows."""
     query, key, value = (normal(1, tokens, 2, 128).detach() for tokens in (132 * 64, 2**16, 2**16))
     query[..., 0], key[..., 0], value = 448, 0, value + 1

@@ -46,7 +46,7 @@ def test_key_order_has_neither_stream_k_nor_staggers(deterministic):
 @pytest.mark.parametrize(
     "queries, keys, heads, heads_kv, field", [(32768, 16384, 8, 2, "stream_k_tiles"), (32768, 2048, 16, 16, "staggers")]
 )
-def test_backward_tiles_stay_in_step_where_l2_cannot_hold_their_walk(queries, keys, heads, heads_kv, field):
+def test_backward_tiles_stay_in_step_where_l2_cannot_hold_their_mainloop(queries, keys, heads, heads_kv, field):
     row = torch.empty(128, dtype=torch.bfloat16)
     problem = problem_of(row.expand(1, queries, heads, 128), *row.expand(2, 1, keys, heads_kv, 128))
     _, schedule = plan_backward(problem, backward_tilings(work_of(problem, backward=True)), PROCESSORS)
