@@ -24,6 +24,7 @@ def rounded_length(size: int, least_step: int = _LEAST_STEP) -> int:
     return size if size <= FEW_TOKENS else round_up(size, max(least_step, 1 << size.bit_length() - 5))
 
 
+@functools.lru_cache(maxsize=1024)
 def length_class(size: int) -> int:
     """Selection treats the lengths of one class alike, if they are those of packed tokens or of a cache."""
     if size <= _LEAST_STEP or not size & (size - 1):

@@ -122,7 +122,8 @@ class Scheduler {
   DEVICE void locate(Tile& tile, const Place& place) const {
     // Under a causal mask, the last queries and the first keys have the longest loops.
     const u32 position = IS_BACKWARD ? place.rank : place.ranks - 1 - place.rank;
-    tile.nominal_first = position / p.splits * p.tile_tokens, tile.split = position % p.splits, tile.stream_k = place.stream_k;
+    tile.nominal_first = position / p.splits * p.tile_tokens, tile.split = position % p.splits,
+    tile.stream_k = place.stream_k;
     tile.head = place.pack * p.pack, tile.head_kv = place.pack * p.pack / p.group;
     tile.sequence = clamp(place.sequence, 0, p.sequences - 1);
     tile.q = find_sequence(p, p.q, place.sequence), tile.kv = find_sequence(p, p.kv, place.sequence);

@@ -4,10 +4,12 @@
 #include "ptx/wgmma.cuh"
 
 struct RowTotals {
-  // float16 has only 14 doublings below 1, so its weights are this many doublings larger than they should be.
-  static constexpr int FLOAT16_LIFT = IS_FLOAT8 || IS_BFLOAT16 ? 0 : 10;
+  // The reference's weight is 2^LIFT. float16 has only 14 doublings below 1, which the keys behind an attention sink
+  // would use up. bfloat16 has room to start low, so that a far larger weight times a huge value stays finite.
+  static constexpr int LIFT = IS_FLOAT8 ? 0 : IS_BFLOAT16 ? -20 : 8;
+  static constexpr float REFERENCE_WEIGHT = LIFT < 0 ? 1.f / (1 << -LIFT) : 1 << LIFT;
 
-  float reference[2];  // the score whose weight is 1, before any lift
+  float reference[2];  // a score near the row's maximum
   float sum[2];        // of this thread's weights
   float peak[2];       // of this thread's scores, for max_logit
 
@@ -15,12 +17,12 @@ struct RowTotals {
     UNROLL for (int half = 0; half < 2; ++half) reference[half] = peak[half] = -INF, sum[half] = 0;
   }
 
-  // Adds each row's keys to its softmax state. Sets what its output must be multiplied by, and the share of what it had before.
+  // Adds each row's keys to its softmax state. Sets its output's factor, and the share of what the state had before.
   DEVICE void finish(const Params& p, SoftmaxState (&states)[2], float (&factor)[2], float (&share)[2]) const {
     UNROLL for (int half = 0; half < 2; ++half) {
-      SoftmaxState keys = {natural(p, reference[half]), sum_lanes<4>(sum[half]) * (1.f / (1 << FLOAT16_LIFT))};
+      SoftmaxState keys = {natural(p, reference[half]), sum_lanes<4>(sum[half]) * (1 / REFERENCE_WEIGHT)};
       keys.add(states[half], factor[half], share[half]);
-      states[half] = keys, factor[half] *= 1.f / (1 << FLOAT16_LIFT);
+      states[half] = keys, factor[half] *= 1 / REFERENCE_WEIGHT;
     }
   }
 
@@ -38,13 +40,18 @@ struct RowTotals {
 
 // Weights are taken against a reference, which need only be near a row's maximum. It is the maximum of the first
 // block. Later blocks are exponentiated without looking for theirs, and done again in the rare case that the sum
-// of their weights shows the reference to be too low. That limit is low enough that a key which outweighs all before
-// it becomes the reference: its weight is then exact in 16 bits, and a row that sees only it gets exactly its value.
+// of their weights shows the reference to be too low.
+//
+// The reference's weight is exact in 16 bits, and others are rounded. That would show in a row that sees little but one
+// key, so where a bfloat16 block outweighs all before it, the sum takes its weights as rounded. In float16, such a
+// block is done again.
 //
 // e4m3 spans only 18 doublings, so there the reference's weight is lifted to 2^4 and the sum must not be too low
 // either. A warp that has to redo a block looks for maxima in the rest of its tile, and lifts them to 2^8.
 struct Softmax : RowTotals {
-  static constexpr float LARGEST_SUM = IS_FLOAT8 ? 448.f : 63.f * (1 << FLOAT16_LIFT);
+  static constexpr float LARGEST_SUM = IS_FLOAT8 ? 448.f : 65280.f;
+  static constexpr bool SUMS_AS_ROUNDED = IS_BFLOAT16 && !IS_FLOAT8;
+  static constexpr float DOMINANCE = 512;
   static constexpr float SMALLEST_SUM = 0x1p-3f, LAZY_LIFT = 4, EXACT_LIFT = 8;
 
   bool is_wary;  // some row of the warp has seen no key yet, or has a huge reference
@@ -70,7 +77,7 @@ struct Softmax : RowTotals {
     weigh_with_care(p, s, weights, sum, counts);
   }
 
-  // Weighs a block against the references as they are. If that was not sound for some lane, redo_block must follow.
+  // Weighs a block against the references as they are. If that was not sound for some lane, mend_block must follow.
   template <int N>
   DEVICE bool try_block(const Params& p, const Fragment<N>& s, Packed<N>& weights, const bool (&counts)[2]) {
     float added[2];
@@ -78,10 +85,25 @@ struct Softmax : RowTotals {
     bool strays = false;
     UNROLL for (int half = 0; half < 2; ++half) {
       const bool fades = IS_FLOAT8 & (added[half] < SMALLEST_SUM) & (added[half] > 0);
-      strays |= counts[half] & (!(added[half] < LARGEST_SUM) | fades);
+      const bool dominates =
+          SUMS_AS_ROUNDED & (fmaf(sum[half], -DOMINANCE, added[half]) > DOMINANCE * REFERENCE_WEIGHT);
+      strays |= counts[half] & (!(added[half] < LARGEST_SUM) | dominates | fades);
       sum[half] += added[half];
     }
     return !strays;
+  }
+
+  template <int N, int D>
+  DEVICE void mend_block(const Params& p, Fragment<N>& s, Packed<N>& weights, const float (&sum_before)[2],
+                         Fragment<D>& out, const bool (&counts)[2]) {
+    const bool overflows = (counts[0] & !(sum[0] < LARGEST_SUM)) | (counts[1] & !(sum[1] < LARGEST_SUM));
+    if (!SUMS_AS_ROUNDED || is_wary || __any_sync(ALL_LANES, overflows)) {
+      redo_block(p, s, weights, sum_before, out, counts);
+      return;
+    }
+    UNROLL for (int half = 0; half < 2; ++half)
+      if (__any_sync(ALL_LANES, counts[half] & (sum[half] > DOMINANCE * sum_before[half])))
+        sum_as_rounded<N>(p, weights, half, sum_before[half]);
   }
 
   // Raises the references to the block's maxima, and rescales the sums and the output from before the block.
@@ -109,12 +131,24 @@ struct Softmax : RowTotals {
  private:
   DEVICE float scale(const Params& p) const { return IS_FLOAT8 ? unit * LOG2E : p.exponent_scale; }
 
+  // The reference moves by as much as the row's sum does, which keeps the LSE exact.
+  template <int N>
+  DEVICE void sum_as_rounded(const Params& p, const Packed<N>& weights, int half, float sum_before) {
+    float low = sum_before, high = 0;
+    UNROLL for (int i = half; i < weights.SIZE; i += 2)
+      low += __uint_as_float(weights.at[i] << 16), high += __uint_as_float(weights.at[i] & 0xffff0000);
+    const float rounded = sum_lanes<4>(low + high), exact = sum_lanes<4>(sum[half]);
+    const float excess = __fdividef(rounded - exact, rounded + exact);  // half the logarithm of their ratio
+    reference[half] -= excess * __fdividef(2 * LOG2E, scale(p));
+    sum[half] = rounded / 4;
+  }
+
   template <int N>
   DEVICE void weigh(const Params& p, const Fragment<N>& s, const float (&base)[2], Packed<N>& weights,
                     float (&added)[2]) const {
     float offset[2] = {-base[0] * scale(p), -base[1] * scale(p)};
     if (IS_FLOAT8) offset[0] += lift, offset[1] += lift;
-    if (FLOAT16_LIFT) offset[0] += FLOAT16_LIFT, offset[1] += FLOAT16_LIFT;
+    if (LIFT) offset[0] += LIFT, offset[1] += LIFT;
     UNROLL for (int i = 0; i < weights.SIZE; ++i) {
       const int half = i % 2, first = IS_FLOAT8 ? i / 2 * 8 + 2 * half : 2 * i;
       const auto weight = [&](int j) { return fast_exp2(fmaf(s[first + j], scale(p), offset[half])); };

@@ -23,7 +23,8 @@ struct StreamK {
   // Turns a place in the queue into that of the whole tile, which is p.tiles or more if the queue has run out.
   DEVICE StreamK(const Params& p, u32& index) : part(WHOLE), number(index - p.first_stream_k) {
     if (number < p.stream_k_tiles) part = FIRST_PART;
-    if (index - p.tiles < p.stream_k_tiles) part = SECOND_PART, number = index - p.tiles, index = p.first_stream_k + number;
+    if (index - p.tiles < p.stream_k_tiles)
+      part = SECOND_PART, number = index - p.tiles, index = p.first_stream_k + number;
   }
 
   // For a whole warp, which reads nothing in a call without stream-K.

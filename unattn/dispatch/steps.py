@@ -29,7 +29,8 @@ class BackendStep:
         return Outputs(*self.backend.forward(self.problem, inputs))
 
     def backward(self, inputs: Inputs, outputs: Outputs, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
-        return Gradients(*self.backend.backward(self.problem, inputs, outputs, grad_out, grad_lse))
+        grads = self.backend.backward(self.problem, inputs, outputs, grad_out, grad_lse)
+        return grads if type(grads) is Gradients else Gradients(*grads)
 
 
 class NoScores:

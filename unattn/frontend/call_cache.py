@@ -37,7 +37,7 @@ class _Form:
             if isinstance(x, Tensor)
         ]
         self.layout, self.is_paged = call.layout, call.inputs.page_table is not None
-        self.reaches = [bound + 1 for bound in (call.options.left, call.options.right) if bound > 0]
+        self.reaches = tuple(bound + 1 for bound in (call.options.left, call.options.right) if bound > 0)
         self.can_resize = False
 
 
@@ -99,8 +99,12 @@ def _resize(form: _Form, sizes: Key, tensors: Tensors) -> Repeat | None:
     """A packed batch or a growing cache has new lengths at every step, but seldom a new class of them."""
     if not form.can_resize:
         return None
-    qkv = view_qkv(tensors[0], tensors[1], tensors[2], form.layout, form.is_paged)
-    known = _launches_by_class.get(_class_of(form, *qkv, sizes[-1]))
+    qkv = (
+        tensors[:3]
+        if form.layout == "bshd"
+        else view_qkv(tensors[0], tensors[1], tensors[2], form.layout, form.is_paged)
+    )
+    known = _launches_by_class.get(_class_of(form, qkv, sizes[-1]))
     direct = known and known.resized(*qkv)
     if direct is None:
         return None
@@ -108,15 +112,16 @@ def _resize(form: _Form, sizes: Key, tensors: Tensors) -> Repeat | None:
     return direct.run
 
 
-def _class_of(form: _Form, query: Tensor, key: Tensor, value: Tensor, bounds: Key) -> Key:
+def _class_of(form: _Form, qkv: Tensors, bounds: Key) -> Key:
     """Calls that share it are all valid or all invalid, and differ in no feature and no choice of kernel."""
-    (batch, queries, heads, dim), (kv_batch, keys, heads_kv, dim_k) = query.shape, key.shape
-    v_batch, values, v_heads, dim_v = value.shape
-    lengths = [queries, keys, *[int(bound) for bound in bounds if bound is not None]]
+    (batch, queries, heads, dim), (kv_batch, keys, heads_kv, dim_k) = qkv[0].shape, qkv[1].shape
+    v_batch, values, v_heads, dim_v = qkv[2].shape
+    lengths = (queries, keys, int(bounds[0] or 0), int(bounds[1] or 0))
+    # A window that hides nothing is dropped.
+    is_beyond_reach = form.reaches and tuple([length > reach for reach in form.reaches for length in lengths])
     return (
         form, batch, heads, dim, kv_batch, heads_kv, dim_k, v_batch, v_heads, dim_v, queries == keys, keys == values,
-        form.is_paged and keys, *map(length_class, lengths),
-        *[length > reach for reach in form.reaches for length in lengths],  # a window that hides nothing is dropped
+        form.is_paged and keys, is_beyond_reach, *map(length_class, lengths),
     )  # fmt: skip
 
 
@@ -141,7 +146,7 @@ def _remember(
     # A mask and a list of lengths are checked against the exact sizes.
     if direct and plan.holds_for_kind and problem.mask is None and list not in map(type, call.inputs):
         form.can_resize = True
-        _store(_launches_by_class, _class_of(form, *inputs[:3], sizes[-1]), direct)
+        _store(_launches_by_class, _class_of(form, inputs[:3], sizes[-1]), direct)
 
 
 def _store(cache: collections.OrderedDict[Key, Any], key: Key, entry: Any) -> None:

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from unattn import _torch
-from unattn.device import allocate
+from unattn.device import allocate, contiguous_memory
 from unattn.dispatch.plan import Plan
 from unattn.frontend.call import Call, assemble, with_seed
 from unattn.frontend.tensors import read_inputs
 from unattn.kernels.launch import Launch
 from unattn.layouts import AXES_FROM_BSHD
-from unattn.ops.autograd import refuse_tangents, run_passes
+from unattn.ops.autograd import SavedForm, refuse_tangents, run_passes
 from unattn.ops.normalise import place
 from unattn.problem import Inputs
 
@@ -27,16 +27,36 @@ _KV_LENGTHS = (8, 9)
 
 def through_plan(tensors: Tensors, call: Call, plan: Plan, inputs: Inputs) -> Repeat:
     """`call` is what was read from `tensors`, and `inputs` what the plan was given."""
-    (viewed, options, layout), problem = call, plan.forward_chain.problem
+    (viewed, options, layout), problem, form = call, plan.forward_chain.problem, SavedForm()
     needs_reading = any(map(operator.is_not, tensors, viewed))
     needs_placing = any(map(operator.is_not, viewed, inputs._replace(seed=None)))
+    launch = None if options.return_max_logit else plan.bind(inputs)
+    passes = plan if launch is None else _BoundPasses(plan, launch)
 
     def repeat(tensors: Tensors) -> Any:
         inputs = read_inputs(tensors, layout) if needs_reading else Inputs._make(tensors)
         inputs = with_seed(place(inputs, problem) if needs_placing else inputs, options)
-        return assemble(run_passes(plan, inputs, options.backward, is_eager=True), options, layout)
+        return assemble(run_passes(passes, inputs, options.backward, form), options, layout)
 
     return repeat
+
+
+class _BoundPasses:
+    """A plan, for inputs with known strides."""
+
+    def __init__(self, plan: Plan, launch: Launch) -> None:
+        problem, (_, batch, tokens, _) = plan.forward_chain.problem, plan.forward_chain.problem.q
+        self._plan, self._launch, self.backward = plan, launch, plan.backward
+        self._out = problem.device, *contiguous_memory((batch, tokens, problem.heads, problem.dim_v)), problem.out_dtype
+        self._lse = problem.needs_lse and (
+            problem.device,
+            *contiguous_memory((batch, problem.heads, tokens)),
+            torch.float32,
+        )
+
+    def forward(self, inputs: Inputs) -> tuple[Any, ...]:
+        out, lse = allocate(*self._out), allocate(*self._lse) if self._lse else None
+        return (out, lse, None, None) if self._launch.run(inputs, out, lse) else self._plan.forward(inputs)
 
 
 class DirectLaunch(NamedTuple):

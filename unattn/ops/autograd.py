@@ -1,7 +1,7 @@
 """The one autograd rule. It differentiates a plan in an eager call, and a pair of ops in a traced one."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, Protocol
 
 import torch
@@ -15,7 +15,8 @@ _differentiable = operator.itemgetter(*DIFFERENTIABLE)
 
 
 class Passes(Protocol):
-    def forward(self, inputs: Inputs) -> Outputs: ...
+    def forward(self, inputs: Inputs) -> tuple[Any, ...]:
+        """The fields of Outputs."""
 
     def backward(
         self, inputs: Inputs, outputs: Outputs, grad_out: Tensor | None, grad_lse: Tensor | None
@@ -23,13 +24,35 @@ class Passes(Protocol):
         """The fields of Gradients."""
 
 
-def run_passes(passes: Passes, inputs: Inputs, needs_gradients: bool, is_eager: bool = False) -> tuple[Any, ...]:
-    """The fields of Outputs."""
+class SavedForm:
+    """What the saved tensors were like in the forward pass. Calls with the same metadata may share one.
+
+    A saved-tensor hook may give back the values in any form, where kernels rely on what they were planned for.
+    """
+
+    def __init__(self) -> None:
+        self.descriptions: list[tuple[Any, ...]] = []
+        self._checks: list[tuple[int, Callable[[Any], bool]]] = []
+        self._has_been_seen = False
+
+    def restore(self, saved: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+        if self._checks and all([is_alike(saved[index]) for index, is_alike in self._checks]):
+            return saved
+        if _describe(saved) != self.descriptions:
+            return _restore(saved, self.descriptions)
+        if self._has_been_seen:  # the checks pay only if they are used again
+            self._checks = [(index, _torch.metadata_check(x)) for index, x in enumerate(saved) if x is not None]
+        self._has_been_seen = True
+        return saved
+
+
+def run_passes(passes: Passes, inputs: Inputs, needs_gradients: bool, form: SavedForm | None = None) -> tuple[Any, ...]:
+    """The fields of Outputs. Only an eager call may bring a `form`."""
     refuse_tangents(inputs)
-    if needs_gradients:
-        apply = _apply_plainly if is_eager else _Attention.apply
-        return apply(passes, inputs, *_differentiable(inputs))
-    return passes.forward(inputs)
+    if not needs_gradients:
+        return passes.forward(inputs)
+    apply = _Attention.apply if form is None else _apply_plainly
+    return apply((passes, inputs, form or SavedForm()), *_differentiable(inputs))
 
 
 def refuse_tangents(arguments: Sequence[Any]) -> None:
@@ -45,7 +68,8 @@ def refuse_second_derivative(ctx: Any, *grads: Any) -> NoReturn:
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, passes: Passes, inputs: Inputs, *differentiable: Tensor | None) -> tuple[Tensor | None, ...]:
+    def forward(ctx: Any, call: tuple[Passes, Inputs, SavedForm], *differentiable: Tensor | None) -> tuple[Any, ...]:
+        passes, inputs, form = call
         out, lse, max_logit, rng_state = passes.forward(inputs)
         # Autograd forbids in-place edits of a view that was made in here.
         out = out.detach() if _torch.is_view(out) else out
@@ -53,7 +77,7 @@ class _Attention(torch.autograd.Function):
         # One list whatever the backend, as activation checkpointing requires.
         saved = (*inputs, out, lse, rng_state)
         ctx.save_for_backward(*saved)
-        ctx.passes, ctx.descriptions = passes, _describe(saved)
+        ctx.passes, ctx.form, form.descriptions = passes, form, form.descriptions or _describe(saved)
         if max_logit is not None or rng_state is not None:
             ctx.mark_non_differentiable(*(x for x in (max_logit, rng_state) if x is not None))
         ctx.set_materialize_grads(False)
@@ -64,15 +88,14 @@ class _Attention(torch.autograd.Function):
         saved = ctx.saved_tensors
         refuse_tangents((grad_out, grad_lse))
         if not _torch.is_traced():
-            if _describe(saved) != ctx.descriptions:
-                saved = _restore(saved, ctx.descriptions)
+            saved = ctx.form.restore(saved)
             grad_out, grad_lse = _in_memory(grad_out, saved[0]), _in_memory(grad_lse, saved[0])
         inputs, (out, lse, rng_state) = Inputs._make(saved[:-3]), saved[-3:]
         arguments = (inputs, Outputs(out, lse, None, rng_state), grad_out, grad_lse)
         if not torch.is_grad_enabled():
-            return None, None, *ctx.passes.backward(*arguments)
+            return None, *ctx.passes.backward(*arguments)
         sources = (grad_out, grad_lse, *_differentiable(inputs))
-        return None, None, *_Gradients.apply(ctx.passes, arguments, *sources)
+        return None, *_Gradients.apply(ctx.passes, arguments, *sources)
 
 
 _apply_plainly = _torch.plain_apply(_Attention)
@@ -97,7 +120,6 @@ def _describe(tensors: Sequence[Tensor | None]) -> list[tuple[Any, ...]]:
 
 
 def _restore(saved: Sequence[Tensor | None], descriptions: list[tuple[Any, ...]]) -> list[Tensor | None]:
-    """A saved-tensor hook may give back the values in any form, where kernels rely on what they were planned for."""
     restored, remaining = list(saved), iter(descriptions)
     for index, tensor in enumerate(saved):
         if tensor is None or [then := next(remaining)] == _describe([tensor]):

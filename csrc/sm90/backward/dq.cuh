@@ -50,7 +50,8 @@ class DqTurn {
       place = u32(before), done = before >> 32;
     }
     const bool is_last = place + 1 == sharers;
-    dq_step.flags = (place == 0) * DqStep::IS_FIRST | is_last * DqStep::IS_LAST | (!is_last || p.sum_heads) * DqStep::MUST_REPORT;
+    dq_step.flags =
+        (place == 0) * DqStep::IS_FIRST | is_last * DqStep::IS_LAST | (!is_last || p.sum_heads) * DqStep::MUST_REPORT;
 
     u32 awaited = dq_step.slot, wanted = is_last || p.dq_order == KEY_ORDER ? place : min(place, 1);
     const u32 ring_slots = p.sum_heads * p.slots;
@@ -116,8 +117,8 @@ struct DqAccumulator {
   }
 
   // `warp` counts within the warpgroup. `q_len` spares a read of shared memory.
-  DEVICE void deliver(const Params& p, u32 step, const DqStep& dq_step, const Sequence& q, int q_len, int piece, int warp,
-                      Fragment<DQ_COLUMNS>& dq, Staging& staging) {
+  DEVICE void deliver(const Params& p, u32 step, const DqStep& dq_step, const Sequence& q, int q_len, int piece,
+                      int warp, Fragment<DQ_COLUMNS>& dq, Staging& staging) {
     const u32 flags = uniform(dq_step.flags);
     const int row = piece / PIECES_ACROSS * 64 + warp * 16, column = piece % PIECES_ACROSS * DQ_COLUMNS;
     float4* sum = reinterpret_cast<float4*>(dq_sum_of(p, dq_step.sum_group + row / 16) + column * 16) + lane_id();

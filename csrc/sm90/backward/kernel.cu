@@ -243,7 +243,8 @@ class Consumer {
     if (p.splits > 1 || p.pack * p.heads_kv < p.heads)
       return store_float_rows<true>(static_cast<float*>(tensor), shape, tile.rows, 16 * warp, x, factor);
     Element* const gradient = static_cast<Element*>(tensor);
-    if (tile.stream_k.is(p, SECOND_PART)) add_stored_rows(gradient, shape, tile.rows, 16 * warp, x, factor, {1, 1}, own);
+    if (tile.stream_k.is(p, SECOND_PART))
+      add_stored_rows(gradient, shape, tile.rows, 16 * warp, x, factor, {1, 1}, own);
     store_rows(gradient, shape, tile.rows, 16 * warp, x, factor, own);
   }
 };

@@ -40,8 +40,8 @@ class Carry {
   DEVICE void read(SoftmaxState (&state)[2]) const { state[0] = states[0][lane_id()], state[1] = states[1][lane_id()]; }
 
   // Adds a stretch, given the results of RowTotals::finish.
-  DEVICE void add(const Fragment<DIM_V>& out, const SoftmaxState (&state)[2], const float (&factor)[2], const float (&share)[2],
-                  bool is_first) {
+  DEVICE void add(const Fragment<DIM_V>& out, const SoftmaxState (&state)[2], const float (&factor)[2],
+                  const float (&share)[2], bool is_first) {
     const u32 shares[2] = {pack_float16(share[0], share[0]), pack_float16(share[1], share[1])};
     UNROLL for (int k = 0; k < DIM_V / 16; ++k) {
       const auto merge = [&](int i, u32 old) {

@@ -107,7 +107,7 @@ class Consumer {
       is_sound = softmax.try_block(p, scores, weights, counts);
     } while (__all_sync(ALL_LANES, is_sound & goes_on));
     if (ends_stretch(done - 1)) start_stretch(n, done - 1);
-    else if (!__all_sync(ALL_LANES, is_sound)) softmax.redo_block(p, scores, weights, sum_before, out, counts);
+    else if (!__all_sync(ALL_LANES, is_sound)) softmax.mend_block(p, scores, weights, sum_before, out, counts);
   }
 
   static DEVICE bool ends_stretch(u32 done) { return IS_FLOAT8 && done % STRETCH_BLOCKS == 0; }
@@ -266,8 +266,8 @@ class Consumer {
   }
 
   // As RowTotals::finish, over the blocks done.
-  DEVICE void finish_rows(const Tile& tile, const RowTotals& totals, int done, SoftmaxState (&states)[2], float (&factor)[2],
-                          float (&share)[2]) {
+  DEVICE void finish_rows(const Tile& tile, const RowTotals& totals, int done, SoftmaxState (&states)[2],
+                          float (&factor)[2], float (&share)[2]) {
     states[0] = states[1] = {-INF, 1};
     if (p.sinks.data && tile.split == 0 && tile.stream_k.part != SECOND_PART)
       states[0].top = load(p.sinks, 0, head_of(tile, 0)), states[1].top = load(p.sinks, 0, head_of(tile, 1));
@@ -302,7 +302,9 @@ class Consumer {
     shared.query_ring.release(n);
   }
 
-  DEVICE SoftmaxState* first_part_state(const Tile& tile, int row) const { return p.softmax_states + tile.stream_k.number * BLOCK_Q + row; }
+  DEVICE SoftmaxState* first_part_state(const Tile& tile, int row) const {
+    return p.softmax_states + tile.stream_k.number * BLOCK_Q + row;
+  }
 
   DEVICE void merge_first_part(const Tile& tile, const Rows& rows, SoftmaxState (&states)[2], float (&factor)[2],
                             Staging& staging) {
@@ -319,7 +321,8 @@ class Consumer {
   }
 
   // Of the four lanes that share two rows, the first speaks for one and the second for the other.
-  DEVICE void write_statistics(const Tile& tile, const Rows& rows, const SoftmaxState (&states)[2], bool is_first_part) {
+  DEVICE void write_statistics(const Tile& tile, const Rows& rows, const SoftmaxState (&states)[2],
+                               bool is_first_part) {
     const int half = lane_id() % 2, row = row_of(half);
     const bool speaks = lane_id() % 4 < 2;
     if ((p.lse || p.softmax_states) && speaks && row < rows.written) {

@@ -99,7 +99,8 @@ DEVICE void load_keys_and_values(const Params& p, Shared& shared) {
         if (elect_one()) mask.load(p.mask, mask_corner(p, tile, tile.head, tile.first, key), arrived);
 #endif
       }
-      if (block > 0) load_block(p, tile, p.value, BlockRange::token(tile, block - 1), values, value_ring, step + block - 1);
+      if (block > 0)
+        load_block(p, tile, p.value, BlockRange::token(tile, block - 1), values, value_ring, step + block - 1);
     }
     step += blocks;
     shared.tiles.release(n);

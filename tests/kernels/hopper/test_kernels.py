@@ -109,11 +109,11 @@ def test_threads_on_one_stream_do_not_share_a_backward_queue():
         with torch.autograd.set_multithreading_enabled(False):
             results = [attend(*qkv)[2:] for _ in range(150)]
         return sum(
-            not all(torch.allclose(*pair, atol=0.1) for pair in zip(x, right[id(qkv)], strict=True)) for x in results
+            not all(torch.allclose(*pair, atol=0.02) for pair in zip(x, right[id(qkv)], strict=True)) for x in results
         )
 
     right = {id(qkv): attend(*qkv)[2:] for qkv in qkvs}
-    assert all(x.abs().max() > 1 for grads in right.values() for x in grads)
+    assert all(x.abs().max() > 0.2 for grads in right.values() for x in grads)
     with ThreadPoolExecutor(len(qkvs)) as threads:
         assert sum(threads.map(count_wrong, qkvs)) == 0
 

@@ -23,6 +23,7 @@ from unattn.device import BLACKWELL_DC, HOPPER, Device
 from unattn.problem import UNBOUNDED, Inputs, Outputs, Problem
 from unattn.rounding import next_power_of_two
 
+_TILE = 128
 _OLDEST_LIBRARY = 91501  # earlier ones each get some window, length or capture wrong
 _FEWEST_TOKENS, _FEWEST_SEQUENCES = 128, 4
 _OUT, _LSE = 3, 4  # after query, key and value
@@ -139,7 +140,9 @@ def _describe(problem: Problem, backward: bool) -> tuple[_Kind, _Size]:
         sequences = max(bound(problem.sequences), _FEWEST_SEQUENCES)
         return _Size("packed", sequences, queries, keys, (totals[0], totals[1]) if backward else None)
 
-    if not (q.is_packed or kv.is_packed) and _FEWEST_TOKENS <= q.tokens <= kv.tokens:
+    # With no padding mask, a backward pass scores the rest of a partial tile as 0, and that weight can overflow.
+    has_partial_tile = backward and gaps.is_dense(problem) and (q.tokens | kv.tokens) % _TILE
+    if not (q.is_packed or kv.is_packed or has_partial_tile) and _FEWEST_TOKENS <= q.tokens <= kv.tokens:
         exact = _Size("dense" if gaps.is_dense(problem) else "padded", problem.sequences, q.tokens, kv.tokens)
     else:
         exact = packed(int)
