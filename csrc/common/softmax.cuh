@@ -97,13 +97,13 @@ struct Softmax : RowTotals {
   DEVICE void mend_block(const Params& p, Fragment<N>& s, Packed<N>& weights, const float (&sum_before)[2],
                          Fragment<D>& out, const bool (&counts)[2]) {
     const bool overflows = (counts[0] & !(sum[0] < LARGEST_SUM)) | (counts[1] & !(sum[1] < LARGEST_SUM));
-    if (!SUMS_AS_ROUNDED || is_wary || __any_sync(ALL_LANES, overflows)) {
+    if (SUMS_AS_ROUNDED && !is_wary && !__any_sync(ALL_LANES, overflows)) {
+      UNROLL for (int half = 0; half < 2; ++half)
+        if (__any_sync(ALL_LANES, counts[half] & (sum[half] > DOMINANCE * sum_before[half])))
+          sum_as_rounded<N>(p, weights, half, sum_before[half]);
+    } else {
       redo_block(p, s, weights, sum_before, out, counts);
-      return;
     }
-    UNROLL for (int half = 0; half < 2; ++half)
-      if (__any_sync(ALL_LANES, counts[half] & (sum[half] > DOMINANCE * sum_before[half])))
-        sum_as_rounded<N>(p, weights, half, sum_before[half]);
   }
 
   // Raises the references to the block's maxima, and rescales the sums and the output from before the block.

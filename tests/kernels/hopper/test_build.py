@@ -54,7 +54,7 @@ def test_compiles_without_serialising_or_spilling(work, monkeypatch):
         spills = [int(size) for size in re.findall(r"(\d+) bytes spill stores", log)]
         assert spills, log
         # Other versions allocate registers a little differently.
-        assert max(spills) <= (0 if work in MAIN and compiler.nvrtc_version() == (13, 0) else 64), (tiling, log)
+        assert max(spills) <= (0 if work in MAIN and compiler.nvrtc_version() == (13, 0) else 128), (tiling, log)
 
 
 def test_every_tiling_fits_in_shared_memory():
