@@ -85,6 +85,7 @@ def _is_windowed(problem: Any) -> bool:
 
 _GLOBAL_LENGTHS = "give the global lengths as seqlens, which serves queries and keys alike"
 
+# A new one goes last, because the ops take new arguments in this order.
 # fmt: off
 ARGUMENTS = (
     Argument("query", fields=(Field("query", "bthd", True),), unsharded=None),

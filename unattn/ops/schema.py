@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from unattn.arguments.table import Options
+from unattn.arguments.table import ARGUMENTS, Options
 from unattn.ops.normalise import as_descale
 from unattn.problem import Inputs
 
@@ -14,7 +14,12 @@ _FIRST_RELEASE = (
     *Inputs._fields[: Inputs._fields.index("seed") + 1],
     *Options._fields[: Options._fields.index("neighborhood") + 1],
 )
-_ADDED: tuple[str, ...] = ()  # later fields of Inputs and Options, in the order of their releases
+_DECLARED = [name for each in ARGUMENTS for name in (*(field.name for field in each.fields), each.option or each.name)]
+_ADDED = tuple(
+    name
+    for name in dict.fromkeys(_DECLARED)
+    if name in (*Inputs._fields, *Options._fields) and name not in _FIRST_RELEASE
+)
 NAMES = (*_FIRST_RELEASE, *_ADDED)
 
 _ANNOTATIONS = Inputs.__annotations__ | Options.__annotations__
