@@ -30,7 +30,7 @@ def test_a_pages_examples_run_in_order(page, file, tmp_path, monkeypatch):
     with built_in(BUILT_IN[:]):
         for example in examples_of(page):
             exec(compile(example, page.name, "exec"), names)
-    assert {"unattn", "check", "tiles"} & names.keys()
+    assert {"unattn", "check", "tiling"} & names.keys()
 
 
 def test_the_quickstart_says_which_backend_ran(capsys):

@@ -233,7 +233,7 @@ def test_named_cudnn_decodes_through_torch_until_its_lengths_keep_changing(monke
 @pytest.mark.parametrize("form", ["dense", "padded"])
 @pytest.mark.parametrize("window", [None, (9, 0)])
 def test_cudnn_takes_rows_of_a_fixed_size_without_offsets(form, window):
-    q_lens, kv_lens = ((130,) * 3, (150,) * 3) if form == "dense" else ((130, 9, 20), (150, 0, 3))
+    q_lens, kv_lens = ((128,) * 3, (256,) * 3) if form == "dense" else ((130, 9, 20), (150, 0, 3))
     with pretend("H100") as machine:
         plans = machine.cudnn()
         machine.use_named("cudnn")
