@@ -98,3 +98,18 @@ def apart_from_caller() -> Iterator[None]:
         torch.no_grad(),
     ):
         yield
+
+
+def is_in_custom_forward() -> bool:
+    """Tells the forward of an autograd.Function from a no_grad block."""
+    return not _C._is_fwd_grad_enabled()
+
+
+def is_dynamo_watching() -> bool:
+    """Whether it would try to compile the next function that is called, as after a graph break."""
+    return _C._dynamo.eval_frame.get_eval_frame_callback() is not None
+
+
+def is_dynamo_propagating() -> bool:
+    """Whether it is running one node of its graph on fake tensors, to learn the result's shape."""
+    return torch._dynamo.utils.get_current_node() is not None

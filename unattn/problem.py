@@ -1,6 +1,7 @@
 """The normal form of a call, which dispatch and every backend speak."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from unattn.arguments.scalars import UNBOUNDED as UNBOUNDED
 from unattn.arguments.table import ALL_FEATURES, FIELDS
+from unattn.mods.mods import Mods
 
 FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
@@ -77,7 +79,7 @@ class Axis(NamedTuple):
 class Problem(NamedTuple):
     """Everything about a call but the contents and strides of its tensors. Hashable: it keys the plan cache.
 
-    Plug-ins receive it, so a new field goes last, with a default. The same holds for Inputs.
+    Plug-ins receive it, so a new field goes last, with a default. In Inputs, one goes just before `captures`.
     """
 
     device: torch.device
@@ -115,6 +117,7 @@ class Problem(NamedTuple):
     # band, mask or other change to the scores, and never describes plain attention.
     neighborhood: tuple[Axis, ...] = ()
     plain_float8: bool = False  # query, key and value are given in float8, with no descale
+    mods: Mods | None = None  # score_mod, mask_mod and block_mask
 
     @property
     def out_dtype(self) -> torch.dtype:
@@ -176,6 +179,12 @@ class Inputs(NamedTuple):
     k_descale: Tensor | None = None
     v_descale: Tensor | None = None
     seed: Tensor | None = None  # int64 [1], given with dropout
+    captures: Any = None  # a tuple of the tensors that `mods` index, with any dtypes
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], inputs: Inputs) -> Inputs:
+    captures = inputs.captures and tuple(map(function, inputs.captures))
+    return Inputs._make([function(x) if isinstance(x, Tensor) else x for x in inputs[:-1]] + [captures])
 
 
 # Where Inputs has the tensors that can get a gradient, in the order of Gradients.
@@ -197,6 +206,7 @@ class Gradients(NamedTuple):
     value: Tensor
     mask: Tensor | None = None
     sinks: Tensor | None = None
+    captures: Any = None  # a list, with None for those that get none; the rest may be in a wider float
 
 
 def out_dtype(query_dtype: torch.dtype) -> torch.dtype:

@@ -22,6 +22,7 @@ QUERY, KEY = torch.randn(1, 8, 8, 4), torch.randn(1, 12, 8, 4)
 BASE = {"query": QUERY, "key": KEY, "value": KEY, "causal_type": "top_left", "window_size": (5, 5), "backend": "double"}
 LENGTHS = {"seqlens_Q": torch.tensor([7]), "seqlens_KV": torch.tensor([9])}
 FLOAT8 = {"key": KEY.to(torch.float8_e4m3fn), "value": KEY.to(torch.float8_e4m3fn)}
+BLOCKS = torch.eye(2, dtype=torch.bool)
 # For each argument: another value, and what else the call needs for that to matter.
 CHANGES = {
     "query": (QUERY[:, :7], {}),
@@ -50,6 +51,10 @@ CHANGES = {
     "return_max_logit": (True, {}),
     "deterministic": (True, {}),
     "backend_kwargs": ({"x": 1}, {}),
+    "score_mod": (lambda score, b, h, q, kv: -score, {}),
+    "mask_mod": (lambda b, h, q, kv: kv != 3, {}),
+    "block_mask": (BLOCKS[:, :1], {"block_mask": BLOCKS, "block_size": 7}),
+    "block_size": (6, {"block_mask": BLOCKS, "block_size": 7}),
 }
 
 
@@ -59,7 +64,7 @@ def test_every_parameter_is_declared_in_order():
 
 
 def test_every_tensor_is_declared_and_every_field_is_in_the_schema():
-    assert set(table.FIELDS) == set(Inputs._fields) == {*ADDRESS_WORDS, "seed"}
+    assert set(table.FIELDS) == set(Inputs._fields) == {*ADDRESS_WORDS, "seed", "captures"}
     assert [Inputs._fields[index] for index in DIFFERENTIABLE] == list(Gradients._fields)
     assert sorted(schema.NAMES) == sorted([*Inputs._fields, *table.Options._fields])
 
@@ -70,12 +75,13 @@ def test_a_changed_argument_reaches_the_backend_and_never_shares_a_cached_call(n
 
     class Recorder(Double):
         def forward(self, problem, inputs):
-            seen.append((problem, [None if x is None else x.float().flatten().tolist() for x in inputs[3:-1]]))
+            tensors = (*inputs[3:-2], *(inputs.captures or ()))
+            seen.append((problem, [None if x is None else x.float().flatten().tolist() for x in tensors]))
             return super().forward(problem, inputs)
 
     value, context = CHANGES[name]
     before, after = BASE | context, BASE | context | {name: value}
-    with built_in([Recorder(features=FEATURES, keywords=["x"]), Math()]):
+    with built_in([Recorder(features=table.ALL_FEATURES, keywords=["x"]), Math()]):
         unattn.attention(**after)
         alone, seen[:] = seen[:], []
         forget_plans()

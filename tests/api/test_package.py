@@ -17,7 +17,8 @@ from unattn.cli import main
 PACKAGE = pathlib.Path(unattn.__file__).parent
 # Lowest first. A level may import itself and those before it.
 LEVELS = [
-    {"_torch", "env", "errors", "arguments", "problem", "device", "files", "layouts", "tokens", "rounding", "timing"},
+    {"_torch", "env", "errors", "arguments", "problem", "device", "files", "layouts", "tokens", "rounding", "timing"}
+    | {"mods"},
     {"kernels"},
     {"backends"},
     {"dispatch"},

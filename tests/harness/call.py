@@ -1,5 +1,6 @@
 """Case -> the tensors and arguments of a call, and where each sequence lies in them."""
 
+import functools
 import itertools
 import math
 import random
@@ -8,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from benchmarks.accuracy import make_hard
+from tests.harness.functions import LEARNED, MASK_MODS, SCORE_MODS, draw_captures
 
 STRIDES = ("contiguous", "wide", "permuted", "transposed", "stepped", "offset1", "offset2", "offset3", "broadcast")
 _PACKED = ("packed", "counted", "gapped")
@@ -51,6 +53,7 @@ class Call:
             shape = (len(self.q_lens), self.heads_kv)
             q, k, v = (0.75, 1.5, 0.625) if case.descale == "scalar" else map(self._put, self._uniform(3, *shape) + 0.5)
             self.descale = (q if case.fp8 == "qkv" else None, k, v)
+        self.captures, self.block_mask = self._make_captures(), self._make_block_mask()
         self.args = (self.query, self.key, self.value)
         self.kwargs = self._options() | self._lengths("Q", self.q, self.q_lens)
         if not is_self:
@@ -59,6 +62,7 @@ class Call:
     def leaves(self):
         """The inputs that get a gradient, by its name."""
         named = {"dq": self.query, "dk": self.key, "dv": self.value, "dmask": self.mask, "dsinks": self.sinks}
+        named |= {f"d{name}": tensor for name, tensor in self.captures.items()}
         return {name: tensor for name, tensor in named.items() if tensor is not None and tensor.requires_grad}
 
     def make_gradient(self, like):
@@ -136,6 +140,10 @@ class Call:
         full = (len(self.q_lens), case.heads, *sizes)
         shape = [size if axis in case.mask_axes else 1 for axis, size in zip("bhqk", full, strict=True)]
         shown = self._uniform(*shape) < 0.75 if "k" in case.mask_axes else torch.ones(shape, dtype=torch.bool)
+        if case.mask_blocks:
+            rows, columns = (torch.arange(size) // case.mask_blocks for size in shape[2:])
+            kinds = self._uniform(*shape[:2], int(rows[-1]) + 1, int(columns[-1]) + 1)[:, :, rows[:, None], columns]
+            shown = (kinds > 0.7) | (shown & (kinds > 0.5))
         shown[:, :, 3:4] = False  # a row with no visible key, if rows differ
         if case.mask in ("bool", "true"):
             mask = shown | (case.mask == "true")
@@ -144,6 +152,29 @@ class Call:
             mask = self._normal(*shape).masked_fill(~shown, -math.inf).to(dtype)
         mask = self._put(mask[0, 0] if case.mask_axes in ("qk", "k") else mask)
         return mask.requires_grad_(case.mask_grad and case.has_gradients and mask.is_floating_point())
+
+    def _make_captures(self):
+        case = self.case
+        if not (case.score_mod or case.mask_mod):
+            return {}
+        sizes = (len(self.q_lens), case.heads, max(self.q_lens, default=0), max(self.kv_lens, default=0))
+        captures = {
+            name: self._put(x) if x.ndim else x.to(self.device)
+            for name, x in draw_captures(self._generator, *sizes).items()
+        }
+        for name in LEARNED[case.score_mod] if case.capture_grad and case.has_gradients else ():
+            captures[name].requires_grad_()
+        return captures
+
+    def _make_block_mask(self):
+        case = self.case
+        if case.block_size is None:
+            return None
+        is_dense = self.q_form == self.kv_form == "dense"
+        lengths = (max(lens, default=0) + case.slack * (not is_dense) for lens in (self.q_lens, self.kv_lens))
+        blocks = [-(-length // size) for length, size in zip(lengths, case.block_size, strict=True)]
+        leading = [size if axis in case.mask_axes else 1 for axis, size in (("b", len(self.q_lens)), ("h", case.heads))]
+        return self._put(self._uniform(*leading, *blocks) < 0.5)
 
     def _options(self):
         case = self.case
@@ -162,6 +193,10 @@ class Call:
             "descale": self.descale,
             "return_max_logit": case.max_logit,
             "deterministic": case.deterministic,
+            "score_mod": case.score_mod and functools.partial(SCORE_MODS[case.score_mod], self.captures),
+            "mask_mod": case.mask_mod and functools.partial(MASK_MODS[case.mask_mod], self.captures),
+            "block_mask": self.block_mask,
+            "block_size": case.block_size,
         }
 
     def _lengths(self, suffix, placement, lens):

@@ -33,6 +33,10 @@ class Case:
     alibi: str | None = None  # "h" or "bh"
     mask: str | None = None  # "bool", "true" (bool, hiding nothing), "float" (the query's dtype) or "float32"
     mask_axes: str = "bhqk"  # those that do not broadcast
+    mask_blocks: int = 0  # if not 0, blocks of this size are wholly visible or hidden, or else random
+    score_mod: str | None = None  # names from functions.py
+    mask_mod: str | None = None
+    block_size: tuple[int, int] | None = None  # of a random block_mask
     sinks: bool = False
     dropout: float = 0.0
     fp8: str | None = None  # "kv" or "qkv"
@@ -43,6 +47,7 @@ class Case:
     lse: bool = True
     lse_grad: bool = False
     mask_grad: bool = False
+    capture_grad: bool = False
     max_logit: bool = False
     deterministic: bool = False
     seed: int = 0
@@ -62,7 +67,8 @@ class Case:
     def variant(self):
         """What decides which kernel is compiled. Cases are sorted by it, so that workers seldom compile the same."""
         options = (self.softcap, self.alibi, self.dropout, self.kv_form == "paged")
-        return str((self.dtype, self.dim, self.dim_v, self.fp8, self.mask, *map(bool, options)))
+        functions = (self.score_mod, self.mask_mod, self.block_size, self.capture_grad)
+        return str((self.dtype, self.dim, self.dim_v, self.fp8, self.mask, *map(bool, options), *functions))
 
     def __str__(self):
         """Python that rebuilds the case."""

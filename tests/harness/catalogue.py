@@ -9,6 +9,7 @@ import torch
 
 from tests.harness.call import STRIDES
 from tests.harness.case import Case
+from tests.harness.functions import LEARNED, MASK_MODS, SCORE_MODS
 
 ALIGNS = ("top_left", "bottom_right")
 LENGTHS_AS = ("bounded", "list", "device", "cpu")
@@ -28,6 +29,7 @@ def catalogue(tile, dtype):
         "memory": _memory(dense, cross, packed, ragged),
         "score": _scores(t, dense, cross, ragged),
         "mask": _masks(cross, ragged),
+        "function": _functions(t, dense, cross, ragged),
         "inference": _inference(t, dense, cross, ragged),
         "data": _hard_data(t, dense),
         "pitfall": _pitfalls(dense),
@@ -170,6 +172,46 @@ def _masks(cross, ragged):
     yield "gradient-packed", ragged.but(mask="float", mask_axes="hqk", mask_grad=True, causal=True)
     yield "float32", cross.but(mask="float32", mask_axes="hqk")
     yield "bool-max_logit", cross.but(mask="bool", max_logit=True)
+    t = cross.q_lens[0] - 5
+    blocky = cross.but(q_lens=(3 * t + 5,) * 2, kv_lens=(5 * t - 7,) * 2, mask_blocks=t, heads_kv=2)
+    for kind in ("bool", "float"):
+        for axes in ("bhqk", "bqk", "bk"):
+            yield f"{kind}-blocks-{axes}", blocky.but(mask=kind, mask_axes=axes, causal=axes == "bk")
+        yield f"{kind}-blocks-packed", ragged.but(mask=kind, mask_axes="bqk", mask_blocks=t, heads_kv=1)
+        decoding = blocky.but(q_lens=(3, 3), kv_lens=(9 * t, 20 * t + 1), kv_form="paged", dim=128)
+        yield f"{kind}-blocks-decoding", decoding.but(mask=kind, mask_axes="bqk")
+
+
+def _functions(t, dense, cross, ragged):
+    long = dense.but(q_lens=(5 * t + 9,) * 2)
+    for name in MASK_MODS:
+        yield name, long.but(mask_mod=name, heads_kv=2, lse_grad=name == "nothing")
+    for name in SCORE_MODS:
+        yield name, cross.but(score_mod=name, mask_mod="causal" if name == "nan_if_later" else None, max_logit=True)
+    for name in LEARNED:
+        yield f"{name}-learned", dense.but(score_mod=name, capture_grad=True, heads_kv=2, lse_grad=name == "twice")
+    for size in ((t, t), (t // 2, t // 2), (t // 4 + 3, 5)):
+        yield "blocks-{}x{}".format(*size), long.but(block_size=size, heads=2)
+    yield "blocks-shared", long.but(block_size=(t, t), mask_axes="qk", heads_kv=1, causal=True)
+    yield "blocks-packed", ragged.but(block_size=(t, t), causal=True)
+    yield "blocks-and-function", long.but(block_size=(t, 2 * t), mask_mod="prefix", dim=128, heads=2)
+    for form in ("padded", "packed", "gapped"):
+        yield f"prefix-{form}", ragged.but(mask_mod="prefix", q_form=form, kv_form=form, sinks=True, heads_kv=1)
+    yield "prefix-window", long.but(mask_mod="prefix", window=(t + 3, 2 * t), layout="bhsd", strides="stepped")
+    yield "prefix-few-queries", cross.but(mask_mod="prefix", q_lens=(2, 2), kv_lens=(20 * t,) * 2, heads_kv=1)
+    yield "prefix-paged", ragged.but(mask_mod="prefix", kv_form="paged", heads_kv=2)
+    yield "causal-beside-bottom-right", cross.but(mask_mod="causal", window=(2 * t, None))
+    yield "documents-deterministic", long.but(mask_mod="documents", deterministic=True)
+    yield "documents-bool-mask", long.but(mask_mod="documents", mask="bool", mask_axes="bqk", mask_blocks=t)
+    for dim, dim_v in ((128, None), (72, None), (192, 128), (256, None)):
+        sized = long.but(dim=dim, dim_v=dim_v, heads=2, heads_kv=1)
+        yield f"streaming-dim{dim}", sized.but(mask_mod="streaming", score_mod="relative", capture_grad=True)
+    yield "streaming-float8", long.but(mask_mod="streaming", score_mod="relative", fp8="qkv", descale="heads", dim=128)
+    yield "relative-deterministic", dense.but(score_mod="relative", capture_grad=True, deterministic=True)
+    yield "gated-packed", ragged.but(score_mod="gated", capture_grad=True, causal=True)
+    most = ragged.but(score_mod="gated", capture_grad=True, mask_mod="by_head", softcap=4.0, alibi="bh", sinks=True)
+    yield "most", most.but(mask="float", lse_grad=True, max_logit=True)
+    yield "everything", most.but(mask="float", mask_grad=True, dropout=0.125, heads_kv=2)
 
 
 def _inference(t, dense, cross, ragged):

@@ -182,7 +182,7 @@ def _limit(case, name, dtype, excused, peak, size):
     if name in ("lse", "max_logit"):
         limit = 2 * excused + epsilon * max(peak, 1)
         # These stay in float32, so where no rewrite or approximation touches the scores, 16 bits excuse little.
-        is_plain = not (case.fp8 or case.softcap or case.alibi or case.mask == "float32")
+        is_plain = not (case.fp8 or case.softcap or case.score_mod or case.alibi or case.mask == "float32")
         return min(limit, 2e-3 * max(peak / 4, 1)) if is_plain else limit
     if peak < 1e-9:  # zero by cancellation, as dq is when each query sees one key
         return 2 * excused + 16 * epsilon

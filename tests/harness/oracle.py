@@ -18,9 +18,12 @@ class Attended(NamedTuple):
 
 def attend(
     query, key, value, *, scale=None, bottom_right=False, causal=False, window=None, softcap=None, slopes=None,
-    mask=None, sinks=None, keep=None, dropout_p=0.0,
+    mask=None, sinks=None, keep=None, dropout_p=0.0, score_mod=None, mask_mod=None,
 ):  # fmt: skip
-    """Tensors are [tokens, heads, dim]. `mask` and `keep`, which is dropout's draw, broadcast to [H, Sq, Skv]."""
+    """Tensors are [tokens, heads, dim]. `mask` and `keep`, which is dropout's draw, broadcast to [H, Sq, Skv].
+
+    The two functions take indices of heads, queries and keys that broadcast likewise.
+    """
     (len_q, heads, dim), len_kv, dtype = query.shape, key.shape[0], query.dtype
     key, value = (x.repeat_interleave(heads // x.shape[1], 1) for x in (key, value))
     d = torch.arange(len_kv, device=query.device) - torch.arange(len_q, device=query.device)[:, None]
@@ -46,6 +49,15 @@ def attend(
     elif mask is not None:
         visible = visible & (mask != -math.inf)
         scores = scores + mask.to(dtype)
+    h, q, kv = (torch.arange(size, device=query.device) for size in scores.shape)
+    indices = h[:, None, None], q[:, None], kv
+    if mask_mod is not None:
+        visible = visible & mask_mod(*indices)
+    if score_mod is not None:  # only on visible pairs, since it may give NaN for the rest
+        pairs = visible.nonzero(as_tuple=True)
+        modified = score_mod(scores[pairs].to(torch.promote_types(dtype, torch.float32)), *pairs)
+        scores = scores.index_put(pairs, modified.to(dtype))
+        visible = visible & (scores != -math.inf)
     scores = scores.masked_fill(~visible, -math.inf)
 
     nothing = scores.new_full((heads, len_q, 1), -math.inf)

@@ -5,6 +5,7 @@ import math
 import torch
 
 from tests.harness.call import to_bshd
+from tests.harness.functions import LEARNED, MASK_MODS, SCORE_MODS
 from tests.harness.oracle import attend
 
 
@@ -21,6 +22,11 @@ def reference(call, dtype, grad_out=None, grad_lse=None, keeps=None):
         mask = mask.to(dtype)
     sinks = None if call.sinks is None else call.sinks.detach().to(dtype)
     inputs = {"dq": query, "dk": key, "dv": value, "dmask": mask, "dsinks": sinks}
+    captures = {name: x.detach() for name, x in call.captures.items()}
+    if case.score_mod:
+        wide = torch.promote_types(dtype, torch.float32)
+        captures |= {name: captures[name].to(wide) for name in LEARNED.get(case.score_mod, ())}
+    inputs |= {f"d{name}": x for name, x in captures.items()}
     leaves = {name: inputs[name].requires_grad_() for name in call.leaves()}
 
     out = query.new_zeros((*query.shape[:3], call.dim_v))
@@ -33,7 +39,7 @@ def reference(call, dtype, grad_out=None, grad_lse=None, keeps=None):
             q, k, v, scale=case.scale, bottom_right=case.align != "top_left", causal=case.causal, window=case.window,
             softcap=case.softcap, slopes=call.slopes[index] if case.alibi == "bh" else call.slopes,
             mask=None if mask is None else _mask_of(mask, index, len(q), len(k)), sinks=sinks,
-            keep=None if keeps is None else keeps[index], dropout_p=case.dropout,
+            keep=None if keeps is None else keeps[index], dropout_p=case.dropout, **_functions(call, captures, index),
         )  # fmt: skip
         out[q_span], lse[q_span] = one.out, one.lse
         max_logit = torch.maximum(max_logit, one.max_logit)
@@ -47,6 +53,22 @@ def reference(call, dtype, grad_out=None, grad_lse=None, keeps=None):
         grads = torch.autograd.grad(outputs, list(leaves.values()), gradients, materialize_grads=True)
         results |= dict(zip(leaves, grads, strict=True))
     return results, visible
+
+
+def _functions(call, captures, index):
+    case, b = call.case, torch.tensor(index, device=call.device)
+
+    def score_mod(score, h, q, kv):
+        return SCORE_MODS[case.score_mod](captures, score, b, h, q, kv)
+
+    def mask_mod(h, q, kv):
+        visible = MASK_MODS[case.mask_mod](captures, b, h, q, kv) if case.mask_mod else True
+        if case.block_size:
+            blocks = call.block_mask.expand(len(call.q_lens), case.heads, -1, -1)
+            visible = visible & blocks[index][h, q // case.block_size[0], kv // case.block_size[1]]
+        return visible
+
+    return {"score_mod": case.score_mod and score_mod, "mask_mod": mask_mod}
 
 
 def _descale(call, index, *tensors):

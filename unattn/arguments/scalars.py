@@ -134,3 +134,7 @@ def _spell(value: Any) -> str:
     if value is None or type(value) in (bool, str):
         return repr(value)
     return str.__repr__(value) if isinstance(value, str) else repr(int(value))
+
+
+def read_as_is(name: str, value: Any) -> Any:
+    return value

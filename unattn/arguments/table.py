@@ -36,6 +36,9 @@ class Options(NamedTuple):
     backend_kwargs: str  # Python's text for a tuple of pairs, or empty
     switched_off: str  # those of torch's enable_*_sdp flags that are False, separated by spaces
     neighborhood: tuple[int, ...] = ()  # the fields of each Axis, end to end
+    tape: str = ""  # the score and mask functions, as mods/trace.py records them
+    block_shape: tuple[int, ...] = ()  # the rows and columns of a block_mask's blocks, then a BlockMask's lengths
+    capture_grads: int = 0  # a bit for each captured tensor that gets a gradient
 
 
 class Feature(NamedTuple):
@@ -43,13 +46,13 @@ class Feature(NamedTuple):
 
     name: str
     words: str  # for a refusal
-    is_used: Callable[[Any], bool]  # by a Problem
+    is_used: Callable[[Any], object]  # by a Problem
     sample: dict[str, Any]  # what a sample call changes in order to use it; see dispatch/checks/samples.py
     is_for_backward: bool = False  # it asks nothing of the forward pass
 
 
 class Field(NamedTuple):
-    """A tensor of `Inputs`."""
+    """A tensor of `Inputs`, or its tuple of them."""
 
     name: str
     # A letter for each axis: b batch, n sequences, t tokens, h query heads, g KV heads, q and k positions, d other.
@@ -84,6 +87,8 @@ def _is_windowed(problem: Any) -> bool:
 
 
 _GLOBAL_LENGTHS = "give the global lengths as seqlens, which serves queries and keys alike"
+_CAPTURES = Field("captures", "", True)
+_GLOBAL_INDICES = "a kernel call on a shard would see positions and heads other than those of the whole"
 
 # A new one goes last, because the ops take new arguments in this order.
 # fmt: off
@@ -158,6 +163,17 @@ ARGUMENTS = (
             {"deterministic": True}, True),
     )),
     Argument("backend_kwargs", scalars.read_keywords, unsharded=None),
+    # frontend/functions.py reads these four together, into two options and the captures.
+    Argument("score_mod", scalars.read_as_is, "tape", (_CAPTURES,), unsharded=_GLOBAL_INDICES, features=(
+        Feature("score_mod", "score_mod", lambda p: p.mods and p.mods.score, {"score_mod": True}),
+        Feature("capture_grad", "the gradient of a captured tensor", lambda p: p.mods and p.mods.differentiated,
+            {"score_mod": True, "capture_grad": True}, True),
+    )),
+    Argument("mask_mod", unsharded=_GLOBAL_INDICES, features=(
+        Feature("mask_mod", "mask_mod or block_mask", lambda p: p.mods and p.mods.mask, {"mask_mod": True}),
+    )),
+    Argument("block_mask", unsharded=_GLOBAL_INDICES),
+    Argument("block_size", scalars.read_as_is, "block_shape", unsharded=_GLOBAL_INDICES),
 )
 # fmt: on
 

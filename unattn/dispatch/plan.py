@@ -26,6 +26,7 @@ _MOST_KINDS = 4096
 _log = logging.getLogger(__name__)
 _routes_by_kind: dict[tuple[Any, ...], tuple[Route, Route | None]] = {}
 _has_warned_of_math = False
+_warned_of: set[str] = set()
 _timing_lock = threading.Lock()
 
 
@@ -102,6 +103,7 @@ def _make_plan(problem: Problem, request: Request) -> tuple[Plan, Selection]:
         reasons = _list_refusals(selection)
         raise UnsupportedError(f"backend={request.backend!r} cannot run this call ({problem}):\n{reasons}")
     if request.backend == "auto":
+        _warn_once_of_functions(problem, selection)
         _warn_once_of_math(problem, selection)
     chosen = " and ".join(label_of(route.backend) for route in (selection.forward, selection.backward) if route)
     _log.info("chose %s for %s", chosen, problem)
@@ -130,11 +132,26 @@ class _TuneFirst:
         return _make_plan(problem, self._request)[0]
 
 
+def _warn_once_of_functions(problem: Problem, selection: Selection) -> None:
+    """Where nothing but the functions keeps the call from one of our kernels."""
+    reasons = problem.mods.refusals if problem.mods else []
+    if reasons and reasons in selection.refusals.values() and (message := " and ".join(reasons)) not in _warned_of:
+        _warned_of.add(message)
+        warnings.warn(f"unattn is using its slow math backend, because it {message}.", stacklevel=2)
+
+
 def _warn_once_of_math(problem: Problem, selection: Selection) -> None:
     global _has_warned_of_math
     uses_math = any(route and route.backend.name == "math" for route in (selection.forward, selection.backward))
     scores = problem.q.batch * problem.q.tokens * problem.heads * problem.kv.longest
-    if uses_math and problem.device.type == "cuda" and scores >= _LARGE_CALL_SCORES and not _has_warned_of_math:
+    is_explained = problem.mods and problem.mods.refusals
+    if (
+        uses_math
+        and not is_explained
+        and problem.device.type == "cuda"
+        and scores >= _LARGE_CALL_SCORES
+        and not _has_warned_of_math
+    ):
         _has_warned_of_math = True
         warnings.warn(
             f"unattn is using its slow math backend, because no fused kernel takes this call ({problem}):\n"

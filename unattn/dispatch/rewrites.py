@@ -245,6 +245,8 @@ class LseGradient(Rewrite):
             key=grads.key + extra.key,
             mask=mask,
             sinks=sinks_gradient(inputs, outputs, grad_out, grad_lse),
+            captures=grads.captures
+            and [x if x is None else x + y for x, y in zip(grads.captures, extra.captures or (), strict=True)],
         )
 
 

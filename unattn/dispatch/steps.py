@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from unattn.backends import Backend
+from unattn.kernels.captures import zero_capture_gradients
 from unattn.problem import Gradients, Inputs, Outputs, Problem
 
 
@@ -48,6 +49,5 @@ class NoScores:
 
     def backward(self, inputs: Inputs, outputs: Outputs, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
         grad_mask = torch.zeros_like(inputs.mask) if inputs.mask is not None and self.problem.mask_grad else None
-        return Gradients(
-            torch.zeros_like(inputs.query), torch.zeros_like(inputs.key), torch.zeros_like(inputs.value), grad_mask
-        )
+        dq, dk, dv = map(torch.zeros_like, (inputs.query, inputs.key, inputs.value))
+        return Gradients(dq, dk, dv, grad_mask, None, zero_capture_gradients(self.problem, inputs))

@@ -13,7 +13,7 @@ from unattn.fp8.delayed import History
 from unattn.fp8.step import Quantised, Recipe, choose_gradient_descale, measure_gradient, measure_inputs, plan_passes
 from unattn.ops import library
 from unattn.ops.autograd import refuse_tangents
-from unattn.ops.schema import CALL_SCHEMA, to_arguments
+from unattn.ops.schema import CALL_SCHEMA, call_op, to_arguments
 from unattn.problem import Inputs, Problem
 
 _RECIPE_AND_CALL = f"{', '.join(f'bool {name}' for name in Recipe._fields)}, {CALL_SCHEMA}"
@@ -29,9 +29,11 @@ def run_ops(
 ) -> tuple[Any, ...]:
     """`run_directly`, for a call that is traced."""
     refuse_tangents(inputs)
-    call = (*recipe, *to_arguments(inputs, options))
-    descales = None if recipe.by_block else choose_descales(_measure(None, call))
-    return torch.ops.unattn.attention_fp8.default(descales, *gradient_history or (None, None), *call)
+    without_functions = inputs._replace(captures=None), options._replace(tape="", block_shape=())
+    descales = (
+        None if recipe.by_block else choose_descales(_measure(None, (*recipe, *to_arguments(*without_functions))))
+    )
+    return call_op("attention_fp8", (descales, *(gradient_history or (None, None)), *recipe), inputs, options)
 
 
 class _Fp8Passes(library.OpPasses):
@@ -49,14 +51,18 @@ class _Fp8Passes(library.OpPasses):
         if recipe.rounds_gradient and not recipe.by_block:
             history = None if self._history[0] is None else History(*self._history)
             descale = choose_gradient_descale(_measure(grad_out, (*recipe, *call)), history, recipe)
-        return torch.ops.unattn.attention_fp8_backward.default(
-            self._descales, descale, grad_out, *saved, *recipe, *call
-        )
+        return self.backward_op("attention_fp8_backward")(self._descales, descale, grad_out, *saved, *recipe, *call)
 
 
 def _measure(grad_out: Tensor | None, call: tuple[Any, ...]) -> Tensor:
     """The amax of `grad_out`, or without it those of query, key and value."""
-    return torch.ops.unattn.fp8_amax.default(*[x.detach() if isinstance(x, Tensor) else x for x in (grad_out, *call)])
+    return torch.ops.unattn.fp8_amax.default(*map(_detached, (grad_out, *call)))
+
+
+def _detached(argument: Any) -> Any:
+    if isinstance(argument, list):
+        return [_detached(item) for item in argument]
+    return argument.detach() if isinstance(argument, Tensor) else argument
 
 
 def _plan(call: tuple[Any, ...]) -> tuple[Recipe, Problem, Inputs, Plan]:

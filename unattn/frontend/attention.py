@@ -1,7 +1,7 @@
 """`attention` and `explain`."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -14,10 +14,14 @@ from unattn.fp8.call import explain_fp8
 from unattn.frontend.call import read_call, read_named_call, run_call
 from unattn.frontend.call_cache import run_eagerly
 from unattn.frontend.fp8 import Fp8
+from unattn.frontend.functions import read_functions
 from unattn.frontend.options import read_settings
 from unattn.frontend.tensors import split_descale
+from unattn.mods.trace import trace
 from unattn.ops.lengths import Lengths
 from unattn.ops.normalise import describe
+
+_NO_FUNCTIONS: tuple[Any, tuple[int, ...], Any] = ("", (), None)
 
 
 def attention(
@@ -49,6 +53,10 @@ def attention(
     return_max_logit: bool = False,
     deterministic: bool | None = None,
     backend_kwargs: dict[str, Any] | None = None,
+    score_mod: Callable[..., Any] | None = None,
+    mask_mod: Callable[..., Any] | None = None,
+    block_mask: Any = None,
+    block_size: int | Sequence[int] | None = None,
 ) -> Any:
     """Compute softmax(scale * query key') value with the fastest kernel that is right for the call.
 
@@ -77,6 +85,10 @@ def attention(
         return_max_logit: also return each head's largest visible score, `[H]`.
         deterministic: admit only kernels whose gradients repeat bit for bit; torch's global flag by default.
         backend_kwargs: keywords for a named backend.
+        score_mod: `(score, b, h, q, kv)` -> the new score, as for FlexAttention. It may index captured tensors.
+        mask_mod: `(b, h, q, kv)` -> whether the key is visible. Positions count from 0 within each sequence.
+        block_mask: torch's `BlockMask`, or a bool tensor with an entry for each block; False hides the block.
+        block_size: `(rows, columns)` or one int, for a `block_mask` tensor.
 
     Returns:
         `out`, in the query's layout; or a tuple of `out`, then `lse` and `max_logit` as requested, then the
@@ -84,15 +96,19 @@ def attention(
     """
     q_descale, k_descale, v_descale = (None, None, None) if descale is None else split_descale(descale)
     window_size = tuple(window_size) if type(window_size) is list else window_size
+    is_eager, (tape, block_shape, captures) = not _torch.is_traced(), _NO_FUNCTIONS
+    if not (score_mod is None and mask_mod is None and block_mask is None and block_size is None):
+        tape, block_shape = read_functions(query, score_mod, mask_mod, block_mask, block_size)
+        if is_eager:  # otherwise that waits until the op is called
+            tape, captures = trace(query, tape)
     tensors = (  # in the order of Inputs
         query, key, value, attn_mask, sinks, alibi_slopes, cumulative_seqlen_Q, seqlens_Q, cumulative_seqlen_KV,
-        seqlens_KV, page_table, q_descale, k_descale, v_descale, None,
+        seqlens_KV, page_table, q_descale, k_descale, v_descale, None, captures,
     )  # fmt: skip
     scalars = (  # in the order of the signature
         is_causal, causal_type, return_lse, backend, scale, layout, max_seqlen_Q, max_seqlen_KV, window_size, softcap,
-        dropout_p, return_max_logit, deterministic, backend_kwargs,
+        dropout_p, return_max_logit, deterministic, backend_kwargs, tape, block_shape,
     )  # fmt: skip
-    is_eager = not _torch.is_traced()
     if is_eager and fp8 is None:
         return run_eagerly(tensors, scalars, window_size)
     return run_call(read_call(tensors, scalars, read_settings(), fp8), is_eager, fp8)

@@ -9,13 +9,15 @@ from torch import Tensor
 from unattn.arguments.table import ARGUMENTS, SCALARS, Options
 from unattn.dispatch.plan import Plan, plan_for
 from unattn.fp8.call import check_fp8, quantise_output, run_in_fp8
+from unattn.frontend.functions import read_functions
 from unattn.frontend.options import Settings, read_options, read_settings
 from unattn.frontend.tensors import read_inputs, split_descale
 from unattn.layouts import from_bshd, lse_from_bhs
+from unattn.mods.trace import trace
 from unattn.ops.autograd import run_passes
 from unattn.ops.library import are_plain, run_op
 from unattn.ops.normalise import normalise
-from unattn.ops.validate import gradient_needs, validate
+from unattn.ops.validate import validate, with_gradient_needs
 from unattn.problem import Inputs
 
 _ARGUMENT_OF = {field.name: each.name for each in ARGUMENTS for field in each.fields if not each.read}
@@ -35,11 +37,9 @@ def read_call(tensors: Sequence[Any], scalars: Sequence[Any], settings: Settings
     if q_lens is kv_lens and (q_lens is not None or (q_offsets is not None and q_offsets is kv_offsets)):
         options = options._replace(alignment="equal")
     validate(inputs, options, layout)
-    backward, mask_grad = gradient_needs(inputs)
-    if backward:
-        options = options._replace(backward=True, mask_grad=mask_grad)
+    options = with_gradient_needs(inputs, options)
     if fp8 is not None:
-        check_fp8(fp8, inputs, backward)
+        check_fp8(fp8, inputs, options.backward)
     return Call(inputs, options, layout)
 
 
@@ -48,6 +48,12 @@ def read_named_call(arguments: Mapping[str, Any]) -> Call:
     descales = [None] * 3 if arguments["descale"] is None else split_descale(arguments["descale"])
     given = {field: arguments[name] for field, name in _ARGUMENT_OF.items()}
     given |= {"q_descale": descales[0], "k_descale": descales[1], "v_descale": descales[2], "seed": None}
+    own = [arguments[name] for name in ("score_mod", "mask_mod", "block_mask", "block_size")]
+    tape, given["captures"] = "", None
+    functions, block_shape = read_functions(arguments["query"], *own)
+    if functions.score_mod is not None or functions.mask_mod is not None:
+        tape, given["captures"] = trace(arguments["query"], functions)
+    arguments = {**arguments, "score_mod": tape, "block_size": block_shape}
     tensors, scalars = [given[field] for field in Inputs._fields], [arguments[each.name] for each in SCALARS]
     return read_call(tensors, scalars, read_settings(), arguments["fp8"])
 
@@ -59,7 +65,9 @@ def run_call(
     inputs, options, layout = call
     inputs, is_direct = with_seed(inputs, options), is_eager and are_plain(inputs)
     if not is_direct:
-        options = options._replace(backward=False, mask_grad=False)  # the op looks for itself, each time it runs
+        options = options._replace(
+            backward=False, mask_grad=False, capture_grads=0
+        )  # the op looks for itself, each time it runs
     if fp8 is not None:
         outputs = run_in_fp8(fp8, inputs, options, is_direct)
         if fp8._rounds_output:

@@ -31,11 +31,14 @@ class _Form:
     """All of a valid call's metadata but max_seqlen, and the sizes and strides of query, key and value."""
 
     def __init__(self, tensors: Tensors, call: Call) -> None:
-        self.checks: list[tuple[int, Callable[[Tensor], bool]]] = [
+        self.checks: list[tuple[int, Callable[[Any], bool]]] = [
             (index, _torch.metadata_check(x, any_sizes=index < 3))
             for index, x in enumerate(tensors)
             if isinstance(x, Tensor)
         ]
+        if tensors[-1]:
+            checks = list(map(_torch.metadata_check, tensors[-1]))
+            self.checks.append((-1, lambda captures: all([each(x) for each, x in zip(checks, captures, strict=True)])))
         self.layout, self.is_paged = call.layout, call.inputs.page_table is not None
         self.reaches = tuple(bound + 1 for bound in (call.options.left, call.options.right) if bound > 0)
         self.can_resize = False
@@ -58,7 +61,8 @@ def run_eagerly(tensors: Tensors, scalars: tuple[Any, ...], window_size: Any) ->
         # A form's checks see the rest. Of that, this holds what commonly tells a program's calls apart.
         form_key = (
             q.dtype, k.dtype, q.get_device(), q.requires_grad, k.requires_grad,
-            *[x.shape if isinstance(x, Tensor) else _describe_values(x, q) for x in tensors[3:] if x is not None],
+            *[x.shape if isinstance(x, Tensor) else _describe_values(x, q) for x in tensors[3:-1] if x is not None],
+            tensors[-1] and tuple([(x.shape, x.requires_grad) for x in tensors[-1]]),
             *map(type, tensors),
             (tensors[6] is not None or tensors[7] is not None or tensors[8] is not None or tensors[9] is not None)
             and (tensors[6] is tensors[8], tensors[7] is tensors[9], env.checks_everything()),
@@ -143,8 +147,14 @@ def _remember(
         _store(_forms, form_key, form)
     direct = bind_directly(tensors, call, plan, inputs, results)
     _store(_calls, (form, sizes), direct.run if direct else through_plan(tensors, call, plan, inputs))
-    # A mask and a list of lengths are checked against the exact sizes.
-    if direct and plan.holds_for_kind and problem.mask is None and list not in map(type, call.inputs):
+    # Masks and a list of lengths are checked against the exact sizes.
+    if (
+        direct
+        and plan.holds_for_kind
+        and problem.mask is None
+        and not call.options.tape
+        and list not in map(type, call.inputs)
+    ):
         form.can_resize = True
         _store(_launches_by_class, _class_of(form, inputs[:3], sizes[-1]), direct)
 

@@ -121,6 +121,8 @@ def _find_sources(tensors: Tensors, inputs: Inputs) -> tuple[list[int], Tensors]
         given = tensors[own]
         if used is given:
             indices.append(own)
+        elif isinstance(given, tuple) and index == len(inputs) - 1:
+            return None
         elif isinstance(given, Tensor):
             if used is None or not used.numel() or used.data_ptr() != given.data_ptr():
                 return None

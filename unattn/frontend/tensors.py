@@ -16,7 +16,9 @@ from unattn.problem import Inputs
 
 def read_inputs(given: Sequence[Any], layout: str) -> Inputs:
     """`given` is in the order of Inputs. In the result, lengths may still be lists and descales numbers."""
-    query, key, value, mask, sinks, alibi, q_offsets, q_lens, kv_offsets, kv_lens, table, *descales, seed = given
+    query, key, value, mask, sinks, alibi, q_offsets, q_lens, kv_offsets, kv_lens, table, *descales, seed, captures = (
+        given
+    )
     query, key, value = read_qkv(query, key, value, layout, table is not None)
     for name, tensor in (("attn_mask", mask), ("sinks", sinks), ("alibi_slopes", alibi), ("page_table", table)):
         if tensor is not None:
@@ -26,7 +28,7 @@ def read_inputs(given: Sequence[Any], layout: str) -> Inputs:
         lengths = _read_sides(query, key, table is not None, *lengths)
     if not (descales[0] is None and descales[1] is None and descales[2] is None):
         descales = [_read_descale(f"descale[{index}]", entry) for index, entry in enumerate(descales)]
-    return Inputs._make((query, key, value, mask, sinks, alibi, *lengths, table, *descales, seed))
+    return Inputs._make((query, key, value, mask, sinks, alibi, *lengths, table, *descales, seed, captures))
 
 
 def split_descale(descale: Any) -> Sequence[Any]:

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from unattn import _torch
-from unattn.problem import DIFFERENTIABLE, Inputs, Outputs
+from unattn.problem import DIFFERENTIABLE, Gradients, Inputs, Outputs
 
 PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
-_differentiable = operator.itemgetter(*DIFFERENTIABLE)
+_fixed_differentiable, _FIXED = operator.itemgetter(*DIFFERENTIABLE[:-1]), len(Inputs._fields) - 1
 
 
 class Passes(Protocol):
@@ -20,8 +20,7 @@ class Passes(Protocol):
 
     def backward(
         self, inputs: Inputs, outputs: Outputs, grad_out: Tensor | None, grad_lse: Tensor | None
-    ) -> Sequence[Tensor | None]:
-        """The fields of Gradients."""
+    ) -> Gradients: ...
 
 
 class SavedForm:
@@ -55,10 +54,23 @@ def run_passes(passes: Passes, inputs: Inputs, needs_gradients: bool, form: Save
     return apply((passes, inputs, form or SavedForm()), *_differentiable(inputs))
 
 
+def _differentiable(inputs: Inputs) -> tuple[Tensor | None, ...]:
+    return _fixed_differentiable(inputs) + (inputs.captures or ())
+
+
+def _flattened(grads: Gradients, inputs: Inputs) -> tuple[Tensor | None, ...]:
+    """In the order of `_differentiable`. A capture that no function uses for a score has none."""
+    if inputs.captures is None:
+        return grads[:-1]
+    return *grads[:-1], *(grads.captures or [None] * len(inputs.captures))
+
+
 def refuse_tangents(arguments: Sequence[Any]) -> None:
     """A kernel would drop them without a word."""
     for argument in arguments if _torch.is_forward_ad_active() else ():
-        if isinstance(argument, Tensor) and torch.autograd.forward_ad.unpack_dual(argument).tangent is not None:
+        if isinstance(argument, tuple):
+            refuse_tangents(argument)
+        elif isinstance(argument, Tensor) and torch.autograd.forward_ad.unpack_dual(argument).tangent is not None:
             raise NotImplementedError("unattn.attention has no forward-mode derivative")
 
 
@@ -75,7 +87,7 @@ class _Attention(torch.autograd.Function):
         out = out.detach() if _torch.is_view(out) else out
         lse = lse.detach() if lse is not None and _torch.is_view(lse) else lse
         # One list whatever the backend, as activation checkpointing requires.
-        saved = (*inputs, out, lse, rng_state)
+        saved = (*inputs[:_FIXED], *(inputs.captures or ()), out, lse, rng_state)
         ctx.save_for_backward(*saved)
         ctx.passes, ctx.form, form.descriptions = passes, form, form.descriptions or _describe(saved)
         if max_logit is not None or rng_state is not None:
@@ -90,10 +102,10 @@ class _Attention(torch.autograd.Function):
         if not _torch.is_traced():
             saved = ctx.form.restore(saved)
             grad_out, grad_lse = _in_memory(grad_out, saved[0]), _in_memory(grad_lse, saved[0])
-        inputs, (out, lse, rng_state) = Inputs._make(saved[:-3]), saved[-3:]
+        inputs, (out, lse, rng_state) = Inputs._make((*saved[:_FIXED], tuple(saved[_FIXED:-3]) or None)), saved[-3:]
         arguments = (inputs, Outputs(out, lse, None, rng_state), grad_out, grad_lse)
         if not torch.is_grad_enabled():
-            return None, *ctx.passes.backward(*arguments)
+            return None, *_flattened(ctx.passes.backward(*arguments), inputs)
         sources = (grad_out, grad_lse, *_differentiable(inputs))
         return None, *_Gradients.apply(ctx.passes, arguments, *sources)
 
@@ -106,7 +118,9 @@ class _Gradients(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, passes: Passes, arguments: tuple[Any, ...], *sources: Tensor | None) -> tuple[Any, ...]:
-        return tuple(grad if grad is None else grad.detach() for grad in passes.backward(*arguments))
+        return tuple(
+            grad if grad is None else grad.detach() for grad in _flattened(passes.backward(*arguments), arguments[0])
+        )
 
     backward = staticmethod(refuse_second_derivative)
 

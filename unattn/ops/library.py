@@ -3,6 +3,7 @@
 Whatever depends on sizes, strides, values or the grad mode is decided in here, when the op runs.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,27 +15,28 @@ from unattn.arguments.table import Options
 from unattn.dispatch.plan import Plan, plan_for
 from unattn.ops.autograd import PLAIN_TENSORS, refuse_second_derivative, refuse_tangents, run_passes
 from unattn.ops.normalise import normalise
-from unattn.ops.schema import CALL_SCHEMA, from_arguments, to_arguments
-from unattn.ops.validate import gradient_needs, validate
-from unattn.problem import Inputs, Outputs, Problem, lse_dtype, out_dtype
+from unattn.ops.schema import CALL_SCHEMA, call_op, from_arguments, to_arguments
+from unattn.ops.validate import validate, with_gradient_needs
+from unattn.problem import Gradients, Inputs, Outputs, Problem, lse_dtype, out_dtype
 
 FORWARD_RESULTS = "(Tensor, Tensor, Tensor, Tensor)"  # the fields of Outputs, empty where those are None
 BACKWARD_RESULTS = "(Tensor, Tensor, Tensor, Tensor, Tensor)"  # likewise, of Gradients
 SAVED_SCHEMA = "Tensor? grad_lse, Tensor out, Tensor lse, Tensor rng_state"
 
+_FIXED_GRADIENTS, _WITH_CAPTURES = 5, "_with_captures"
 _PLAIN_INPUTS = {*PLAIN_TENSORS, list, float, type(None)}
 _library = torch.library.Library("unattn", "FRAGMENT")
 
 
 def are_plain(inputs: Inputs) -> bool:
     """Whether a kernel can read these tensors' memory directly."""
-    return not inputs.query.is_meta and _PLAIN_INPUTS.issuperset(map(type, inputs))
+    return not inputs.query.is_meta and _PLAIN_INPUTS.issuperset(map(type, inputs[:-1] + (inputs.captures or ())))
 
 
 def run_op(inputs: Inputs, options: Options) -> tuple[Any, ...]:
     """The fields of Outputs."""
     refuse_tangents(inputs)  # a compiled graph may never reach the op's own check
-    return torch.ops.unattn.attention.default(*to_arguments(inputs, options))
+    return call_op("attention", (), inputs, options)
 
 
 def read_arguments(call: Sequence[Any]) -> tuple[Problem, Inputs, Options]:
@@ -57,9 +59,13 @@ def backward_results(plan: Plan, inputs: Inputs, saved: Sequence[Any], call: Seq
     """`saved` are the gradients of the output and the LSE, then those two and the RNG state."""
     grad_out, grad_lse, out, lse, rng_state = saved
     grads = plan.backward(inputs, Outputs(out.contiguous(), lse.contiguous(), None, rng_state), grad_out, grad_lse)
-    pairs = zip(grads, _differentiated(*from_arguments(call)), strict=True)
+    pairs = itertools.zip_longest((*grads[:-1], *(grads.captures or ())), _differentiated(*from_arguments(call)))
     return tuple(
-        out.new_empty(0) if grad is None or x is None else grad.to(x.dtype).contiguous().view(x.shape)
+        out.new_empty(0)
+        if x is None
+        else x.new_zeros(x.shape)
+        if grad is None
+        else grad.to(x.dtype).contiguous().view(x.shape)
         for grad, x in pairs
     )
 
@@ -92,30 +98,29 @@ class OpPasses:
         with _torch.below_autograd():
             return Outputs(*self.run_forward(to_arguments(inputs, self.options)))
 
-    def backward(
-        self, inputs: Inputs, outputs: Outputs, grad_out: Tensor | None, grad_lse: Tensor | None
-    ) -> list[Tensor | None]:
+    def backward(self, inputs: Inputs, outputs: Outputs, grad_out: Tensor | None, grad_lse: Tensor | None) -> Gradients:
         grad_lse = grad_lse if self.options.return_lse else None  # torch.compile may send zeros
         saved = (grad_lse, outputs.out, outputs.lse, outputs.rng_state)
         grads = self.run_backward(grad_out, saved, to_arguments(inputs, self.options))
-        return [
-            None if x is None else grad for x, grad in zip(_differentiated(inputs, self.options), grads, strict=True)
-        ]
+        pairs = zip(_differentiated(inputs, self.options), grads, strict=True)
+        wanted = [None if x is None else grad for x, grad in pairs]
+        return Gradients(*wanted[:_FIXED_GRADIENTS], wanted[_FIXED_GRADIENTS:])  # type: ignore[arg-type,call-arg]
 
     def run_forward(self, call: tuple[Any, ...]) -> Sequence[Tensor]:
         return torch.ops.unattn.attention.default(*call)
 
     def run_backward(self, grad_out: Tensor | None, saved: tuple[Any, ...], call: tuple[Any, ...]) -> Sequence[Tensor]:
-        return torch.ops.unattn.attention_backward.default(grad_out, *saved, *call)
+        return self.backward_op("attention_backward")(grad_out, *saved, *call)
+
+    def backward_op(self, name: str) -> Any:
+        return getattr(torch.ops.unattn, name + _WITH_CAPTURES if self.options.capture_grads else name).default
 
 
 def differentiate(passes_for: Callable[[Options], OpPasses], call: Sequence[Any]) -> tuple[Tensor, ...]:
     """A forward op's autograd kernel. A program may need gradients although its example did not."""
     inputs, options = from_arguments(call)
-    backward, mask_grad = gradient_needs(inputs)
-    if backward:
-        options = options._replace(backward=True, mask_grad=mask_grad)
-    return tuple(run_passes(passes_for(options), inputs, backward))
+    needs = with_gradient_needs(inputs, options._replace(backward=False))
+    return tuple(run_passes(passes_for(needs if needs.backward else options), inputs, needs.backward))
 
 
 def define(name: str, schema: str, kernel: Any, fake: Any, tags: tuple[torch.Tag, ...] = ()) -> None:
@@ -131,13 +136,18 @@ def define_forward(name: str, schema: str, kernel: Any, fake: Any, autograd_kern
 
 
 def define_backward(name: str, schema: str, kernel: Any, fake: Any) -> None:
+    """And a twin whose results go on with the captures' gradients, since those of a released op cannot grow."""
     define(name, f"({schema}) -> {BACKWARD_RESULTS}", kernel, fake)
-    torch.library.register_autograd(f"unattn::{name}", refuse_second_derivative, lib=_library)
+    define(name + _WITH_CAPTURES, f"({schema}) -> Tensor[]", lambda *x: list(kernel(*x)), lambda *x: list(fake(*x)))
+    for each in (name, name + _WITH_CAPTURES):
+        torch.library.register_autograd(f"unattn::{each}", refuse_second_derivative, lib=_library)
 
 
 def _differentiated(inputs: Inputs, options: Options) -> list[Tensor | None]:
-    """For each field of Gradients, its input, or None if it is not wanted."""
-    return [*inputs[:3], inputs.mask if options.mask_grad else None, inputs.sinks]
+    """For each result of a backward op, its input, or None if it is not wanted."""
+    captures = enumerate(inputs.captures or () if options.capture_grads else ())
+    wanted = [x if options.capture_grads >> number & 1 else None for number, x in captures]
+    return [*inputs[:3], inputs.mask if options.mask_grad else None, inputs.sinks, *wanted]
 
 
 def _forward(*call: Any) -> tuple[Tensor, ...]:

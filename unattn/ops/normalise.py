@@ -12,6 +12,7 @@ from unattn import _torch
 from unattn.arguments.table import Options
 from unattn.device import is_capturing
 from unattn.ops.lengths import Sequences, place_side, read_side, to_device
+from unattn.ops.mods import describe_mods, fit_blocks
 from unattn.problem import UNBOUNDED, Axis, Inputs, Mask, Problem, Side
 
 # The fields that Problem has gained since the first release. Each is copied from the option of its name, if any.
@@ -41,6 +42,10 @@ def describe(inputs: Inputs, options: Options) -> Problem:
     if options.neighborhood:
         neighborhood, left, right = _read_neighborhood(options.neighborhood, q, kv)
     bottom_right = equal_lengths or (alignment_matters and alignment != "top_left")
+    mods = None
+    if options.tape:
+        can_take_band = equal_lengths or not bottom_right
+        mods, (left, right) = describe_mods(inputs, options, (sequences, heads), q, kv, can_take_band)
     farthest_left, farthest_right = (kv.longest, q.longest) if bottom_right else (q.longest, kv.longest)
     # With dropout, a checkpointed call must get the same kernel whether or not gradients are enabled.
     backward = options.backward or (options.dropout_p > 0 and kv.form != "paged" and key.itemsize > 1)
@@ -77,6 +82,7 @@ def describe(inputs: Inputs, options: Options) -> Problem:
         kwargs=ast.literal_eval(options.backend_kwargs) if options.backend_kwargs else (),
         neighborhood=neighborhood,
         plain_float8=dtype.itemsize == 1 and inputs.q_descale is inputs.k_descale is inputs.v_descale is None,
+        mods=mods,
         **{name: getattr(options, name) for name in _LATER_FIELDS if name in Options._fields},
     )
 
@@ -84,7 +90,10 @@ def describe(inputs: Inputs, options: Options) -> Problem:
 def place(inputs: Inputs, problem: Problem) -> Inputs:
     """Converts what is not yet as Inputs describes. Checks nothing, and reads nothing from a GPU."""
     tensors: list[Any] = [_in_memory(x) if isinstance(x, Tensor) else x for x in inputs]
-    query, key, value, mask, sinks, alibi, q_offsets, q_lens, kv_offsets, kv_lens, table, *descales, seed = tensors
+    query, key, value, mask, sinks, alibi, q_offsets, q_lens, kv_offsets, kv_lens, table = tensors[:11]
+    *descales, seed, captures = tensors[11:]
+    if captures and any([_is_lazy(x) for x in captures]):
+        captures = tuple(map(_in_memory, captures))
     device, sequences = problem.device, problem.sequences
     if mask is not None:
         mask = view_mask(mask, problem.mask_grad)
@@ -97,7 +106,9 @@ def place(inputs: Inputs, problem: Problem) -> Inputs:
     kv = q if is_shared else place_side(problem.kv, kv_offsets, kv_lens, device)
     if problem.key_dtype.itemsize == 1:
         descales = [x if x is None else as_descale(x, device).expand(sequences, problem.heads_kv) for x in descales]
-    return Inputs._make((query, key, value, mask, sinks, alibi, *q, *kv, to_device(table, device), *descales, seed))
+    return Inputs._make(
+        (query, key, value, mask, sinks, alibi, *q, *kv, to_device(table, device), *descales, seed, captures)
+    )
 
 
 def as_descale(descale: Tensor | float, device: torch.device) -> Tensor:
@@ -114,7 +125,11 @@ def view_mask(mask: Tensor, needs_gradient: bool) -> Tensor:
 
 def _in_memory(tensor: Tensor) -> Tensor:
     """Kernels read memory, which for torch's lazy negations and zeros does not hold the values."""
-    return tensor.clone() if tensor.is_neg() or _torch.is_zero_tensor(tensor) else tensor
+    return tensor.clone() if _is_lazy(tensor) else tensor
+
+
+def _is_lazy(tensor: Tensor) -> bool:
+    return tensor.is_neg() or _torch.is_zero_tensor(tensor)
 
 
 def _read_neighborhood(fields: tuple[int, ...], q: Side, kv: Side) -> tuple[tuple[Axis, ...], int, int]:
@@ -158,6 +173,8 @@ def _read_sequences(inputs: Inputs, options: Options, alignment_matters: bool) -
     if mask is not None:
         rows, columns = view_mask(mask, options.mask_grad).shape[2:]
         q_side, kv_side = _fit_mask(q, rows, "query"), _fit_mask(kv, columns, "key")
+    if options.block_shape:
+        q_side, kv_side = fit_blocks(inputs, options.block_shape, q._replace(side=q_side), kv._replace(side=kv_side))
     promised = (q_bound is not None and q_side.form != "dense") or (kv_bound is not None and kv_side.form != "dense")
     may_sync = query.is_cpu or not (promised or compiled or is_capturing(query.device))
     return q.number, q_side, kv_side, may_sync

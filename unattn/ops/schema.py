@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from unattn.arguments.table import ARGUMENTS, Options
+from unattn.mods.trace import Functions, trace
 from unattn.ops.normalise import as_descale
 from unattn.problem import Inputs
 
@@ -14,7 +15,8 @@ _FIRST_RELEASE = (
     *Inputs._fields[: Inputs._fields.index("seed") + 1],
     *Options._fields[: Options._fields.index("neighborhood") + 1],
 )
-_DECLARED = [name for each in ARGUMENTS for name in (*(field.name for field in each.fields), each.option or each.name)]
+_DECLARED = [name for each in ARGUMENTS for name in (each.option or each.name, *(field.name for field in each.fields))]
+_DECLARED.insert(_DECLARED.index("captures") + 1, "capture_grads")  # which no argument sets
 _ADDED = tuple(
     name
     for name in dict.fromkeys(_DECLARED)
@@ -27,6 +29,7 @@ _DEFAULTS = Inputs._field_defaults | Options._field_defaults
 _TYPES: dict[Any, str] = {
     Tensor: "Tensor",
     Tensor | None: "Tensor?",
+    Any: "Tensor[]?",  # the captures
     float: "float",
     float | None: "float?",
     int: "SymInt",
@@ -35,8 +38,10 @@ _TYPES: dict[Any, str] = {
     bool: "bool",
     str: "str",
 }
+_EMPTY: dict[str, list[Any]] = {"block_shape": []}
 CALL_SCHEMA = ", ".join(
-    f"{_TYPES[_ANNOTATIONS[name]]} {name}" + (f"={_DEFAULTS[name]!r}" if name in _ADDED else "") for name in NAMES
+    f"{_TYPES[_ANNOTATIONS[name]]} {name}" + (f"={(_DEFAULTS | _EMPTY)[name]!r}" if name in _ADDED else "")
+    for name in NAMES
 )
 
 
@@ -49,13 +54,30 @@ def to_arguments(inputs: Inputs, options: Options) -> tuple[Any, ...]:
         elif isinstance(given, float):
             given = as_descale(given, inputs.query.device)
         values[name] = given
+    values["captures"] = inputs.captures and list(inputs.captures)
     return tuple([values[name] for name in NAMES])
 
 
 def from_arguments(arguments: Sequence[Any]) -> tuple[Inputs, Options]:
     """torch leaves out the last arguments if they have their defaults."""
     values = _DEFAULTS | dict(zip(NAMES, arguments, strict=False))
-    values["neighborhood"] = tuple(values["neighborhood"] or ())  # AOTInductor passes an empty list as None
+    for name in ("neighborhood", "block_shape", "captures"):
+        values[name] = tuple(values[name] or ())  # AOTInductor passes an empty list as None
+    values["captures"] = values["captures"] or None
     return Inputs._make(map(values.__getitem__, Inputs._fields)), Options._make(
         map(values.__getitem__, Options._fields)
     )
+
+
+def call_op(name: str, leading: tuple[Any, ...], inputs: Inputs, options: Options) -> Any:
+    """`leading` are the op's own arguments. In place of a tape, `options` may hold the functions to trace."""
+    functions: Any = options.tape
+    if isinstance(functions, Functions):
+        if torch.compiler.is_dynamo_compiling():
+            from unattn.mods import dynamo
+
+            arguments = (*leading, *to_arguments(inputs, options._replace(tape="")))
+            return dynamo.call_op(name, arguments, len(leading) + NAMES.index("tape"), inputs.query, functions)
+        tape, captures = trace(inputs.query, functions)
+        inputs, options = inputs._replace(captures=captures), options._replace(tape=tape)
+    return getattr(torch.ops.unattn, name).default(*leading, *to_arguments(inputs, options))

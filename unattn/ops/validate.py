@@ -45,29 +45,36 @@ def validate(inputs: Inputs, options: Options, layout: str = "bshd") -> None:
             )
     if not (inputs.q_descale is None and inputs.k_descale is None and inputs.v_descale is None):
         _check_descales(inputs, (sequences, kv_shape[2]))
+    for capture in inputs.captures or ():
+        _check_device("a tensor that score_mod or mask_mod uses", capture, device)
+        if capture.is_nested or capture.layout != torch.strided:
+            raise TypeError("score_mod and mask_mod can index only plain strided tensors, got a nested or sparse one")
     if options.left != UNBOUNDED or options.right != UNBOUNDED or alibi is not None:
         _check_alignment(options.alignment, is_dense, q_shape[1], kv_shape[1])
 
 
-def gradient_needs(inputs: Inputs) -> tuple[bool, bool]:
-    """Whether a backward pass may follow, and whether it must give the mask a gradient."""
+def with_gradient_needs(inputs: Inputs, options: Options) -> Options:
+    """Sets whether a backward pass may follow, and which of the mask and the captures it must give gradients."""
     if not torch.is_grad_enabled():
-        return False, False
+        return options
     if inputs.alibi is not None and inputs.alibi.requires_grad:
         raise ValueError("alibi_slopes gets no gradient but requires one; detach it, or learn a float attn_mask")
     is_float8, backward = inputs.key.dtype in FLOAT8, False
     for index, descale in enumerate((inputs.q_descale, inputs.k_descale, inputs.v_descale) if is_float8 else ()):
         if isinstance(descale, Tensor) and descale.requires_grad:
             raise ValueError(f"descale[{index}] gets no gradient but requires one; detach it")
-    for index in DIFFERENTIABLE:
-        tensor = inputs[index]
+    for index in DIFFERENTIABLE[:-1]:
+        tensor: Any = inputs[index]
         backward = backward or (tensor is not None and tensor.requires_grad)
+    capture_grads = sum([1 << number for number, x in enumerate(inputs.captures or ()) if x.requires_grad])
+    backward = backward or capture_grads != 0
     if backward and (inputs.page_table is not None or is_float8):
         raise ValueError(
             f"{'float8 inputs are' if inputs.page_table is None else 'page_table is'} for inference, but an input "
             "requires a gradient; call attention under torch.no_grad(), or detach the inputs"
         )
-    return backward, inputs.mask is not None and inputs.mask.requires_grad
+    mask_grad = inputs.mask is not None and inputs.mask.requires_grad
+    return options._replace(backward=True, mask_grad=mask_grad, capture_grads=capture_grads) if backward else options
 
 
 def check_qkv(query: Tensor, key: Tensor, value: Tensor, layout: str) -> None:

@@ -1,6 +1,7 @@
 """The two passes: an online softmax over the tiles, and its gradient."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -12,13 +13,14 @@ from unattn.backends.math.dropout import Dropout, DropoutSource
 from unattn.backends.math.groups import Group, Result, split_into_groups
 from unattn.backends.math.neighborhood import NeighborhoodTiles
 from unattn.backends.math.scores import ScoreTiles
+from unattn.kernels.captures import zero_capture_gradients
 from unattn.problem import FEATURES, Gradients, Inputs, Outputs, Problem
 
 
 class Math(Backend):
     name = "math"
     dtypes = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-    features = tuple(FEATURES)
+    features = (*FEATURES, "score_mod", "mask_mod", "capture_grad")
     _judges_by_kind = True
 
     def __init__(self, dropout: DropoutSource = Dropout) -> None:
@@ -46,6 +48,7 @@ class Math(Backend):
         dq, dk, dv = (Result(x.shape, x.dtype, x.device) for x in (inputs.query, inputs.key, inputs.value))
         dmask = mask.new_zeros(mask.shape, dtype=dtype) if mask is not None and problem.mask_grad else None
         dsinks = None if sinks is None else torch.zeros_like(sinks)
+        dcaptures = zero_capture_gradients(problem, inputs)
         with _torch.without_autocast():
             for group in split_into_groups(problem, inputs):
                 lse = group.q.gather(outputs.lse.mT[..., None], dtype, -math.inf)
@@ -61,13 +64,13 @@ class Math(Backend):
                     delta -= group.q.gather(grad_lse.mT[..., None], dtype).masked_fill_(is_empty, 0)
                 if sinks is not None and dsinks is not None:
                     dsinks -= (_probabilities(sinks[:, None, None] - lse) * delta).sum((0, 2, 3))
-                grads = _differentiate(tiles, lse, dout, delta, dmask)
+                grads = _differentiate(tiles, lse, dout, delta, dmask, dcaptures or ())
                 group.q.scatter(dq, grads[0].mul_(problem.scale))
                 group.kv.scatter(dk, grads[1])
                 group.kv.scatter(dv, grads[2])
         if mask is not None and dmask is not None:
             dmask = dmask.to(mask.dtype)
-        return Gradients(dq.tensor, dk.tensor, dv.tensor, dmask, dsinks)
+        return Gradients(dq.tensor, dk.tensor, dv.tensor, dmask, dsinks, dcaptures)
 
     def _tiles(self, problem: Problem, inputs: Inputs, group: Group, dtype: torch.dtype) -> ScoreTiles:
         return (NeighborhoodTiles if problem.neighborhood else ScoreTiles)(problem, inputs, group, dtype, self._dropout)
@@ -90,7 +93,7 @@ def _attend(tiles: ScoreTiles, sinks: Tensor | None, max_logit: Tensor | None) -
         total = torch.exp(sinks[:, None, None] - peak)
     for queries, visible in tiles.by_query_block():
         block_out, block_peak, block_total = out[:, :, queries], peak[:, :, queries], total[:, :, queries]
-        for keys, scores, _, dropout in visible:
+        for keys, scores, _, dropout, _ in visible:
             tile_peak = scores.amax(-1, keepdim=True)
             if max_logit is not None:
                 max_logit.copy_(torch.maximum(max_logit, tile_peak.amax((0, 2, 3))))
@@ -118,19 +121,26 @@ def _unrounded(given: Tensor, recomputed: Tensor, rounded_to: torch.dtype) -> Te
 
 
 def _differentiate(
-    tiles: ScoreTiles, lse: Tensor, dout: Tensor, delta: Tensor, dmask: Tensor | None
+    tiles: ScoreTiles,
+    lse: Tensor,
+    dout: Tensor,
+    delta: Tensor,
+    dmask: Tensor | None,
+    dcaptures: Sequence[Tensor | None],
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of a group's scaled query, key and value. Adds to `dmask` in place."""
+    """The gradients of a group's scaled query, key and value. Adds to `dmask` and `dcaptures` in place."""
     dq, dk, dv = (torch.zeros_like(x) for x in (tiles.scaled_query, tiles.key, tiles.value))
     for queries, visible in tiles.by_query_block():
         block_query, block_dout = (tiles.by_kv_head(x[:, :, queries]) for x in (tiles.scaled_query, dout))
-        for keys, scores, tanh, dropout in visible:
+        for keys, scores, tanh, dropout, mods in visible:
             weights = _probabilities(scores.sub_(lse[:, :, queries]))
             dv[:, :, keys] += tiles.by_kv_head(weights if dropout is None else weights * dropout).mT @ block_dout
             dweights = tiles.by_head(block_dout @ tiles.value[:, :, keys].mT)
             if dropout is not None:
                 dweights.mul_(dropout)
             dscores = dweights.sub_(delta[:, :, queries]).mul_(weights)
+            if mods is not None:
+                dscores = mods.differentiate(dscores, weights != 0, dcaptures)
             if dmask is not None:
                 index = tiles.mask_index(queries, keys)
                 so_far = dmask[index]

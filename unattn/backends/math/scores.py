@@ -10,6 +10,7 @@ from torch import Tensor
 
 from unattn.backends.math.dropout import DropoutSource
 from unattn.backends.math.groups import Group, Tokens, tile_shape
+from unattn.backends.math.mods import TileMods
 from unattn.problem import UNBOUNDED, Inputs, Problem
 
 Index = slice | Tensor  # picks tokens, each at most once
@@ -20,6 +21,7 @@ class ScoreTile(NamedTuple):
     scores: Tensor  # [n, heads, queries, keys], -inf where hidden; the caller may overwrite it
     tanh: Tensor | None  # of the softcap, for its derivative
     dropout: Tensor | None  # what multiplies each probability
+    mods: TileMods | None = None
 
 
 class ScoreTiles:
@@ -42,11 +44,14 @@ class ScoreTiles:
         if self._shifts[0] != self._shifts[1]:
             self._shift = _lengths(group.kv) - _lengths(group.q)
 
-        self._dropout = None
+        self._dropout, self._captures = None, inputs.captures or ()
         if problem.dropout_p:
             assert inputs.seed is not None
-            sequences = torch.arange(problem.sequences, device=problem.device)[group.members]
-            self._dropout = dropout(problem.dropout_p, inputs.seed, sequences, problem.heads)
+            self._dropout = dropout(problem.dropout_p, inputs.seed, self._sequences, problem.heads)
+
+    @functools.cached_property
+    def _sequences(self) -> Tensor:
+        return torch.arange(self._problem.sequences, device=self._problem.device)[self._group.members]
 
     def _load(self, tokens: Tokens, stored: Tensor, descale: Tensor | None) -> Tensor:
         rows = tokens.gather(stored, self._dtype)
@@ -82,9 +87,10 @@ class ScoreTiles:
         query = self.by_kv_head(self.scaled_query[:, :, queries])
         for keys in blocks(first, end, self._width):
             mask = None if self._mask is None else self._mask[self.mask_index(queries, keys)]
-            hidden = self._hidden(queries, keys, mask)
+            mods = self._mods_of(queries, keys)
+            hidden = self._hidden(queries, keys, mask, mods)
             # Only a CPU can look at the mask without waiting.
-            if mask is not None and mask.is_cpu and hidden is not None and hidden.all():
+            if (mask is not None or mods) and query.is_cpu and hidden is not None and hidden.all():
                 continue
             scores, tanh = self.by_head(query @ self.key[:, :, keys].mT), None
             if problem.softcap:
@@ -94,16 +100,25 @@ class ScoreTiles:
                 scores.addcmul_(self._slopes, self._distance(queries, keys).abs().to(self._dtype), value=-1)
             if mask is not None and mask.dtype != torch.bool:
                 scores.add_(mask)
+            if mods is not None:
+                scores = mods.modify(scores)
             if hidden is not None:
                 scores.masked_fill_(hidden, -math.inf)
             dropout = None if self._dropout is None else self._dropout.factors(queries, keys, self._dtype)
-            yield ScoreTile(keys, scores, tanh, dropout)
+            yield ScoreTile(keys, scores, tanh, dropout, mods)
+
+    def _mods_of(self, queries: slice, keys: slice) -> TileMods | None:
+        if self._problem.mods is None:
+            return None
+        heads = torch.arange(self._problem.heads, device=self._problem.device)
+        indices = self._sequences, heads, self._positions[queries], self._positions[keys]
+        return TileMods(self._problem.mods, self._captures, *indices)
 
     def _distance(self, queries: slice, keys: slice) -> Tensor:
         """How far right of the diagonal each key lies."""
         return self._positions[keys] - (self._positions[queries, None] + self._shift)
 
-    def _hidden(self, queries: slice, keys: slice, mask: Tensor | None) -> Tensor | None:
+    def _hidden(self, queries: slice, keys: slice, mask: Tensor | None, mods: TileMods | None) -> Tensor | None:
         """What broadcasts to the tile and is True where a key is hidden; None if all are certainly visible."""
         problem, q, kv = self._problem, self._group.q, self._group.kv
         reasons = []
@@ -117,6 +132,8 @@ class ScoreTiles:
             reasons.append(kv.outside[:, None, None, keys])
         if mask is not None:
             reasons.append(~mask if mask.dtype == torch.bool else mask == -math.inf)
+        if mods is not None and (by_function := mods.hidden()) is not None:
+            reasons.append(by_function)
         return functools.reduce(torch.logical_or, reasons) if reasons else None
 
 

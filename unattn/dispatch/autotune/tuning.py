@@ -64,5 +64,6 @@ def is_due(problem: Problem, device: Device) -> bool:
 
 
 def _can_be_tuned(problem: Problem) -> bool:
-    # With dropout, a new choice between a call's two passes would give its backward another mask.
-    return problem.device.type in ("cpu", "cuda") and not (problem.is_empty or problem.dropout_p)
+    # With dropout, a new choice between a call's two passes would give its backward another mask. The time of a
+    # call with functions depends on what they hide, which its kind does not say.
+    return problem.device.type in ("cpu", "cuda") and not (problem.is_empty or problem.dropout_p or problem.mods)

@@ -1,6 +1,7 @@
 """How far one pass of a backend lies from `math` in float64 on the CPU."""
 
 import functools
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -16,10 +17,10 @@ from unattn.dispatch.checks.dropout import RecoveredDropout, recover_kept
 from unattn.dispatch.checks.samples import draw, make_inputs, name_of
 from unattn.dispatch.routes import Route, route_for
 from unattn.errors import is_out_of_memory
-from unattn.problem import FLOAT8, Inputs, Outputs, Problem
+from unattn.problem import FLOAT8, Gradients, Inputs, Outputs, Problem, map_tensors
 
 QUANTITIES = ("out", "lse", "dq", "dk", "dv")  # those of every call
-GRADIENTS = ("dq", "dk", "dv", "dmask", "dsinks")
+GRADIENTS = ("dq", "dk", "dv", "dmask", "dsinks", "dcapture")
 # A right kernel errs by about 3e-3 in bfloat16 and 4e-4 in float16. Zeros err by 1.
 _TOLERANCES = {torch.bfloat16: 2e-2, torch.float16: 4e-3, torch.float32: 1e-4, torch.float64: 1e-9}
 _COARSE_TOLERANCE = 0.2  # for kernels that may round probabilities to 8 bits
@@ -87,7 +88,7 @@ def _forward(route: Route, sample: Problem, inputs: Inputs) -> Outputs:
     """Each call draws the same dropout, and leaves torch's generators as they were."""
     gpus = [sample.device] if sample.device.type == "cuda" else []
     with torch.random.fork_rng(gpus, enabled=sample.dropout_p > 0):
-        return route.chain().forward(Inputs._make(_send(x, sample) for x in inputs))
+        return route.chain().forward(_send_inputs(inputs, sample))
 
 
 def _backward(
@@ -95,11 +96,12 @@ def _backward(
 ) -> dict[str, Tensor]:
     # The passes are chosen separately, so this one must be right given anyone's outputs.
     out, lse = reference.exact["out"].to(sample.out_dtype), reference.exact["lse"].to(sample.lse_dtype)
-    out, lse, grad_out, grad_lse, *sent = (_send(x, sample) for x in (out, lse, *reference[:2], *inputs))
-    grads = route.chain().backward(Inputs._make(sent), Outputs(out, lse, None, rng_state), grad_out, grad_lse)
+    out, lse, grad_out, grad_lse = (_send(x, sample) for x in (out, lse, *reference[:2]))
+    grads = route.chain().backward(_send_inputs(inputs, sample), Outputs(out, lse, None, rng_state), grad_out, grad_lse)
     # A mask that is constant along the keys has no gradient but rounding errors.
-    wanted = (True, True, True, sample.mask_grad and sample.mask is not None and sample.mask.shape[3] > 1, sample.sinks)
-    return {name: grad for name, grad, is_wanted in zip(GRADIENTS, grads, wanted, strict=True) if is_wanted}  # type: ignore[misc]
+    has_dmask = sample.mask_grad and sample.mask is not None and sample.mask.shape[3] > 1
+    wanted = (True, True, True, has_dmask, sample.sinks, "capture_grad" in sample.features)
+    return dict(itertools.compress(_by_name(grads).items(), wanted))
 
 
 def _send(tensor: Any, sample: Problem) -> Any:
@@ -107,10 +109,21 @@ def _send(tensor: Any, sample: Problem) -> Any:
     return tensor if tensor is None else tensor.contiguous().to(sample.device, copy=True)
 
 
+def _send_inputs(inputs: Inputs, sample: Problem) -> Inputs:
+    return map_tensors(functools.partial(_send, sample=sample), inputs)
+
+
+def _by_name(grads: Gradients) -> dict[str, Any]:
+    """Of the samples' captures, only the first can get a gradient."""
+    return dict(zip(GRADIENTS, (*grads[:-1], grads.captures and grads.captures[0]), strict=True))
+
+
 def _in_float64(sample: Problem, inputs: Inputs) -> tuple[Problem, Inputs]:
     double = torch.float64
     problem = sample._replace(device=torch.device("cpu"), dtype=double, key_dtype=double, value_dtype=double)
-    return problem, Inputs._make(x.double() if x is not None and x.is_floating_point() else x for x in inputs)
+    return problem, map_tensors(
+        lambda x: x.double() if x.is_floating_point() else x, inputs._replace(captures=None)
+    )._replace(captures=inputs.captures)
 
 
 def _reference(sample: Problem, math_backend: Math) -> _Reference:
@@ -120,7 +133,7 @@ def _reference(sample: Problem, math_backend: Math) -> _Reference:
     grad_out = draw(generator, sample.out_dtype, outputs.out.shape)
     grad_lse = draw(generator, sample.lse_dtype, outputs.lse.shape) if sample.lse_grad else None
     if sample.backward:
-        exact |= zip(GRADIENTS, math_backend.backward(problem, inputs, outputs, grad_out, grad_lse), strict=True)
+        exact |= _by_name(math_backend.backward(problem, inputs, outputs, grad_out, grad_lse))
     return _Reference(grad_out, grad_lse, {name: x for name, x in exact.items() if x is not None})
 
 

@@ -1,5 +1,6 @@
 """Small calls with fixed inputs, on which a backend is compared with float64."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -9,11 +10,14 @@ import torch
 from torch import Tensor
 
 from unattn.arguments.table import ALL_FEATURES
+from unattn.mods.mods import Mods, mods_of
+from unattn.mods.trace import Tape
 from unattn.problem import FLOAT8, UNBOUNDED, Axis, Inputs, Mask, Problem, Side
 from unattn.rounding import ceil_div
 
 _HEADS, _SEQUENCES, _TAIL, _LARGEST_PAGE = 4, 3, 3, 1024
 _FEW_ROWS = 16  # queries of one KV head, up to which kernels take a path for decoding
+_MOD_FEATURES, _REACH = ("score_mod", "mask_mod", "capture_grad"), 20
 _GRID = (Axis(10, 4, 2, 1, False), Axis(15, 5, 1, 2, True))
 # Queries and keys. Most lengths span more than one tile and end inside another; some kernels take only whole tiles.
 _SQUARES, _OBLONGS, _CACHE = ((150, 150), (256, 256)), ((77, 256), (200, 131)), 512
@@ -72,6 +76,8 @@ def samples_with(device: torch.device, operands: Operands, *features: str, queri
     if kind := changes.pop("mask", None):
         mask_dtype = torch.bool if kind == "bool" else torch.float32 if dtype in FLOAT8 else dtype
         changes["mask"] = Mask(mask_dtype, (2, 1, 2, 2) if kind == "bool" else (1, 2, 2, 2))
+    if any(asked := [changes.pop(name, False) for name in _MOD_FEATURES]):
+        changes["mods"] = _sample_mods(*asked)
     q, kv = (
         Side(changes.pop("q_form", "dense"), 1, queries, queries),
         Side(changes.pop("kv_form", "dense"), 1, 256, 256),
@@ -126,6 +132,7 @@ def make_inputs(problem: Problem) -> Inputs:
         k_descale=descale(),
         v_descale=descale(),
         seed=torch.tensor([2**40 + 1], device="cpu") if problem.dropout_p else None,
+        captures=problem.mods and (normal(torch.float32, _HEADS, 2 * _REACH + 1),),
     )
 
 
@@ -152,7 +159,21 @@ def _resized(problem: Problem, queries: int, keys: int) -> Problem:
         dropout_p=0.25 * (problem.dropout_p > 0),
         mask=mask,
         neighborhood=problem.neighborhood and _GRID,
+        mods=problem.mods and _sample_mods(*(name in problem.features for name in _MOD_FEATURES)),
     )
+
+
+@functools.cache
+def _sample_mods(has_score: bool, has_mask: bool, has_gradient: bool) -> Mods:
+    """They stand for every function, so that a new one needs no check of its own."""
+    table = torch.empty(0, 0, dtype=torch.float32, device="cpu")
+    tape = Tape(table, table)
+    score = tape.run(
+        "score_mod", lambda score, b, h, q, kv: 0.75 * score + table[h, (q - kv).clamp(-_REACH, _REACH) + _REACH]
+    )
+    mask = tape.run("mask_mod", lambda b, h, q, kv: (q // 128 == kv // 128) | ((kv < 64) & ((q + kv + b) % 3 != 0)))
+    text = tape.finish(score if has_score else None, mask if has_mask else None)
+    return mods_of(text, torch.float32, frozenset([0] * has_gradient))
 
 
 def _side(like: Side, longest: int) -> Side:

@@ -11,6 +11,7 @@ from unattn.frontend.options import read_settings
 from unattn.frontend.tensors import read_qkv
 from unattn.integrations.diffusers.private import run_in_parallel
 from unattn.ops.normalise import Options
+from unattn.ops.schema import to_arguments
 from unattn.problem import UNBOUNDED, Inputs, lse_dtype
 
 
@@ -79,5 +80,5 @@ class _Passes:
         lse = saved["lse"].transpose(1, 2).to(lse_dtype(grad_out.dtype))
         no_rng_state = lse.new_empty(0, dtype=torch.int64)
         return torch.ops.unattn.attention_backward.default(
-            grad_out, None, saved["out"], lse, no_rng_state, *inputs, *self.backward_options
+            grad_out, None, saved["out"], lse, no_rng_state, *to_arguments(inputs, self.backward_options)
         )[:3]

@@ -215,7 +215,7 @@ class CallArguments:
 _LENGTHS = slice(Inputs._fields.index("q_offsets"), Inputs._fields.index("kv_lens") + 1)
 _PLACES = [
     (name, Call._fields.index("slopes" if name == "alibi" else name), index)
-    for index, name in enumerate(Inputs._fields)
+    for index, name in enumerate(Inputs._fields[:-1])
     if index > 2 and name not in Inputs._fields[_LENGTHS]
 ]
 

@@ -47,7 +47,7 @@ class Boxes(NamedTuple):
 
 def layout_of(inputs: Inputs) -> Layout:
     table = inputs.page_table
-    return *[x if x is None else x.stride() for x in inputs], 0 if table is None else table.shape[1]
+    return *[x if x is None else x.stride() for x in inputs[:-1]], 0 if table is None else table.shape[1]
 
 
 def describe_inputs(words: Words, problem: Problem, layout: Layout, boxes: Boxes) -> bool:

@@ -1,0 +1,106 @@
+"""A call's score and mask functions, on a tile of scores."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from unattn.mods.evaluate import evaluate
+from unattn.mods.mods import Function, Mods
+from unattn.mods.replay import replay
+
+_INDICES = ("b", "h", "q", "kv")
+
+
+class TileMods:
+    def __init__(self, mods: Mods, captures: Sequence[Tensor], *indices: Tensor) -> None:
+        """`indices` hold the tile's sequences, heads, queries and keys."""
+        self._mods, self._captures = mods, captures
+        self._inputs: dict[str, Tensor] = {}
+        self._indices = {
+            name: index.view([-1 if axis == own else 1 for axis in range(4)])
+            for own, (name, index) in enumerate(zip(_INDICES, indices, strict=True))
+        }
+
+    def hidden(self) -> Tensor | None:
+        if self._mods.mask is None:
+            return None
+        visible = self._run(self._mods.mask, self._indices, self._captures)
+        if visible.dtype != torch.bool:
+            raise TypeError(f"mask_mod must return a bool, True where the key is visible, got {visible.dtype}")
+        return ~visible
+
+    def modify(self, scores: Tensor) -> Tensor:
+        """In new memory."""
+        if self._mods.score is None:
+            return scores
+        self._inputs = self._indices | {"score": scores.to(self._mods.score_dtype)}
+        return torch.empty_like(scores).copy_(self._run(self._mods.score, self._inputs, self._captures))
+
+    def differentiate(self, grad: Tensor, counts: Tensor, capture_grads: Sequence[Tensor | None]) -> Tensor:
+        """From the gradient of the new scores to that of the old. Adds to `capture_grads`, which are contiguous.
+
+        Only the pairs where `counts` is True matter. The derivative of any other may be NaN.
+        """
+        if self._mods.score is None:
+            return grad
+        if self._mods.score.graph is None:
+            return self._differentiate_replay(self._mods.score, grad, counts, capture_grads)
+        slope, by_load = self._mods.derivatives
+        for load, derivative in by_load:
+            partial, *indices = evaluate([derivative, *load.operands], self._inputs, self._captures)
+            _scatter_add(capture_grads[load.value], indices, torch.where(counts, grad * partial, 0))
+        return torch.where(counts, grad * evaluate([slope], self._inputs, self._captures)[0], 0)
+
+    def _differentiate_replay(
+        self, function: Function, grad: Tensor, counts: Tensor, capture_grads: Sequence[Tensor | None]
+    ) -> Tensor:
+        # Pairs that do not count are computed as one that does, whose derivative is finite.
+        stand_in, any_counts = counts.flatten().to(torch.uint8).argmax()[None], counts.any()
+        inputs = {name: torch.where(counts, x, x.expand_as(counts).take(stand_in)) for name, x in self._inputs.items()}
+        wanted = sorted(self._mods.differentiated)
+
+        def modify(scores: Tensor, *differentiated: Tensor) -> Tensor:
+            captures = dict(enumerate(self._captures)) | dict(zip(wanted, differentiated, strict=True))
+            return (
+                self._run(function, inputs | {"score": scores}, list(captures.values())).to(grad.dtype).expand_as(grad)
+            )
+
+        # torch.func also works in an op, where autograd is switched off.
+        _, pull_back = torch.func.vjp(modify, inputs["score"], *(self._captures[number] for number in wanted))[:2]
+        grad_scores, *parts = pull_back(torch.where(counts, grad, 0))
+        for number, part in zip(wanted, parts, strict=True):
+            capture_grads[number].add_(torch.where(any_counts, part, 0))  # type: ignore[union-attr]
+        return torch.where(counts, grad_scores.to(grad.dtype), 0)
+
+    def _run(self, function: Function, inputs: dict[str, Tensor], captures: Sequence[Tensor]) -> Tensor:
+        if function.graph is not None:
+            return evaluate([function.graph], inputs, captures)[0]
+
+        def on_scalars(*scalars: Tensor) -> Tensor:
+            result = replay(self._mods.steps, function.result, dict(zip(inputs, scalars, strict=True)), captures)
+            if result.numel() != 1:
+                raise ValueError(f"{function.argument} must return a scalar, got shape {tuple(result.shape)}")
+            return result.reshape(())
+
+        # One vmap for each axis, so that what depends on only the query or the key is computed only once.
+        mapped: Any = on_scalars
+        sizes = torch.broadcast_shapes(*(x.shape for x in inputs.values()))
+        varies = [[x.shape[axis] == sizes[axis] for x in inputs.values()] for axis in range(4)]
+        for axis in reversed(range(4)):
+            mapped = torch.vmap(mapped, tuple(0 if each else None for each in varies[axis]))
+        fixed = [tuple(axis for axis in range(4) if not varies[axis][place]) for place in range(len(inputs))]
+        return mapped(*(x.squeeze(axes) for x, axes in zip(inputs.values(), fixed, strict=True)))
+
+
+def _scatter_add(total: Any, indices: Sequence[Tensor], values: Tensor) -> None:
+    offsets = values.new_zeros((1, 1, 1, 1), dtype=torch.int64)
+    for index, stride in zip(indices, total.stride(), strict=True):
+        offsets = offsets + index.long() * stride
+    sums = values.sum_to_size(offsets.shape).flatten().to(total.dtype)
+    # Each of these adds in a fixed order on its device.
+    if total.is_cpu:
+        total.view(-1).index_add_(0, offsets.flatten(), sums)
+    else:
+        total.view(-1).index_put_((offsets.flatten(),), sums, accumulate=True)

@@ -1,0 +1,55 @@
+"""The derivatives of a new score by the old one, and by what it loads from captured tensors."""
+
+from typing import NamedTuple
+
+from unattn.mods.graph import Node, cast, constant, in_order, where
+from unattn.mods.operations import OPERATIONS
+
+
+class Derivatives(NamedTuple):
+    slope: Node  # by the old score
+    by_load: tuple[tuple[Node, Node], ...]  # each load whose capture gets a gradient, and the derivative by it
+
+
+def differentiate(result: Node, differentiated_captures: frozenset[int]) -> Derivatives:
+    """In reverse mode, so that the derivatives share their work. All have the dtype of `result`."""
+    adjoints, slope, by_load = {result: constant(1, result.dtype)}, constant(0, result.dtype), []
+    for each in reversed(in_order([result])):
+        if each not in adjoints:
+            continue
+        if each.operation == "input":
+            slope = adjoints[each]
+        elif each.operation == "load" and each.value in differentiated_captures:
+            by_load.append((each, adjoints[each]))
+        for operand, part in zip(each.operands, _parts(each, adjoints[each]), strict=False):
+            if part is not None and operand.dtype.is_floating_point:
+                adjoints[operand] = adjoints[operand] + part if operand in adjoints else part
+    return Derivatives(slope, tuple(by_load))
+
+
+def depends_only_on_distance(index: Node) -> bool:
+    """Whether it sees the positions only through q - kv, as an index into a table of relative positions does."""
+    steps: dict[Node, int | None] = {}  # how far each moves when both positions move by 1; None if that varies
+    for each in in_order([index]):
+        moves = [steps[operand] for operand in each.operands]
+        if each.operation == "input":
+            steps[each] = {"q": 1, "kv": 1, "score": None}.get(each.value, 0)
+        elif not any(move != 0 for move in moves):
+            steps[each] = 0
+        elif None in moves or each.dtype.is_floating_point or each.dtype.itemsize < 4:
+            steps[each] = None
+        else:
+            signs = {"add": (1, 1), "subtract": (1, -1), "negate": (-1,), "cast": (1,)}.get(each.operation)
+            steps[each] = signs and sum(sign * (move or 0) for sign, move in zip(signs, moves, strict=True))  # type: ignore[assignment]
+    return steps[index] == 0
+
+
+def _parts(result: Node, adjoint: Node) -> list[Node | None]:
+    """What each operand gets of `adjoint`."""
+    if result.operation == "cast":
+        return [adjoint]
+    if result.operation == "where":
+        return [None, where(result.operands[0], adjoint, 0.0), where(result.operands[0], 0.0, adjoint)]
+    derivative = OPERATIONS[result.operation].derivative if result.operation in OPERATIONS else None
+    partials = derivative(result, *result.operands) if derivative else ()
+    return [None if partial is None else adjoint * cast(partial, adjoint.dtype) for partial in partials]

@@ -1,0 +1,79 @@
+"""Prints a graph as straight-line CUDA or Triton."""
+
+import math
+import struct
+from collections.abc import Sequence
+
+import torch
+
+from unattn.mods.graph import BOOL, FLOAT32, Node, in_order
+from unattn.mods.operations import OPERATIONS
+
+# CUDA holds a 16-bit float widened, and names the type that it is stored in where that differs.
+CUDA_TYPES = {
+    torch.bool: "bool", torch.uint8: "u8", torch.int8: "signed char", torch.int16: "short", torch.int32: "int",
+    torch.int64: "i64", torch.float16: "float", torch.bfloat16: "float", torch.float32: "float",
+    torch.float64: "double",
+}  # fmt: skip
+_CUDA_STORED = {torch.float16: "Float16", torch.bfloat16: "BFloat16"}
+
+
+def emit_cuda(results: Sequence[Node]) -> tuple[list[str], list[str]]:
+    """Statements, and the name that each result then has. They read captured tensors from `p.captures`."""
+    names: dict[Node, str] = {}
+    lines = []
+    for each in in_order(results):
+        names[each] = f"x{len(names)}"
+        lines.append(
+            f"const {CUDA_TYPES[each.dtype]} {names[each]} = {_cuda(each, [names[x] for x in each.operands])};"
+        )
+    return lines, [names[result] for result in results]
+
+
+def emit_triton(results: Sequence[Node]) -> tuple[list[str], list[str]]:
+    """As `emit_cuda`. Capture number n is `captures[n]`, which has a `pointer`, and `lasts` and `strides` by axis."""
+    names: dict[Node, str] = {}
+    lines = []
+    for each in in_order(results):
+        names[each] = f"x{len(names)}"
+        lines.append(f"{names[each]} = {_triton(each, [names[x] for x in each.operands])}")
+    return lines, [names[result] for result in results]
+
+
+def _cuda(each: Node, operands: list[str]) -> str:
+    stored = _CUDA_STORED.get(each.dtype)
+    match each.operation:
+        case "input":
+            return each.value
+        case "constant" if each.dtype.is_floating_point:
+            return f"__longlong_as_double({struct.unpack('Q', struct.pack('d', each.value))[0]:#x}ull)"
+        case "constant":
+            return f"i64({int(each.value) % 2**64:#x}ull)"
+        case "last":
+            return "p.captures[{}].lasts[{}]".format(*each.value)
+        case "load":
+            address = ", ".join([f"p.captures[{each.value}]", *operands])
+            return f"read(element<{stored or CUDA_TYPES[each.dtype]}>({address}))"
+        case "cast":
+            return f"rounded_to<{stored}>({operands[0]})" if stored else operands[0]
+    operation = OPERATIONS[each.operation]
+    is_fast = operation.fast_cuda and each.dtype == FLOAT32 and "score" in each.inputs
+    return (operation.fast_cuda if is_fast else operation.cuda).format(*operands)
+
+
+def _triton(each: Node, operands: list[str]) -> str:
+    dtype = "tl.int1" if each.dtype == BOOL else str(each.dtype).replace("torch.", "tl.")
+    match each.operation:
+        case "input":
+            return each.value
+        case "constant":
+            return f"tl.full([], {each.value if math.isfinite(each.value) else f'float({str(each.value)!r})'}, {dtype})"
+        case "last":
+            return "captures[{}].lasts[{}]".format(*each.value)
+        case "load":
+            capture = f"captures[{each.value}]"
+            steps = (f"{index}.to(tl.int64) * {capture}.strides[{axis}]" for axis, index in enumerate(operands))
+            return f"tl.load({' + '.join([f'{capture}.pointer', *steps])})" + (" != 0" if each.dtype == BOOL else "")
+        case "cast":
+            return f"{operands[0]}.to({dtype})"
+    return OPERATIONS[each.operation].triton.format(*operands)
