@@ -65,9 +65,8 @@ def run_call(
     inputs, options, layout = call
     inputs, is_direct = with_seed(inputs, options), is_eager and are_plain(inputs)
     if not is_direct:
-        options = options._replace(
-            backward=False, mask_grad=False, capture_grads=0
-        )  # the op looks for itself, each time it runs
+        # The op looks for itself, each time it runs. Dynamo 2.11 would lose the result of _replace at a graph break.
+        options = Options(**{**options._asdict(), "backward": False, "mask_grad": False, "capture_grads": 0})
     if fp8 is not None:
         outputs = run_in_fp8(fp8, inputs, options, is_direct)
         if fp8._rounds_output:

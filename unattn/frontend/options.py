@@ -36,8 +36,6 @@ def read_options(scalars: Sequence[Any], settings: Settings) -> tuple[Options, s
         right=0 if is_causal else right,
         backward=False,
         mask_grad=False,
-        capture_grads=0,  # Dynamo 2.11 loses defaults across a graph break
-        neighborhood=(),
         compiled=torch.compiler.is_compiling(),
         switched_off=switched_off,
         **values,
