@@ -1,17 +1,35 @@
 // Which blocks a tile's mainloop visits, and which of them need masking. A BlockRange has:
 //
 //   plan(p, tile)       for the scheduler's warp: sets the tile's blocks, and each warpgroup's share of them
-//   token(tile, block)  where that block begins
-//   enter(tile, group)  then, for that warpgroup, needs_mask(token)
+//   at(tile, block)     where that block begins, and whether a mask may hide anything in it
+//   enter(tile, group)  then, for that warpgroup, needs_mask(token): whether the band or the length hides anything
 #pragma once
-#include "common/tile.cuh"
+#include "common/masking.cuh"
+
+// A tile's own token t sees the other side's from t + behind to t + ahead.
+struct Reach {
+  int behind, ahead;
+
+  DEVICE Reach(const Params& p, int shift)
+      : behind(IS_BACKWARD ? -shift - p.right : shift - p.left),
+        ahead(IS_BACKWARD ? p.left - shift : shift + p.right) {}
+};
+
+// Counted from the tile's first.
+DEVICE int token_of_row(const Params& p, int row) { return IS_BACKWARD ? row : row * p.pack_reciprocal >> 16; }
 
 // Consecutive blocks, between the two edges of a causal mask or a window.
 class Band {
   int clear_begin, clear_end;
 
  public:
-  static DEVICE int token(const Tile& tile, int block) { return tile.begin + block * LOOP_BLOCK; }
+  struct Block {
+    int first;
+
+    DEVICE int token() const { return first; }
+    DEVICE bool is_partial() const { return true; }
+  };
+  static DEVICE Block at(const Tile& tile, int block) { return {tile.begin + block * LOOP_BLOCK}; }
 
   DEVICE void enter(const Tile& tile, int group) {
     clear_begin = uniform(tile.shares[group].clear_begin), clear_end = uniform(tile.shares[group].clear_end);
@@ -23,22 +41,20 @@ class Band {
   static DEVICE void plan(const Params& p, Tile& tile) {
     const int first = tile.first, last = tile.last, shift = tile.shift, split = tile.split;
     const int loop_len = IS_BACKWARD ? tile.q.len : tile.kv.len;
-    // Own token t sees the other side's from t + behind to t + ahead.
-    const int behind = IS_BACKWARD ? -shift - p.right : shift - p.left;
-    const int ahead = IS_BACKWARD ? p.left - shift : shift + p.right;
+    const auto [behind, ahead] = Reach(p, shift);
     int begin = max(first + behind, 0);
     const int end = tile.end = clamp(last + ahead + 1, 0, loop_len);
     const bool sees_any = last >= first && end > begin;
-    if (IS_BACKWARD || MASK == FULL_MASK || p.page_table) begin -= u32(begin) % LOOP_BLOCK;
+    if (IS_BACKWARD || HAS_LISTS || MASK == FULL_MASK || p.page_table) begin -= u32(begin) % LOOP_BLOCK;
     const u32 all_blocks = sees_any ? u32(end - begin + LOOP_BLOCK - 1) / LOOP_BLOCK : 0;
     u32 from = all_blocks * split / p.splits, to = all_blocks * (split + 1) / p.splits;
     tile.stream_k.narrow(p, from, to);
     const int blocks = tile.blocks = to - from;
     tile.begin = begin += from * LOOP_BLOCK;
 
-    const int group = lane_id(), reciprocal = IS_BACKWARD ? 1 << 16 : p.pack_reciprocal;
+    const int group = lane_id();
     if (group >= CONSUMERS) return;
-    const int low = first + (64 * group * reciprocal >> 16), full = first + ((64 * group + 63) * reciprocal >> 16);
+    const int low = first + token_of_row(p, 64 * group), full = first + token_of_row(p, 64 * group + 63);
     const int high = min(full, last);
     Share share;
     share.from = min(u32(max(low + behind - begin, 0)) / LOOP_BLOCK, blocks);
@@ -52,4 +68,51 @@ class Band {
   }
 };
 
+#if HAS_LISTS
+// Those of the band's blocks that the mask does not hide. A small call has no lists, and masks all of them.
+class BlockList : public Band {
+ public:
+  using Block = Entry;
+  static DEVICE Entry at(const Tile& tile, int block) {
+    if (!tile.list) return Entry::of(u32(tile.begin) / LOOP_BLOCK + block, ALL_GROUPS);
+    // Wrong offsets can leave a list unwritten.
+    return {min(tile.list[block].bits, Entry::of(u32(tile.end - 1) / LOOP_BLOCK, ALL_GROUPS).bits)};
+  }
+
+  static DEVICE void plan(const Params& p, Tile& tile) {
+    Band::plan(p, tile);
+    __syncwarp();
+    tile.list = nullptr;
+    if (!p.lists.entries || tile.last < tile.first || tile.end == 0) return;
+    const u32 own =
+        first_listed_tile(p, IS_BACKWARD ? tile.kv : tile.q, tile.sequence) + u32(tile.first) / p.tile_tokens;
+    const i64 list = i64(list_unit(p, tile.sequence, tile.pack)) * p.lists.tiles + own;
+    const ListHead& head = p.lists.heads[list];
+    const int group = min(lane_id(), CONSUMERS - 1), seen_from = head.from[group], seen_to = head.to[group];
+    const u32 count = min(u32(head.count), p.lists.blocks);
+    const int from = count * tile.split / p.splits, blocks = count * (tile.split + 1) / p.splits - from;
+    tile.blocks = blocks, tile.list = p.lists.entries + list * p.lists.blocks + from;
+    Share& share = tile.shares[group];
+    const int share_from = clamp(seen_from - from, 0, blocks), share_to = clamp(seen_to - from, 0, blocks);
+    share.from = share_from < share_to ? share_from : 0, share.to = share_from < share_to ? share_to : 0;
+  }
+};
+
+using BlockRange = BlockList;
+#else
 using BlockRange = Band;
+#endif
+
+// The warp that loads a step's block tells the consumers which it is. It is never this many steps ahead of them.
+struct BlockChannel {
+  static constexpr int DEPTH = 16;
+  static_assert(STAGES < DEPTH);
+  BlockRange::Block blocks[HAS_LISTS ? DEPTH : 1];
+
+  DEVICE void send(u32 step, BlockRange::Block block) {
+    if (HAS_LISTS) blocks[step % DEPTH] = block, __syncwarp();
+  }
+#if HAS_LISTS
+  DEVICE Entry receive(u32 step) const { return {u32(uniform(blocks[step % DEPTH].bits))}; }
+#endif
+};

@@ -1,7 +1,8 @@
-// The band and attn_mask.
+// The band, attn_mask and the mask function.
 // Rows are queries in the forward pass, and keys in the backward pass.
 #pragma once
 #include "common/tile.cuh"
+#include "generated/mods.cuh"
 #include "sm90/smem_tile.cuh"
 
 // How many of this thread's columns in a row are below `column`.
@@ -9,7 +10,6 @@ DEVICE int own_columns_below(int column) {
   column -= first_column();
   return (column >> 3) * 2 + min(column & 7, 2);
 }
-DEVICE u32 lowest_bits(int count) { return __funnelshift_lc(ALL_LANES, 0, max(count, 0)); }
 
 // Hides all of one of this thread's rows but the columns from `begin` up to `end`.
 template <int N>
@@ -21,6 +21,39 @@ DEVICE void hide_outside(Fragment<N>& s, int half, int begin, int end) {
       if (!(visible & (1u << (k - base)))) s[k / 2 * 4 + half * 2 + k % 2] = -INF;
   }
 }
+
+// Which of this thread's scores the mask function leaves visible. It is worked out while the MMA runs, in a loop, so
+// that a long function takes neither many registers nor much code.
+class VisibleBits {
+  u32 rows[2];
+
+ public:
+  // Of a block that begins at `first`, for rows at these positions.
+  DEVICE void set(const Params& p, int sequence, int head, const int (&positions)[2], int first) {
+    constexpr int AT_ONCE = 32;
+    rows[0] = rows[1] = 0;
+    _Pragma("unroll 1") for (u32 base = 0; base < LOOP_BLOCK; base += AT_ONCE) {
+      u32 bits[2] = {};
+      UNROLL for (int k = 0; k < AT_ONCE / 4; ++k) {
+        const int column = first | (base & (LOOP_BLOCK - AT_ONCE)) | first_column() | (k / 2 * 8 + k % 2);
+        UNROLL for (int half = 0; half < 2; ++half)
+          if (MaskMod::is_visible(p, Pair::of(sequence, head, positions[half], column))) bits[half] |= 1 << k;
+      }
+      rows[0] |= bits[0] << base / 4, rows[1] |= bits[1] << base / 4;
+    }
+  }
+  DEVICE void hide_rest(Fragment<LOOP_BLOCK>& s) const {
+    UNROLL for (int i = 0; i < s.SIZE; ++i)
+      if (!(rows[s.half(i)] & 1u << (i / 4 * 2 + i % 2))) s[i] = -INF;
+  }
+};
+static_assert(!HAS_MASK_MOD || LOOP_BLOCK == 32 || LOOP_BLOCK == 64 || LOOP_BLOCK == 128);
+
+// Four bytes of a mask that hides everything.
+DEVICE constexpr u32 hidden_word(bool) { return 0; }
+DEVICE constexpr u32 hidden_word(float) { return 0xff800000; }
+DEVICE constexpr u32 hidden_word(BFloat16) { return 0xff80ff80; }
+DEVICE constexpr u32 hidden_word(Float16) { return 0xfc00fc00; }
 
 DEVICE float as_bias(bool visible) { return visible ? 0.f : -INF; }
 template <class T>

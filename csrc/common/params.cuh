@@ -9,11 +9,13 @@ enum DqOrder { UNORDERED, ARRIVAL_ORDER, KEY_ORDER };  // see sm90/backward/dq.c
 using MaskElement = MASK_ELEMENT;
 
 // With a bias, scores are scaled before the softmax. Without, the scale is folded into the exponent.
-constexpr bool HAS_BIAS = HAS_ALIBI || MASK != NO_MASK;
+constexpr bool HAS_FLOAT_MASK = MASK != NO_MASK && sizeof(MaskElement) > 1,
+               HAS_BOOL_MASK = MASK != NO_MASK && !HAS_FLOAT_MASK;
+constexpr bool HAS_BIAS = HAS_ALIBI || HAS_FLOAT_MASK || HAS_SCORE_MOD;
 constexpr int CONSUMER_WARPS = 4 * CONSUMERS;
 constexpr int THREADS = 128 * (1 + CONSUMERS);
 constexpr int PRODUCER_REGISTERS = 65536 / THREADS / 8 * 8 * (1 + CONSUMERS) - CONSUMERS * CONSUMER_REGISTERS;
-constexpr int LOOKAHEAD = 2;  // blocks still to load when the next tile is claimed
+constexpr int LOOKAHEAD = HAS_LISTS ? 3 : 2;  // blocks still to load when the next tile is claimed
 
 // Of the tiles that add to one block of dQ, how many have taken a turn and how many are done.
 struct alignas(8) DqSemaphore {
@@ -25,6 +27,9 @@ struct Queue {
   u32 claims, finished;  // of tiles, and of blocks
   u32 stream_k_counts[MOST_STREAM_K_TILES];
 };
+
+struct Entry;
+struct ListHead;
 
 // Written from unattn/kernels/cuda/sm90/params.py, which says what each field means.
 #include "generated/params.cuh"

@@ -33,7 +33,7 @@ DEVICE void wait_for_init() { named_barrier_wait(0, THREADS); }
 class Scheduler {
   const Params& p;
   TileChannel& channel;
-  // Packed sequences are assigned out in batches of 32, one to a lane, the longest loop first.
+  // Packed sequences are given out in batches of 32, one to a lane, the longest loop first.
   int batch_first = -33, batch_begin = 0, batch_end = 0;
   int lane_begin = 0, lane_ranks = 0;
 
@@ -50,9 +50,10 @@ class Scheduler {
       if (lane_id() == 0) index = p.queue ? assigned + atomicAdd(&p.queue->claims, 1) : 0x7fffffff;
       index = uniform(index);
     }
+    if (HAS_LISTS && n == 0 && p.lists.entries) wait_for_previous_kernel();
     Place place;
     place.stream_k.part = WHOLE;
-    const bool found = own_side().offsets ? find_packed(index, place) : find_in_rows(index, place);
+    const bool found = own_side(p).offsets ? find_packed(index, place) : find_in_rows(index, place);
     if (n > 0) channel.ring.acquire(n);
     Tile& tile = channel.tiles[channel.ring.slot(n)];
     // These pass their results on through the tile, because this warp has few registers.
@@ -77,13 +78,15 @@ class Scheduler {
     StreamK stream_k;
   };
 
-  DEVICE const Side& own_side() const { return IS_BACKWARD ? p.kv : p.q; }
-  DEVICE const Side& loop_side() const { return IS_BACKWARD ? p.q : p.kv; }
-
   DEVICE bool find_in_rows(u32 index, Place& place) const {
     place.stream_k = StreamK(p, index);
     if (index >= p.tiles) return false;
-    const u32 unit = p.order.find(index, place.rank), outer = unit / p.inner, inner = unit % p.inner;
+    const bool is_sorted = HAS_LISTS && p.lists.order;
+    const u32 unit =
+        is_sorted
+            ? order_of(p.packs * p.batch, p.ranks, p.order.section_units, *p.lists.final_tiles).find(index, place.rank)
+            : p.order.find(index, place.rank);
+    const u32 outer = unit / p.inner, inner = unit % p.inner;
     place.sequence = p.heads_outermost ? inner : outer, place.pack = p.heads_outermost ? outer : inner;
     place.ranks = p.ranks;
     return true;
@@ -95,11 +98,11 @@ class Scheduler {
       if (batch_first > p.sequences) return false;
       const int sequence = min(batch_first + lane_id(), p.sequences);
       const bool repeats = sequence < batch_first + lane_id();
-      const u32 span = repeats ? 0 : find_sequence(p, own_side(), sequence).span;
+      const u32 span = repeats ? 0 : find_sequence(p, own_side(p), sequence).span;
       lane_ranks = (span + p.tile_tokens - 1) / p.tile_tokens * p.splits;
       batch_begin = batch_end;
       batch_end += __reduce_add_sync(ALL_LANES, lane_ranks) * p.packs;
-      if (index < batch_end) sort_batch(find_sequence(p, loop_side(), sequence).len);
+      if (index < batch_end) sort_batch(find_sequence(p, loop_side(p), sequence).len);
     }
     const int owner = __ffs(__ballot_sync(ALL_LANES, u32(index - lane_begin) < lane_ranks * p.packs)) - 1;
     place.sequence = batch_first + owner;
@@ -121,9 +124,11 @@ class Scheduler {
 
   DEVICE void locate(Tile& tile, const Place& place) const {
     // Under a causal mask, the last queries and the first keys have the longest loops.
-    const u32 position = IS_BACKWARD ? place.rank : place.ranks - 1 - place.rank;
-    tile.nominal_first = position / p.splits * p.tile_tokens, tile.split = position % p.splits,
-    tile.stream_k = place.stream_k;
+    u32 position = IS_BACKWARD ? place.rank : place.ranks - 1 - place.rank;
+    if (HAS_LISTS && p.lists.order)
+      position = p.lists.order[list_unit(p, place.sequence, place.pack) * place.ranks + place.rank];
+    tile.nominal_first = position / p.splits * p.tile_tokens, tile.split = position % p.splits;
+    tile.stream_k = place.stream_k, tile.pack = place.pack;
     tile.head = place.pack * p.pack, tile.head_kv = place.pack * p.pack / p.group;
     tile.sequence = clamp(place.sequence, 0, p.sequences - 1);
     tile.q = find_sequence(p, p.q, place.sequence), tile.kv = find_sequence(p, p.kv, place.sequence);
@@ -138,7 +143,7 @@ class Scheduler {
     const Sequence own = IS_BACKWARD ? tile.kv : tile.q;
     // Warpgroups that a sequence leaves idle are put in its first tile, where a causal loop is shortest.
     const int spare = p.tile_tokens - 1 - u32(own.span - 1) % p.tile_tokens;
-    const int nominal = tile.nominal_first - (IS_BACKWARD || p.pack > 1 ? 0 : spare / 64 * 64);
+    const int nominal = tile.nominal_first - (IS_BACKWARD || HAS_LISTS || p.pack > 1 ? 0 : spare / 64 * 64);
     const int first = tile.first = max(nominal, 0), limit = nominal + p.tile_tokens;
     const int live = max(min(limit, own.len) - first, 0), written = min(limit, own.span) - first;
     tile.last = first + live - 1;

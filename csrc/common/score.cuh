@@ -1,7 +1,7 @@
 // From a dot product to a score, with its derivative. Both passes use this and nothing else.
 // Rows are queries in the forward pass, and keys in the backward pass.
 #pragma once
-#include "common/params.cuh"
+#include "generated/mods.cuh"
 #include "ptx/wgmma.cuh"
 
 // Where one of a thread's rows lies in the matrix of scores.
@@ -35,12 +35,29 @@ class Alibi {
   DEVICE float apply(float score, int column, float&) const { return fmaf(-rate, fabsf(offset + column), score); }
 };
 
+// The caller's score_mod, printed as ScoreMod.
+class Function {
+  ScoreRow row;
+
+ public:
+  DEVICE void set(const Params&, const ScoreRow& given) { row = given; }
+  // `partials` gets the derivative by each load whose tensor has a gradient.
+  DEVICE float apply(const Params& p, float score, int column, float& slope, float* partials) const {
+    float result, own_slope;
+    const Pair pair = Pair::of(row.sequence, row.head, row.position, row.first_column + first_column() + column);
+    ScoreMod::apply(p, pair, score, result, own_slope, partials);
+    slope *= own_slope;
+    return HAS_FLOAT_MASK && score == -INF ? score : result;
+  }
+};
+
 // All the steps that this variant has, for one row. attn_mask is added between the two halves.
 class Score {
   Alibi alibi;
+  Function function;
 
  public:
-  static constexpr bool HAS_SLOPE = HAS_SOFTCAP;  // else the derivative is the scale alone
+  static constexpr bool HAS_SLOPE = HAS_SOFTCAP || ScoreMod::HAS_SLOPE;  // else the derivative is the scale alone
 
   // In units of p.unit.
   static DEVICE float before_bias(const Params& p, float dot, float& slope) {
@@ -49,9 +66,11 @@ class Score {
 
   DEVICE void set(const Params& p, const ScoreRow& row) {
     if (HAS_ALIBI) alibi.set(p, row);
+    if (HAS_SCORE_MOD) function.set(p, row);
   }
   // `column` is that of a Fragment.
-  DEVICE float after_bias(float score, int column, float& slope) const {
-    return HAS_ALIBI ? alibi.apply(score, column, slope) : score;
+  DEVICE float after_bias(const Params& p, float score, int column, float& slope, float* partials = nullptr) const {
+    if (HAS_ALIBI) score = alibi.apply(score, column, slope);
+    return HAS_SCORE_MOD ? function.apply(p, score, column, slope, partials) : score;
   }
 };

@@ -48,8 +48,22 @@ DEVICE int first_slot(const Params& p, const Sequence& q, int index) {
   return p.q.offsets ? u32(q.start) / BLOCK_Q + index + 1 : 0;
 }
 
-// Its float sums of dQ come in groups of 16 queries: p.sum_groups of them for each batch row and head. Each packed
-// sequence begins a new group, unless its keys fit one tile, which then writes dQ with no sum at all.
+// The last packed sequence that begins at or before a slot, where slots have so many tokens and each sequence begins
+// a new one. The lanes try 32 at once.
+template <class Number>
+DEVICE int search_slots(const Params& p, const Side& side, const Number& tokens, int slot) {
+  int found = -1;
+  for (int stride = 1 << (31 - __clz(p.sequences + 1)) / 5 * 5; stride > 0; stride >>= 5) {
+    const i64 index = found + i64(lane_id() + 1) * stride;
+    const bool begun =
+        index <= p.sequences && u32(clamp(side.offsets[index], 0, side.tokens)) / tokens + index + 1 <= slot;
+    found += stride * (__ffs(~__ballot_sync(ALL_LANES, begun) | 1u << 31) - 1);
+  }
+  return found;
+}
+
+// The backward pass's float sums of dQ come in groups of 16 queries: p.sum_groups for each batch row and head. Each
+// packed sequence begins a new group, unless its keys fit one tile, which then writes dQ with no sum at all.
 DEVICE int first_sum_group(const Params& p, const Sequence& q, int kv_start, int index) {
   const bool skips_short = p.dq_order != UNORDERED && p.kv.offsets;
   return p.q.offsets ? u32(q.start) / 16 + (skips_short ? min(index, kv_start / BLOCK_KV) : index) : 0;

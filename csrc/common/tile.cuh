@@ -1,11 +1,9 @@
 // A tile holds a few tokens of one side (queries in the forward pass, keys in the backward), and its mainloop runs
 // over blocks of the other.
 #pragma once
-#include "common/sequences.cuh"
+#include "common/block_list.cuh"
 #include "common/stream_k.cuh"
 #include "sm90/store.cuh"
-
-constexpr int LOOP_BLOCK = IS_BACKWARD ? BLOCK_Q : BLOCK_KV;
 
 // One warpgroup's share of a tile.
 struct alignas(16) Share {
@@ -22,10 +20,13 @@ struct Tile {
   int end;            // nothing from this token on is visible
   int first, last;    // of its own tokens
   int nominal_first;  // if the tiles before it were all full
-  int sequence, head, head_kv, split;
+  int sequence, pack, head, head_kv, split;
   int shift;  // query i is level with key i + shift
   StreamK stream_k;
   Sequence q, kv;
+#if HAS_LISTS
+  const Entry* list;  // of its blocks; null if it takes all from `begin` on
+#endif
 #if IS_BACKWARD
   u32 slot, sum_group;  // of the sequence's first queries, for the first head
   int stagger;          // steps of the mainloop that are put off to its end

@@ -96,6 +96,8 @@ DEVICE float at_most_zero(float x) {
 __host__ DEVICE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 DEVICE int clamp(int x, int lowest, int highest) { return min(max(x, lowest), highest); }
 
+DEVICE u32 lowest_bits(int count) { return __funnelshift_lc(ALL_LANES, 0, max(count, 0)); }
+
 DEVICE int lane_id() { return threadIdx.x % 32; }
 // Tells the compiler that all lanes agree, which lets it keep the value in a uniform register.
 DEVICE int uniform(int x) { return __shfl_sync(ALL_LANES, x, 0); }
@@ -128,6 +130,11 @@ DEVICE void atomic_add(float2* target, float2 x) {
 DEVICE void atomic_add(float4* target, float4 x) {
   asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(target), "f"(x.x), "f"(x.y), "f"(x.z), "f"(x.w)
                : "memory");
+}
+
+DEVICE void add_if(bool wanted, float* target, float x) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p red.global.add.f32 [%1], %2; }" ::"r"(u32(wanted)),
+               "l"(target), "f"(x));
 }
 
 // One instruction, which the compiler would otherwise rearrange into six.

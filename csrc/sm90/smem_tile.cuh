@@ -35,11 +35,13 @@ struct alignas(1024) Matrix {
   u8 bytes[BYTES];
 
   DEVICE u8* row(int r) { return bytes + r * ROW_BYTES; }
-  // The two elements that this thread's Fragment has in the 8 x 8 square at (r, column).
-  template <class Pair>
-  DEVICE Pair pair(int r, int column) const {
-    const int own = swizzled(row_in_warp(0), first_column() * sizeof(T)) ^ (column % PANEL_COLUMNS * sizeof(T));
-    return *reinterpret_cast<const Pair*>(bytes + column / PANEL_COLUMNS * PANEL_BYTES + r * ROW_BYTES + own);
+  // The two elements of row r that this thread's Fragment has among the 8 columns from `column` on.
+  struct alignas(2 * sizeof(T)) Two {
+    T at[2];
+  };
+  DEVICE Two two(int r, int column) const {
+    const int own = swizzled(r, first_column() * sizeof(T)) ^ (column % PANEL_COLUMNS * sizeof(T));
+    return *reinterpret_cast<const Two*>(bytes + column / PANEL_COLUMNS * PANEL_BYTES + own);
   }
   DEVICE T element(u32 r, u32 column, int more_rows) const {
     const u8* own = bytes + column / PANEL_COLUMNS * PANEL_BYTES + swizzled(r, column % PANEL_COLUMNS * sizeof(T));

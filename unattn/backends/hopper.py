@@ -17,6 +17,7 @@ from unattn.kernels.launch import Launch
 from unattn.problem import Inputs, Outputs, Problem
 
 _OLDEST_NVRTC = (12, 4)
+_MOST_CAPTURES = 16  # with their gradients, they fit the 4 KiB of a kernel's parameters
 
 
 class Hopper(Backend):
@@ -25,6 +26,7 @@ class Hopper(Backend):
     features: Collection[str] = (
         *("causal", "window", "top_left", "bottom_right", "padded", "packed", "gapped", "paged", "gqa", "dim_v"),
         *("softcap", "alibi", "mask", "sinks", "max_logit", "lse_grad", "deterministic"),
+        *("score_mod", "mask_mod", "capture_grad"),
     )
     head_dim_multiple = 8
     max_head_dim = 256
@@ -46,6 +48,12 @@ class Hopper(Backend):
 
     def refusals(self, problem: Problem, device: Device, backward: bool) -> list[str]:
         reasons = super().refusals(problem, device, backward) + _shape_refusals(problem)
+        if problem.mods:
+            reasons += problem.mods.refusals
+            if len(problem.mods.capture_axes) > _MOST_CAPTURES:
+                reasons.append(f"takes up to {_MOST_CAPTURES} captured tensors, not {len(problem.mods.capture_axes)}")
+            if backward and problem.deterministic and problem.mods.differentiated:
+                reasons.append("has no deterministic gradients for a captured tensor")
         if backward and not reasons:
             tilings = backward_tilings(work_of(problem, backward))
             if not tilings:
@@ -55,6 +63,10 @@ class Hopper(Backend):
                     f"has no deterministic gradients for this call at head dims {problem.dim}/{problem.dim_v}"
                 )
         return reasons
+
+    def drawback(self, problem: Problem, device: Device, backward: bool) -> str | None:
+        is_dense = backward and problem.deterministic and "mask_mod" in problem.features
+        return "skips no hidden tile in a deterministic backward pass" if is_dense else None
 
     def prepare(self, problem: Problem, backward: bool) -> None:
         _launcher("backward" if backward else "forward").prepare(problem)

@@ -55,7 +55,7 @@ def _cuda(each: Node, operands: list[str]) -> str:
             address = ", ".join([f"p.captures[{each.value}]", *operands])
             return f"read(element<{stored or CUDA_TYPES[each.dtype]}>({address}))"
         case "cast":
-            return f"rounded_to<{stored}>({operands[0]})" if stored else operands[0]
+            return f"rounded_to({stored}{{}}, {operands[0]})" if stored else operands[0]
     operation = OPERATIONS[each.operation]
     is_fast = operation.fast_cuda and each.dtype == FLOAT32 and "score" in each.inputs
     return (operation.fast_cuda if is_fast else operation.cuda).format(*operands)

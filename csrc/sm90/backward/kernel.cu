@@ -6,8 +6,11 @@
 //
 // dQ needs both warpgroups' dS, so it runs a step late, and neither has to wait for the other.
 // Where dK and dV do not fit in registers together, the pass is compiled twice: for dV, and for dK and dQ.
-#include "common/score.cuh"
+#include "sm90/backward/capture_gradients.cuh"
 #include "sm90/backward/loads.cuh"
+#if HAS_LISTS
+#include "common/find_blocks.cuh"
+#endif
 
 static_assert(BLOCK_KV == 64 * CONSUMERS && CONSUMERS == 2);
 
@@ -22,6 +25,9 @@ class Consumer {
   Packed<DIM_V> values;
   BlockRange range;
   int q_len;
+  VisibleBits visible;
+  Fragment<BLOCK_Q> by_load[ScoreMod::LOADS + 1];  // the weights times the score's derivative by each learned load
+  CaptureGradients capture_gradients;
 
  public:
   DEVICE Consumer(const Params& p, Shared& shared, int warp) : p(p), shared(shared), warp(warp), group(warp / 4) {}
@@ -48,6 +54,7 @@ class Consumer {
 #endif
       write_tile(n);
     }
+    capture_gradients.flush();
   }
 
  private:
@@ -62,7 +69,7 @@ class Consumer {
   }
 
 #if COMPUTES_DK
-  DEVICE void take_step(const Tile& tile, const QueryLoop& loop, bool owes_dq, u32 held) {
+  DEVICE void take_step(const Tile& tile, QueryLoop& loop, bool owes_dq, u32 held) {
     const u32 slot = shared.query_ring.slot(step);
     Fragment<BLOCK_Q> scores, lse, delta, grad_weights;
     Packed<BLOCK_Q> weights, grad_scores;
@@ -72,6 +79,7 @@ class Consumer {
     if (HOLDS_OPERANDS) start_dots(grad_weights, values, shared.grad_outs[slot]);
     else start_dots(grad_weights, shared.values[held], 64 * group, shared.grad_outs[slot]);
 
+    prepare_masks(tile, loop);
     wait_mmas<1>(scores);
     weigh(tile, loop, scores, lse, weights);
     UNROLL for (int k = 0; k < EARLY_READS; ++k) Statistics::read(shared.statistics[slot].delta, k, delta.at + 8 * k);
@@ -79,7 +87,11 @@ class Consumer {
     wait_mmas<0>(grad_weights);
     if (!COMPUTES_DV) shared.grad_out_ring.release(step);
     UNROLL for (int k = 0; k < BLOCK_Q / 16; ++k) {
-      UNROLL for (int i = 8 * k; i < 8 * k + 8; ++i) grad_weights[i] = scores[i] * (grad_weights[i] - delta[i]);
+      UNROLL for (int i = 8 * k; i < 8 * k + 8; ++i) {
+        const float centred = grad_weights[i] - delta[i];
+        grad_weights[i] = scores[i] * centred;
+        UNROLL for (int load = 0; load != ScoreMod::LOADS; ++load) by_load[load][i] *= centred;
+      }
       if (const int later = k + EARLY_READS; later < BLOCK_Q / 16)
         Statistics::read(shared.statistics[slot].delta, later, delta.at + 8 * later);
     }
@@ -94,6 +106,8 @@ class Consumer {
       fence_async_proxy();
       __syncwarp();
       written.arrive_as_warp();
+      const Pair corner = {tile.sequence, loop.head(tile), loop.query + first_column(), tile.first + row_of(0)};
+      UNROLL for (int load = 0; load != ScoreMod::LOADS; ++load) capture_gradients.add(p, load, by_load[load], corner);
     };
     const auto finish_dv_and_dk = [&] {
       if (COMPUTES_DV) wait_mmas<0>(dv, weights, dk, grad_scores), shared.grad_out_ring.release(step);
@@ -139,13 +153,14 @@ class Consumer {
     shared.dq.deliver(p, step - 1, dq_step, tile.q, q_len, piece, warp % 4, dq, staging(held));
   }
 #else
-  DEVICE void take_step(const Tile& tile, const QueryLoop& loop, bool, u32 held) {
+  DEVICE void take_step(const Tile& tile, QueryLoop& loop, bool, u32 held) {
     const u32 slot = shared.query_ring.slot(step);
     Fragment<BLOCK_Q> scores, lse;
     Packed<BLOCK_Q> weights;
     shared.query_ring.wait(step);
     start_scores(scores, lse, slot, held);
     shared.grad_out_ring.wait(step);
+    prepare_masks(tile, loop);
     wait_mmas<0>(scores);
     weigh(tile, loop, scores, lse, weights);
     weights.set(scores);
@@ -155,6 +170,16 @@ class Consumer {
     shared.grad_out_ring.release(step);
   }
 #endif
+
+  // While the MMAs run.
+  DEVICE void prepare_masks(const Tile& tile, QueryLoop& loop) {
+#if HAS_LISTS
+    const Entry entry = shared.blocks.receive(step);
+    loop.query = entry.token(), loop.is_partial = entry.is_partial(group);
+#endif
+    if (HAS_MASK_MOD && loop.is_partial)
+      visible.set(p, tile.sequence, loop.head(tile), {tile.first + row_of(0), tile.first + row_of(1)}, loop.query);
+  }
 
   // Turns dot products into the weights P. If the score has a slope, those go to `weights`, and `scores` gets
   // them times that slope.
@@ -166,37 +191,50 @@ class Consumer {
         hide_outside(scores, half, diagonal - p.right, key < tile.kv.len ? diagonal + p.left + 1 : 0);
       }
     }
+    if (HAS_MASK_MOD && loop.is_partial) visible.hide_rest(scores);
     Score rows[2];
-    float key_biases[2] = {};
+    [[maybe_unused]] float key_biases[2] = {};
     UNROLL for (int half = 0; half < 2; ++half) {
       const int key = tile.first + row_of(half);
       rows[half].set(p, {tile.sequence, loop.head(tile), key, loop.query, tile.shift});
-      if (MASK == KEY_MASK) key_biases[half] = key_bias(p, tile.sequence, loop.head(tile), key, tile.kv.len);
+      if (MASK == KEY_MASK && (HAS_FLOAT_MASK || loop.is_partial))
+        key_biases[half] = key_bias(p, tile.sequence, loop.head(tile), key, tile.kv.len);
     }
 #if MASK_STAGES
     const MaskBlock& mask = shared.masks[shared.mask_ring.slot(step)];
     shared.mask_ring.wait(step);
 #endif
+    const auto bias_of = [&](int i) {
+#if MASK_STAGES
+      return as_bias(
+          mask.element(first_column() + scores.column(i) % 8, row_of(scores.half(i)), scores.column(i) / 8 * 8));
+#else
+      return key_biases[scores.half(i)];
+#endif
+    };
+    if (HAS_BOOL_MASK && loop.is_partial) {
+      UNROLL for (int i = 0; i < scores.SIZE; ++i) scores[i] = bias_of(i) == 0 ? scores[i] : -INF;
+    }
     UNROLL for (int k = 0; k < BLOCK_Q / 16; ++k) {
       float weight[8];
       UNROLL for (int j = 0; j < 8; ++j) {
-        const int i = 8 * k + j, half = scores.half(i), column = scores.column(i);
-        float slope = 1;
+        const int i = 8 * k + j;
+        float slope = 1, partials[ScoreMod::LOADS + 1];
         const float x = Score::before_bias(p, scores[i], slope);
         float exponent = fmaf(x, p.exponent_scale, -lse[i]);
         if (HAS_BIAS) {
-          float bias = key_biases[half];
-#if MASK_STAGES
-          bias = as_bias(mask.element(first_column() + column % 8, row_of(half), column / 8 * 8));
-#endif
-          exponent = (rows[half].after_bias(fmaf(x, p.unit, bias), column, slope) - lse[i]) * LOG2E;
+          const float biased = HAS_FLOAT_MASK ? fmaf(x, p.unit, bias_of(i)) : x * p.unit;
+          exponent = (rows[scores.half(i)].after_bias(p, biased, scores.column(i), slope, partials) - lse[i]) * LOG2E;
         }
         // Rounding in a huge LSE must not make a weight overflow.
         weight[j] = fast_exp2(HAS_BIAS ? at_most_zero(exponent) : exponent);
-        // tanh has made a hidden score finite, and the mask may hold anything outside the sequences.
-        if ((Score::HAS_SLOPE || MASK == FULL_MASK) && scores[i] == -INF) weight[j] = 0;
-        if (MASK == FULL_MASK && lse[i] == INF) weight[j] = 0;
-        scores[i] = Score::HAS_SLOPE && COMPUTES_DK ? weight[j] * slope : weight[j];
+        // A hidden score may have become finite, and a bias may be anything outside the sequences.
+        constexpr bool MAY_BE_ANYTHING = HAS_SCORE_MOD || (HAS_FLOAT_MASK && MASK == FULL_MASK);
+        if ((Score::HAS_SLOPE || MAY_BE_ANYTHING) && scores[i] == -INF) weight[j] = 0;
+        if (MAY_BE_ANYTHING && lse[i] == INF) weight[j] = 0;
+        const auto times_weight = [&](float x) { return HAS_SCORE_MOD && weight[j] == 0 ? 0 : weight[j] * x; };
+        UNROLL for (int load = 0; load != ScoreMod::LOADS; ++load) by_load[load][i] = times_weight(partials[load]);
+        scores[i] = Score::HAS_SLOPE && COMPUTES_DK ? times_weight(slope) : weight[j];
       }
       if (Score::HAS_SLOPE) {
         UNROLL for (int j = 0; j < 4; ++j) weights.at[4 * k + j] = pack(weight[2 * j], weight[2 * j + 1]);

@@ -1,7 +1,6 @@
 // The backward pass's shared memory, and the two warps that fill it.
 #pragma once
 #include "sm90/backward/dq.cuh"
-#include "common/masking.cuh"
 
 using KeyBlock = Matrix<BLOCK_KV, DIM>;
 using ValueBlock = Matrix<BLOCK_KV, DIM_V>;
@@ -33,6 +32,7 @@ struct Shared {
   Ring<2> grad_score_ring;
   DqAccumulator dq;
   TileChannel tiles;
+  BlockChannel blocks;
   Anchor anchor;
 
   DEVICE void init() {
@@ -76,6 +76,9 @@ DEVICE void load_queries(const Params& p, Shared& shared) {
     QueryLoop loop(p, tile, blocks);
     if (loop.steps <= LOOKAHEAD) shared.tiles.wanted.arrive_as_warp();
     for (; loop.steps > 0; loop.advance(p), ++step) {
+      const BlockRange::Block block = loop.current(tile);
+      if (HAS_LISTS) loop.query = block.token();
+      shared.blocks.send(step, block);
       const auto corner = [&](const TokenMap& map) { return clipped_corner(map, tile.q, loop.head(tile), loop.query); };
       const u32 slot = shared.query_ring.slot(step);
       Barrier& grad_out_arrived = shared.grad_out_ring.acquire(step, GradOutBlock::BYTES);
@@ -87,9 +90,11 @@ DEVICE void load_queries(const Params& p, Shared& shared) {
         load_bytes(shared.statistics + slot, &statistics, sizeof(Statistics), query_arrived);
       }
 #if MASK_STAGES
-      Barrier& mask_arrived = shared.mask_ring.acquire(step, MaskBlock::BYTES);
+      const bool is_needed = HAS_FLOAT_MASK || block.is_partial();
+      Barrier& mask_arrived = shared.mask_ring.acquire(step, is_needed * MaskBlock::BYTES);
       MaskBlock& mask = shared.masks[shared.mask_ring.slot(step)];
-      if (elect_one()) mask.load(p.mask, mask_corner(p, tile, loop.head(tile), loop.query, tile.first), mask_arrived);
+      if (is_needed && elect_one())
+        mask.load(p.mask, mask_corner(p, tile, loop.head(tile), loop.query, tile.first), mask_arrived);
 #endif
       if (loop.steps == LOOKAHEAD + 1) shared.tiles.wanted.arrive_as_warp();
     }

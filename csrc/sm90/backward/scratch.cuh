@@ -1,7 +1,7 @@
 // The kernels before and after the backward pass, and the scratch data that they share with it.
 // A block takes one slot, and each of its warps 16 queries.
 #pragma once
-#include "common/sequences.cuh"
+#include "common/block_list.cuh"
 #include "sm90/store.cuh"
 
 // For each query of a block. They are ordered so that a thread finds its columns four at a time.
@@ -54,7 +54,7 @@ struct SlotRows {
   DEVICE SlotRows(const Params& p) : head(blockIdx.x % p.heads), row(threadIdx.x / 32 * 16) {
     const u32 place = (gridDim.x - 1 - blockIdx.x) / p.heads, batch_row = place / p.slots, in_row = place % p.slots;
     slot = (batch_row * p.heads + head) * p.slots + in_row;
-    sequence = p.q.offsets ? search(p, in_row) : batch_row;
+    sequence = p.q.offsets ? search_slots(p, p.q, u32(BLOCK_Q), in_row) : batch_row;
     q = find_sequence(p, p.q, sequence);
     token = (int(in_row) - first_slot(p, q, sequence)) * BLOCK_Q + row;
   }
@@ -62,19 +62,21 @@ struct SlotRows {
   DEVICE float* unordered_sum(const Params& p) const {
     return dq_sum_of(p, (q.row * p.heads + head) * p.sum_groups + first_sum_group(p, q, 0, sequence) + token / 16);
   }
-
- private:
-  // The last sequence that begins at or before the slot. The lanes try 32 at once.
-  static DEVICE int search(const Params& p, int slot) {
-    int found = -1;
-    for (int stride = 1 << (31 - __clz(p.sequences + 1)) / 5 * 5; stride > 0; stride >>= 5) {
-      const i64 index = found + i64(lane_id() + 1) * stride;
-      const bool begun = index <= p.sequences && clamp(p.q.offsets[index], 0, p.q.tokens) / BLOCK_Q + index + 1 <= slot;
-      found += stride * (__ffs(~__ballot_sync(ALL_LANES, begun) | 1u << 31) - 1);
-    }
-    return found;
-  }
 };
+
+// How many tiles will add to the slot's dQ. For the whole block of threads.
+DEVICE u32 count_sharers(const Params& p, const SlotRows& own, int query) {
+  const Sequence kv = find_sequence(p, p.kv, own.sequence);
+  const KeyTiles tiles = key_tiles_of(p, own.q.len, kv.len, query);
+  if (!HAS_LISTS || !p.lists.entries || tiles.count == 0) return tiles.count;
+  const u8* listings = listings_of(p, list_unit(p, own.sequence, own.head), query / BLOCK_Q);
+  listings += first_listed_tile(p, kv, own.sequence) + tiles.first;
+  u32 count = 0;
+  for (u32 first = 0; first < tiles.count; first += 2 * BLOCK_Q)
+    count += __syncthreads_count(first + threadIdx.x < tiles.count && __ldcg(listings + first + threadIdx.x));
+  if (threadIdx.x == 0) p.dq_sharers[own.slot] = count;
+  return count;
+}
 
 // Returns this warp's part of the sink's gradient.
 DEVICE float write_statistics(const Params& p, const SlotRows& own) {
@@ -134,6 +136,8 @@ extern "C" __global__ void __launch_bounds__(2 * BLOCK_Q) unattn_prepare_backwar
   const i64 part = i64(own.head) * (gridDim.x / p.heads) + blockIdx.x / p.heads;
   if (p.sinks.data && lane_id() == 0) p.grad_sinks[part * (BLOCK_Q / 16) + own.row / 16] = grad_sink;
 
+  // The main kernel waits only for this one, which so must not end before the lists are ready.
+  if (HAS_LISTS && p.lists.entries) wait_for_previous_kernel();
   if (p.dq_order == UNORDERED) {
     float4* sum = reinterpret_cast<float4*>(own.unordered_sum(p));
     UNROLL for (int i = 0; i < DIM / 8; ++i)
@@ -141,7 +145,7 @@ extern "C" __global__ void __launch_bounds__(2 * BLOCK_Q) unattn_prepare_backwar
     return;
   }
   if (threadIdx.x == 0) p.dq_semaphores[own.slot] = {};
-  if (key_tiles_of(p, q.len, find_sequence(p, p.kv, own.sequence).len, query).count > 0) return;
+  if (count_sharers(p, own, query) > 0) return;
   const Rows rows = dq_rows(p, q, own.head, own.token);
   for (int row = 0; row < min(rows.written, 16); ++row)
     if (8 * lane_id() < p.dim) reinterpret_cast<uint4*>(Shape{p.heads, p.dim}.find(p.dq, rows, row))[lane_id()] = {};

@@ -6,6 +6,9 @@
 #include "common/softmax.cuh"
 #include "common/split_combine.cuh"
 #include "sm90/forward/loads.cuh"
+#if HAS_LISTS
+#include "common/find_blocks.cuh"
+#endif
 
 // A queue for each stream, for the host to pass as Params::queue. Here they need neither allocating nor zeroing.
 extern "C" {
@@ -32,7 +35,9 @@ class Consumer {
   int query_slot;
   int key;  // the first of the block being scored
   BlockRange range;
+  bool is_partial = true;  // a mask may hide something in that block
   float key_biases[ceil_div(BLOCK_KV, 32)];
+  VisibleBits visible;
 
  public:
   DEVICE Consumer(const Params& p, Shared& shared, int warp) : p(p), shared(shared), own_warp(warp), group(warp / 4) {}
@@ -172,7 +177,7 @@ class Consumer {
   DEVICE void enter_tile(u32 n, int block) {
     const Tile& tile = shared.tiles[n];
     take_place(n);
-    key = uniform(BlockRange::token(tile, block));
+    if (!HAS_LISTS) key = uniform(BlockRange::at(tile, block).token());
     range.enter(tile, warp / 4);
     // The exponent's factor must stay positive, so a negative descale takes every block through the masking.
     softmax.unit = DEFERS_DESCALE ? fabsf(p.unit * tile.dot_descale) + 1e-30f : HAS_BIAS ? 1.f : p.unit;
@@ -182,11 +187,6 @@ class Consumer {
   }
 
   DEVICE void start_scores(u32 n) {
-    if (MASK == KEY_MASK) {
-      const Tile& tile = shared.tiles[n];
-      UNROLL for (int i = 0; 32 * i < BLOCK_KV; ++i)
-        key_biases[i] = key_bias(p, tile.sequence, tile.head, key + 32 * i + lane_id(), tile.kv.len);
-    }
     wait_for_turn();
     start_dots(scores, shared.queries[query_slot], warp / 4 * 64, shared.keys[current.slot]);
   }
@@ -207,9 +207,10 @@ class Consumer {
 
   template <int Pending>
   DEVICE void finish_scores(u32 n) {
+    const Tile& tile = shared.tiles[n];
+    prepare_masks(tile);
     wait_mmas<Pending>(scores);
     shared.key_ring.release(current);
-    const Tile& tile = shared.tiles[n];
     if (IS_FLOAT8 && !DEFERS_DESCALE) scale_scores(tile.dot_descale);
     float unused_slope = 1;
     UNROLL for (int i = 0; i < scores.SIZE; ++i) scores[i] = Score::before_bias(p, scores[i], unused_slope);
@@ -221,7 +222,24 @@ class Consumer {
         hide_outside(scores, half, diagonal - p.left, min(diagonal + p.right + 1, tile.kv.len - key));
       }
     }
+    if (HAS_BOOL_MASK) hide_masked();
+    if (HAS_MASK_MOD && is_partial) visible.hide_rest(scores);
     key += BLOCK_KV, advance();
+  }
+
+  // While the MMAs run.
+  DEVICE void prepare_masks(const Tile& tile) {
+#if HAS_LISTS
+    const Entry entry = shared.blocks.receive(step);
+    key = entry.token(), is_partial = entry.is_partial(uniform(warp / 4));
+#endif
+    if (MASK == KEY_MASK && (HAS_FLOAT_MASK || is_partial)) {
+      UNROLL for (int i = 0; 32 * i < BLOCK_KV; ++i)
+        key_biases[i] = key_bias(p, tile.sequence, tile.head, key + 32 * i + lane_id(), tile.kv.len);
+    }
+    // A mask that varies with the head has one head in a tile.
+    if (HAS_MASK_MOD && is_partial)
+      visible.set(p, tile.sequence, tile.head, {tile.first + token_of(0), tile.first + token_of(1)}, key);
   }
 
   DEVICE int row_of(int half) const { return 16 * warp + row_in_warp(half); }
@@ -230,39 +248,51 @@ class Consumer {
   DEVICE int head_of(const Tile& tile, int half) const { return tile.head + shape().head(row_of(half)); }
   DEVICE int diagonal_of(const Tile& tile, int half) const { return tile.first + token_of(half) + tile.shift - key; }
 
-  DEVICE void add_biases(const Tile& tile) {
+  // Calls `use` with each element's number and its entry of attn_mask as a bias, which it may leave out if that is 0.
+  template <class Use>
+  DEVICE void for_mask(bool is_needed, const Use& use) {
 #if MASK_STAGES
-    struct alignas(2 * sizeof(MaskElement)) Pair {
-      MaskElement at[2];
-    };
     const MaskBlock& mask = shared.masks[shared.mask_ring.slot(step)];
     shared.mask_ring.wait(step);
-    UNROLL for (int i = 0; i < scores.SIZE; i += 2) {
-      const Pair pair = mask.template pair<Pair>(16 * warp + 8 * scores.half(i), scores.column(i));
-      UNROLL for (int j = 0; j < 2; ++j) scores[i + j] = fmaf(scores[i + j], p.unit, as_bias(pair.at[j]));
+    if (is_needed) {
+      const int rows[2] = {token_of(0), token_of(1)};
+      UNROLL for (int i = 0; i < scores.SIZE; i += 2) {
+        const MaskBlock::Two two = mask.two(rows[scores.half(i)], scores.column(i));
+        use(i, as_bias(two.at[0])), use(i + 1, as_bias(two.at[1]));
+      }
+      scores.pin();
     }
-    scores.pin();
     __syncwarp();
     shared.mask_ring.release(step);
 #else
-    scale_scores(p.unit);
-#endif
-    if (MASK == KEY_MASK) {
-      UNROLL for (int word = 0; 32 * word < BLOCK_KV; ++word) {
-        if (!__any_sync(ALL_LANES, key_biases[word] != 0)) continue;
-        UNROLL for (int i = 16 * word; i < 16 * word + 16 && i < scores.SIZE; ++i) {
-          if (scores.half(i)) continue;
-          const float bias = __shfl_sync(ALL_LANES, key_biases[word], scores.column(i) % 32 + first_column());
-          scores[i] += bias, scores[i + 2] += bias;
-        }
+    UNROLL for (int word = 0; 32 * word < BLOCK_KV; ++word) {
+      if (!is_needed || !__any_sync(ALL_LANES, key_biases[word] != 0)) continue;
+      UNROLL for (int i = 16 * word; i < 16 * word + 16 && i < scores.SIZE; ++i) {
+        if (scores.half(i)) continue;
+        const float bias = __shfl_sync(ALL_LANES, key_biases[word], scores.column(i) % 32 + first_column());
+        use(i, bias), use(i + 2, bias);
       }
+    }
+#endif
+  }
+
+  DEVICE void hide_masked() {
+    for_mask(is_partial, [&](int i, float bias) { scores[i] = bias == 0 ? scores[i] : -INF; });
+  }
+
+  DEVICE void add_biases(const Tile& tile) {
+    if (HAS_FLOAT_MASK && MASK == FULL_MASK) {
+      for_mask(true, [&](int i, float bias) { scores[i] = fmaf(scores[i], p.unit, bias); });
+    } else {
+      scale_scores(p.unit);
+      if (HAS_FLOAT_MASK) for_mask(true, [&](int i, float bias) { scores[i] += bias; });
     }
     Score rows[2];
     UNROLL for (int half = 0; half < 2; ++half)
       rows[half].set(p, {tile.sequence, head_of(tile, half), tile.first + token_of(half), key, tile.shift});
     float unused_slope = 1;
     UNROLL for (int i = 0; i < scores.SIZE; ++i)
-      scores[i] = rows[scores.half(i)].after_bias(scores[i], scores.column(i), unused_slope);
+      scores[i] = rows[scores.half(i)].after_bias(p, scores[i], scores.column(i), unused_slope);
   }
 
   // As RowTotals::finish, over the blocks done.

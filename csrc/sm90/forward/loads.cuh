@@ -1,6 +1,5 @@
 // The forward pass's shared memory, and the warps that fill it.
 #pragma once
-#include "common/masking.cuh"
 #include "common/scheduler.cuh"
 #include "sm90/forward/float8.cuh"
 
@@ -26,6 +25,7 @@ struct Shared {
   Ring<TILE_STAGES> query_ring;
   Ring<STAGES> key_ring, value_ring;
   TileChannel tiles;
+  BlockChannel blocks;
 
   DEVICE void init() {
     query_ring.init(CONSUMER_WARPS), key_ring.init(CONSUMER_WARPS);
@@ -88,19 +88,23 @@ DEVICE void load_keys_and_values(const Params& p, Shared& shared) {
     if (blocks < 0) return;
     const Tile& tile = shared.tiles[n];
     // Keys run one block ahead of values, as they do in the consumers.
-    for (int block = 0; block <= blocks; ++block) {
+    for (int block = 0, key = 0; block <= blocks; ++block) {
       if (block == max(blocks - LOOKAHEAD, 0)) shared.tiles.wanted.arrive_as_warp();
+      const int previous_key = key;
       if (block < blocks) {
-        const int key = BlockRange::token(tile, block);
+        const BlockRange::Block own = BlockRange::at(tile, block);
+        key = own.token();
+        shared.blocks.send(step + block, own);
         load_block(p, tile, p.key, key, shared.keys, shared.key_ring, step + block);
 #if MASK_STAGES
-        Barrier& arrived = shared.mask_ring.acquire(step + block, MaskBlock::BYTES);
+        const bool is_needed = HAS_FLOAT_MASK || own.is_partial();
+        Barrier& arrived =
+            shared.mask_ring.acquire(step + block, is_needed * MaskBlock::PANELS * p.tile_tokens * ROW_BYTES);
         MaskBlock& mask = shared.masks[shared.mask_ring.slot(step + block)];
-        if (elect_one()) mask.load(p.mask, mask_corner(p, tile, tile.head, tile.first, key), arrived);
+        if (is_needed && elect_one()) mask.load(p.mask, mask_corner(p, tile, tile.head, tile.first, key), arrived);
 #endif
       }
-      if (block > 0)
-        load_block(p, tile, p.value, BlockRange::token(tile, block - 1), values, value_ring, step + block - 1);
+      if (block > 0) load_block(p, tile, p.value, previous_key, values, value_ring, step + block - 1);
     }
     step += blocks;
     shared.tiles.release(n);

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from unattn import _torch
 from unattn.device import allocate, allocate_contiguous, contiguous_memory, describe_device
+from unattn.kernels.captures import zero_capture_gradients
+from unattn.kernels.cuda.sm90.lists import ListFinder, plan_lists
 from unattn.kernels.cuda.sm90.operands import (
     ALIGNMENT,
     Boxes,
@@ -16,6 +18,7 @@ from unattn.kernels.cuda.sm90.operands import (
     Strides,
     address_places,
     addressable,
+    describe_captures,
     describe_inputs,
     layout_of,
     made_addressable,
@@ -33,7 +36,7 @@ _GROUP_ROWS = 16  # of the sums of dq
 _QUERY, _KEY, _VALUE, _GRAD_OUT, _MASK = map(word_of, ("query", "key", "value", "grad_out", "mask"))
 _OUT, _LSE, _GRAD_OUT_DATA, _GRAD_LSE = map(word_of, ("out", "lse", "grad_out_data", "grad_lse"))
 _DQ, _DK, _DV, _GRAD_SINKS = map(word_of, ("dq", "dk", "dv", "grad_sinks"))
-_SCRATCH = tuple(map(word_of, ("dq_sums", "statistics", "dq_semaphores", "queue")))
+_SCRATCH = tuple(map(word_of, ("dq_sums", "statistics", "dq_semaphores", "queue", "dq_sharers")))
 
 
 class _Setup(NamedTuple):
@@ -45,6 +48,7 @@ class _Setup(NamedTuple):
     processors: int
     tile_dim: int
     words: Words
+    finder: ListFinder | None
 
 
 def backward(
@@ -73,19 +77,21 @@ def _bind(problem: Problem, layout: Layout, grad_out_strides: Strides) -> "_Laun
     words = setup.words[:]
     p, shape = Params.from_buffer(words), (problem.q.batch, problem.q.tokens, problem.heads, problem.dim_v)
     grad_out = token_map(problem.device.index, shape, grad_out_strides, 2, setup.boxes.queries)
-    if grad_out is None or not describe_inputs(words, problem, layout, setup.boxes):
+    captures = describe_captures(words, problem, layout, backward=True)
+    if grad_out is None or captures is None or not describe_inputs(words, problem, layout, setup.boxes):
         return None
     words[token_map_words("grad_out")], p.grad_out_strides = grad_out, grad_out_strides[:3]
-    return _Launch(problem, layout, setup, words)
+    return _Launch(problem, layout, setup, captures, words)
 
 
 class _Launch:
     """Everything about a call but its addresses."""
 
-    def __init__(self, problem: Problem, layout: Layout, setup: _Setup, words: Words) -> None:
-        self._programs, schedule, (block_q, _, block_kv, _), processors, tile_dim, _ = setup
+    def __init__(self, problem: Problem, layout: Layout, setup: _Setup, captures: list[int], words: Words) -> None:
+        self._programs, schedule, (block_q, _, block_kv, _), processors, tile_dim, _, self._finder = setup
         self._problem, self._words, q, kv, p = problem, words, problem.q, problem.kv, Params.from_buffer(words)
         self._places = address_places(tuple([strides is not None for strides in layout]))
+        self._captures = captures
         self._full_mask = _MASK if problem.mask is not None and problem.mask.shape[2] > 1 else _QUERY
         self._writes_dq = schedule.dq_order != UNORDERED
         self._blocks = min(schedule.most_tiles(problem, kv), processors)
@@ -102,10 +108,16 @@ class _Launch:
         self._slots = q.batch * p.slots * problem.heads
         # The main kernel is launched early, so the stream does not order its use of a queue: each call has its own.
         sum_bytes = 4 * (schedule.sum_heads or q.batch * problem.heads) * p.sum_groups * _GROUP_ROWS * tile_dim
-        *starts, scratch_bytes = itertools.accumulate(
-            (0, sum_bytes, 8 * self._slots * block_q, 8 * self._slots, QUEUE_BYTES)
+        sizes = (
+            sum_bytes,
+            8 * self._slots * block_q,
+            8 * self._slots,
+            QUEUE_BYTES,
+            4 * self._slots * schedule.has_lists,
         )
-        self._scratch_places, self._scratch_bytes = list(zip(_SCRATCH, starts, strict=True)), scratch_bytes
+        *starts, scratch_bytes = itertools.accumulate(sizes, initial=0)
+        self._scratch_places, self._lists_start = list(zip(_SCRATCH, starts, strict=True)), scratch_bytes
+        self._scratch_bytes = scratch_bytes + (self._finder.scratch_bytes if self._finder else 0)
         self._sink_parts = (problem.heads, q.batch * p.slots * block_q // _GROUP_ROWS)
         self._dq = contiguous_memory((q.batch, q.tokens, problem.heads, problem.dim))
         self._dk, self._dv = (
@@ -142,9 +154,17 @@ class _Launch:
             grad_sinks = allocate_contiguous(device, self._sink_parts, torch.float32)
             words[_GRAD_SINKS] = grad_sinks.data_ptr()
 
-        first = self._programs[0]
+        grad_captures = zero_capture_gradients(self._problem, inputs) if self._captures else None
+        if self._captures:
+            tensors = (*inputs.captures, *(x for x in grad_captures or () if x is not None))
+            for word, tensor in zip(self._captures, tensors, strict=True):
+                words[word] = tensor.data_ptr()
+
+        first, finder = self._programs[0], self._finder
         stream = _torch.current_stream(first.device)
-        first.before.launch(self._slots, words, stream)
+        if finder:
+            finder.launch(words, address + self._lists_start, stream)
+        first.before.launch(self._slots, words, stream, early=finder is not None)
         for program in self._programs:
             program.main.launch(self._blocks, words, stream, early=program is first)
         if not self._writes_dq:
@@ -155,7 +175,7 @@ class _Launch:
         del scratch  # before dk and dv are rounded, for the same reason
         if self._shares_keys:
             dk, dv = dk.to(dtype), dv.to(dtype)
-        return Gradients(dq, dk, dv, None, None if grad_sinks is None else grad_sinks.sum(1))
+        return Gradients(dq, dk, dv, None, None if grad_sinks is None else grad_sinks.sum(1), grad_captures)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -165,5 +185,9 @@ def _setup(problem: Problem) -> _Setup:
     tilings = backward_tilings(work)
     launches, schedule = plan_backward(problem, tilings, processors)
     programs, block_q = load_programs(work, sum(tilings, ()), device), launches[0].block_q
-    boxes, words = Boxes(block_q, 1, launches[0].block_kv, block_q), scheduled_params(problem, schedule, problem.kv)
-    return _Setup([programs[tiling] for tiling in launches], schedule, boxes, processors, work.dim, words)
+    boxes, words = (
+        Boxes(block_q, 1, launches[0].block_kv, block_q),
+        scheduled_params(problem, work, schedule, problem.kv),
+    )
+    finder = plan_lists(words, problem, programs[launches[0]], launches[0], schedule, processors)
+    return _Setup([programs[tiling] for tiling in launches], schedule, boxes, processors, work.dim, words, finder)

@@ -10,11 +10,13 @@ from torch import Tensor
 
 from unattn import _torch
 from unattn.device import allocate, allocate_contiguous, describe_device
+from unattn.kernels.cuda.sm90.lists import ListFinder, plan_lists
 from unattn.kernels.cuda.sm90.operands import (
     ALIGNMENT,
     Boxes,
     Layout,
     address_places,
+    describe_captures,
     describe_inputs,
     describe_tokens,
     layout_of,
@@ -46,6 +48,7 @@ class _Setup(NamedTuple):
     scratch_floats: int
     partial_floats: int  # the first part of the scratch
     combining_blocks: int
+    finder: ListFinder | None
 
 
 def forward(problem: Problem, inputs: Inputs) -> tuple[Tensor, Tensor | None, Tensor | None]:
@@ -71,14 +74,18 @@ def bind(problem: Problem, layout: Layout) -> "_Launch | None":
     """None if a tensor with these strides must be copied."""
     setup = _setup(with_rounded_lengths(problem, backward=False))
     words = setup.words[:]
-    if not describe_inputs(words, problem, layout, setup.boxes):
+    captures = describe_captures(words, problem, layout, backward=False)
+    if captures is None or not describe_inputs(words, problem, layout, setup.boxes):
         return None
-    return _Launch(problem, setup, address_places(tuple([strides is not None for strides in layout])), words)
+    return _Launch(problem, setup, address_places(tuple([strides is not None for strides in layout])), captures, words)
 
 
 class _Launch(Launch):
-    def __init__(self, problem: Problem, setup: _Setup, places: list[tuple[int, int]], words: Words) -> None:
+    def __init__(
+        self, problem: Problem, setup: _Setup, places: list[tuple[int, int]], captures: list[int], words: Words
+    ) -> None:
         self._problem, self._setup, self._places, self._words = problem, setup, places, words
+        self._captures = captures
         self._full_mask = _MASK if problem.mask is not None and problem.mask.shape[2] > 1 else _QUERY
 
     @functools.cached_property
@@ -93,7 +100,7 @@ class _Launch(Launch):
         words, strides = self._words[:], (query.stride(), key.stride(), value.stride())
         if not describe_tokens(words, problem, q_tokens, kv_tokens, strides, self._setup.boxes):
             return None
-        return _Launch(problem, self._setup, self._places, words)
+        return _Launch(problem, self._setup, self._places, self._captures, words)
 
     def run(self, tensors: Sequence[Any], out: Tensor, lse: Tensor | None, max_logit: Tensor | None = None) -> bool:
         words = self._words[:]
@@ -101,12 +108,15 @@ class _Launch(Launch):
             words[word] = tensors[index].data_ptr()
         if (words[_QUERY] | words[_KEY] | words[_VALUE] | words[self._full_mask]) % ALIGNMENT:
             return False
+        if self._captures:
+            for word, capture in zip(self._captures, tensors[-1], strict=True):
+                words[word] = capture.data_ptr()
         words[_OUT] = out.data_ptr()
         if lse is not None:
             words[_LSE] = lse.data_ptr()
         if max_logit is not None:
             words[_MAX_LOGIT] = max_logit.data_ptr()
-        program, _, _, blocks, needs_queue, scratch_floats, partial_floats, combining_blocks = self._setup
+        program, _, _, blocks, needs_queue, scratch_floats, partial_floats, combining_blocks, finder = self._setup
         stream = _torch.current_stream(program.device)
         if needs_queue:
             words[_QUEUE], _queue = program.queue(stream)
@@ -114,7 +124,9 @@ class _Launch(Launch):
             scratch = allocate(self._problem.device, (scratch_floats,), (1,), torch.float32)
             words[_PARTIAL_OUT] = address = scratch.data_ptr()
             words[_SOFTMAX_STATES] = address + 4 * partial_floats
-        program.main.launch(blocks, words, stream)
+            if finder:
+                finder.launch(words, address + 4 * scratch_floats - finder.scratch_bytes, stream)
+        program.main.launch(blocks, words, stream, early=finder is not None)
         if combining_blocks:
             program.after.launch(combining_blocks, words, stream, early=True)
         return True
@@ -131,13 +143,16 @@ def _setup(problem: Problem) -> _Setup:
     rows = q.batch * q.tokens * problem.heads
     partial_rows = schedule.splits * rows if schedule.splits > 1 else 0
     softmax_states = partial_rows or schedule.stream_k_tiles * tiling.block_q
+    program, words = load_programs(work, tilings, device)[tiling], scheduled_params(problem, work, schedule, q)
+    finder = plan_lists(words, problem, program, tiling, schedule, processors)
     return _Setup(
-        program=load_programs(work, tilings, device)[tiling],
-        boxes=Boxes(schedule.tile_tokens, schedule.pack, keys, tiling.block_q),
-        words=scheduled_params(problem, schedule, q),
+        program=program,
+        boxes=Boxes(schedule.tile_tokens, schedule.pack, keys, schedule.tile_tokens),
+        words=words,
         blocks=min(tiles, processors),
         needs_queue=tiles > processors,
-        scratch_floats=partial_rows * problem.dim_v + 2 * softmax_states,
+        scratch_floats=partial_rows * problem.dim_v + 2 * softmax_states + (finder.scratch_bytes // 4 if finder else 0),
         partial_floats=partial_rows * problem.dim_v,
         combining_blocks=partial_rows and ceil_div(rows, _ROWS_PER_COMBINING_BLOCK),
+        finder=finder,
     )

@@ -1,5 +1,6 @@
 """Describes a call's tensors to the kernels and to TMA, and copies those that TMA cannot address."""
 
+import ctypes
 import functools
 import math
 from collections.abc import Sequence
@@ -8,24 +9,28 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from unattn.device import contiguous_memory
 from unattn.kernels.cuda.driver import map_layout
 from unattn.kernels.cuda.sm90.params import (
     ADDRESS_WORDS,
     KV_SIZES,
     LONGEST,
     Q_SIZES,
+    Capture,
     Params,
     TensorMap,
     TokenMap,
+    params_with,
     token_map_words,
     words_of,
 )
 from unattn.kernels.cuda.source import Words
+from unattn.mods.lower import MOST_AXES
 from unattn.problem import Inputs, Problem
 from unattn.rounding import round_up
 
 ALIGNMENT = 16
-_PANEL_BYTES = 128
+_PANEL_BYTES, _LARGEST_LAST_STRIDE = 128, 2**32
 _QUERY, _KEY, _VALUE = map(token_map_words, ("query", "key", "value"))
 _CLIPPED_AXIS, _SLIDING_AXIS = 2**30, 2**31
 _WRAPPING_STRIDE = 2**64 // _CLIPPED_AXIS
@@ -33,6 +38,7 @@ _PER_HEAD = {"alibi": "slopes", "q_descale": "query_descale", "k_descale": "key_
 
 Strides = tuple[int, ...]
 # What a launch depends on besides its problem: the strides of each tensor in Inputs, then the page table's width.
+# For the captures, it has each one's shape and strides.
 Layout = tuple[Any, ...]
 
 
@@ -47,7 +53,8 @@ class Boxes(NamedTuple):
 
 def layout_of(inputs: Inputs) -> Layout:
     table = inputs.page_table
-    return *[x if x is None else x.stride() for x in inputs[:-1]], 0 if table is None else table.shape[1]
+    captures = inputs.captures and tuple([(x.shape, x.stride()) for x in inputs.captures])
+    return *[x if x is None else x.stride() for x in inputs[:-1]], captures, 0 if table is None else table.shape[1]
 
 
 def describe_inputs(words: Words, problem: Problem, layout: Layout, boxes: Boxes) -> bool:
@@ -60,6 +67,8 @@ def describe_inputs(words: Words, problem: Problem, layout: Layout, boxes: Boxes
     if kv.form == "paged":
         p.pages, p.table_width, p.box_tokens = kv.batch, layout[-1], boxes.keys
         p.kv.tokens, p.kv.limit = kv.tokens, min(kv.tokens * layout[-1], LONGEST - 1)
+    if p.lists.tiles:  # which have no room for more
+        p.q.limit, p.kv.limit = min(p.q.limit, problem.q.longest), min(p.kv.limit, kv.longest)
     if sink_strides is not None:
         p.sinks.head_stride = sink_strides[0]
     for field, name in _PER_HEAD.items() if problem.alibi or size == 1 else ():
@@ -87,10 +96,32 @@ def describe_tokens(
     return True
 
 
+def describe_captures(words: Words, problem: Problem, layout: Layout, backward: bool) -> list[int] | None:
+    """Returns the words that take their addresses, and then their gradients'. None if one must be copied."""
+    mods, tensors = problem.mods, layout[-2]
+    if mods is None or tensors is None:
+        return []
+    in_bytes = [
+        (shape, [x * dtype.itemsize for x in strides])
+        for (shape, strides), dtype in zip(tensors, mods.capture_dtypes, strict=True)
+    ]
+    for shape, _ in (tensors[number] for number in sorted(mods.differentiated) if backward):
+        in_bytes.append((shape, [4 * x for x in contiguous_memory(shape)[1]]))
+    kind = params_with(len(in_bytes))
+    for capture, (shape, strides) in zip(kind.from_buffer(words).captures, in_bytes, strict=True):
+        if not 0 < len(shape) <= MOST_AXES:  # one with more is there only because it was traced, and is not read
+            continue
+        if strides[-1] >= _LARGEST_LAST_STRIDE and shape[-1] > 1:
+            return None
+        capture.strides[: len(shape) - 1], capture.last_stride = strides[:-1], strides[-1]
+        capture.lasts[: len(shape)] = [min(size, 2**31 - 1) - 1 for size in shape]
+    return [(kind.captures.offset + number * ctypes.sizeof(Capture)) // 8 for number in range(len(in_bytes))]
+
+
 @functools.lru_cache(maxsize=256)
 def address_places(is_given: tuple[bool, ...]) -> list[tuple[int, int]]:
     """For each of the inputs that is given, a word of Params that takes its address, and its index in Inputs."""
-    given = [(index, name) for index, name in enumerate(Inputs._fields) if is_given[index]]
+    given = [(index, name) for index, name in enumerate(Inputs._fields[:-1]) if is_given[index]]
     return [(word, index) for index, name in given for word in ADDRESS_WORDS[name]]
 
 
@@ -118,7 +149,10 @@ def made_addressable(inputs: Inputs) -> Inputs:
             mask = (
                 distinct.new_empty((*leading, round_up(keys, ALIGNMENT)))[..., :keys].copy_(distinct).expand(mask.shape)
             )
-    return inputs._replace(query=query, key=key, value=value, mask=mask)
+    captures = inputs.captures and tuple(
+        x.contiguous() if x.ndim and x.stride(-1) * x.itemsize >= _LARGEST_LAST_STRIDE else x for x in inputs.captures
+    )
+    return inputs._replace(query=query, key=key, value=value, mask=mask, captures=captures)
 
 
 def addressable(tensor: Tensor) -> Tensor:
@@ -166,6 +200,7 @@ def _describe_mask(p: Any, problem: Problem, shape: Sequence[int], itemsize: int
         sizes, box = (keys, queries, heads, sequences, 1), (_PANEL_BYTES // itemsize, rows, 1, 1, 1)
         layout = map_layout(problem.device.index, itemsize, sizes, (*reversed(steps), ALIGNMENT), box)
         p.mask, p.mask_strides = TensorMap.from_buffer_copy(layout), (sequences > 1, heads > 1, 1)
+        p.lists.mask_strides = steps[0] * (sequences > 1), steps[1] * (heads > 1), steps[2]
     return bool(steps)
 
 

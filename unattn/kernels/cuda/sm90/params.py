@@ -8,9 +8,11 @@ from typing import Any
 
 import torch
 
+from unattn.kernels.cuda.mods import header_for
 from unattn.kernels.cuda.sm90.schedule import MOST_STREAM_K_TILES, Schedule
 from unattn.kernels.cuda.sm90.variants import MASK_ELEMENTS, BackwardTiling, Tiling, Work
 from unattn.kernels.cuda.source import Source, Words, header_of, struct
+from unattn.mods.lower import MOST_AXES
 from unattn.problem import UNBOUNDED, Problem, Side
 from unattn.rounding import ceil_div, round_up
 
@@ -43,8 +45,27 @@ _Side = struct(
 )
 _PerHead = struct("PerHead", ("const float*", "data"), ("i64", "sequence_stride"), ("i64", "head_stride"))
 
-Params = struct(
-    "Params",
+# See csrc/common/block_list.cuh. The pointers are null in a call that has no lists.
+Lists = struct(
+    "Lists",
+    ("Entry*", "entries"),  # [units, tiles, blocks]
+    ("ListHead*", "heads"),  # [units, tiles]
+    ("int*", "order"),  # [units, tiles], longest first; or null
+    ("u32*", "final_tiles"),  # in place of that in Params, if there is an order
+    ("u8*", "listings"),  # [units, blocks, tiles]
+    ("i64", "mask_strides", 3),  # of a full mask, in bytes: sequence, head, query
+    *[("int", name) for name in ("sequences", "packs")],  # the units; either is 1 if the mask is the same along it
+    *[("int", name) for name in ("tiles", "blocks", "tiles_at_once", "processors")],
+)
+Capture = struct(
+    "Capture",
+    ("u8*", "data"),
+    ("i64", "strides", MOST_AXES - 1),  # in bytes
+    ("u32", "last_stride"),
+    ("int", "lasts", MOST_AXES),  # the last index along each axis
+)
+
+_FIELDS = (
     *[(TokenMap, name) for name in ("query", "key", "value", "grad_out")],
     (TensorMap, "mask"),  # a full one
     (_Side, "q"),
@@ -98,7 +119,23 @@ Params = struct(
     ("u32", "packs"),
     ("u32", "final_tiles"),  # about this many are in the final section of a packed sequence
     ("int", "heads_outermost"),  # in the queue, so that sequences share a bias while it is in L2
+    (Lists, "lists"),
+    ("u32*", "dq_sharers"),  # for each slot, how many tiles list it
 )
+
+
+@functools.cache
+def params_with(captures: int) -> Any:
+    """The tensors of a score or mask function come last, so that a call without any does not have to copy them."""
+    return struct("Params", *_FIELDS, *([(Capture, "captures", captures)] if captures else []))
+
+
+Params = params_with(0)
+
+
+def count_captures(work: Work) -> int:
+    """With the gradients that follow them."""
+    return len(work.mods.capture_axes) + len(work.mods.differentiated) if work.mods else 0
 
 
 def words_of(value: Any, size: int = 0) -> Words:
@@ -139,28 +176,32 @@ def source_of(work: Work, tiling: Tiling) -> Source:
     values = work._asdict() | tiling._asdict() | {"block_q": tiling.block_q, "is_backward": is_backward}
     values["is_bfloat16"] = values.pop("dtype") == torch.bfloat16
     values["mask_element"] = MASK_ELEMENTS[work.mask_dtype]
-    del values["mask_dtype"]
+    del values["mask_dtype"], values["mods"]
     values |= {
         "consumer_registers": tiling.consumer_registers(work),
+        "has_score_mod": bool(work.mods and work.mods.score),
+        "has_mask_mod": bool(work.mods and work.mods.mask),
+        "captures": count_captures(work),
         "queues": QUEUES,
         "most_stream_k_tiles": MOST_STREAM_K_TILES,
         "shared_bytes": tiling.shared_bytes(work),
     }
     switches = tuple((name.upper(), value if isinstance(value, str) else int(value)) for name, value in values.items())
     name = f"sm90/{'backward' if is_backward else 'forward'}/kernel.cu"
-    return Source(name, "sm_90a", switches, (("generated/params.cuh", header_of(Params)),))
+    params, mods = header_of(params_with(count_captures(work))), header_for(work.mods, is_backward)
+    return Source(name, "sm_90a", switches, (("generated/params.cuh", params), ("generated/mods.cuh", mods)))
 
 
-def scheduled_params(problem: Problem, schedule: Schedule, own: Side) -> Words:
+def scheduled_params(problem: Problem, work: Work, schedule: Schedule, own: Side) -> Words:
     """Params, with all that holds for every call with this schedule. Tiles are cut from `own`."""
-    unit, has_bias = problem.softcap or problem.scale, problem.alibi or problem.mask is not None
-    p = Params(
+    unit = problem.softcap or problem.scale
+    p = params_with(count_captures(work))(
         batch=problem.q.batch, heads=problem.heads, heads_kv=problem.heads_kv, dim=problem.dim, dim_v=problem.dim_v,
         left=LONGEST if problem.left == UNBOUNDED else problem.left,
         right=LONGEST if problem.right == UNBOUNDED else problem.right,
         bottom_right=problem.bottom_right,
         scale=problem.scale, unit=unit, scale_over_cap=problem.scale / unit,
-        exponent_scale=math.log2(math.e) * (1 if has_bias else unit),
+        exponent_scale=math.log2(math.e) * (1 if work.has_bias else unit),
         pack=schedule.pack, pack_reciprocal=ceil_div(2**16, schedule.pack), pack_outermost=schedule.pack_outermost,
         staggers=schedule.staggers, dq_order=schedule.dq_order, final_tiles=schedule.final_tiles,
         group=divisor(problem.heads // problem.heads_kv), tile_tokens=divisor(schedule.tile_tokens),
@@ -168,7 +209,7 @@ def scheduled_params(problem: Problem, schedule: Schedule, own: Side) -> Words:
         stream_k_tiles=divisor(schedule.stream_k_tiles), heads_outermost=problem.shares_bias,
     )  # fmt: skip
     _set_order(p, problem, schedule, own)
-    return words_of(p, round_up(ctypes.sizeof(Params), 64) + 8)  # as the kernel copies it, and a word for the launch
+    return words_of(p, round_up(ctypes.sizeof(p), 64) + 8)  # as the kernel copies it, and a word for the launch
 
 
 def _set_order(p: Any, problem: Problem, schedule: Schedule, own: Side) -> None:

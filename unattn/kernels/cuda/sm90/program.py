@@ -26,6 +26,9 @@ class Program:
             self.main = Function(module, "unattn_forward", threads, tiling.shared_bytes(work))
             self.after = Function(module, "unattn_combine", 128)
             self._first_queue = module.address_of("unattn_queues")
+        if work.has_lists:
+            self.find_blocks = Function(module, "unattn_find_blocks", 1024)
+            self.sort_tiles = Function(module, "unattn_sort_tiles", 1024)
         self.device = device
         self._queue_numbers = itertools.count()
         self._queue_of_stream: dict[int, int] = {}
@@ -33,7 +36,7 @@ class Program:
     def queue(self, stream: int) -> tuple[int, Tensor | None]:
         """The address of a queue for the forward kernel, and the tensor that holds it if it is this call's own.
 
-        Calls on one stream share a queue: that kernel is never launched early, so it starts after the last has ended.
+        Calls on one stream share a queue: a call's first kernel is never launched early, so it follows the last.
         """
         # A graph may be replayed on any stream, and the per-thread handle names another stream in each thread.
         if stream != PER_THREAD_STREAM and not _torch.is_stream_capturing():

@@ -13,6 +13,8 @@ MOST_STREAM_K_TILES = 144  # the processors of a whole Hopper chip
 _MOST_SPLITS = 128  # that the combine kernel takes
 _WARPGROUP_ROWS = 64
 _LONG_CACHE = 1024
+_TWO_BLOCKS, _LONG_FLOAT_MASK = 256, 2048  # keys
+_SCORES_WORTH_LISTS, _PAIRS_OF_LONG_LISTS = 3e7, 2**34
 
 # A model of time, fitted on an H100. Its unit is a step, one block of a tile's mainloop: one or two microseconds.
 _TILE_OVERHEAD = 2
@@ -45,6 +47,7 @@ class Schedule(NamedTuple):
     staggers: bool = False  # each backward tile of a head begins its loop at another block
     stream_k_tiles: int = 0  # those that one block begins and another ends; see csrc/common/stream_k.cuh
     idle_processors: int = 0
+    has_lists: bool = False  # of the blocks that a mask leaves visible; see csrc/common/find_blocks.cuh
 
     def most_tiles(self, problem: Problem, own: Side) -> int:
         per_row = ceil_div(own.tokens, self.tile_tokens) + (problem.sequences + 1 if own.is_packed else 0)
@@ -78,19 +81,47 @@ def with_rounded_lengths(problem: Problem, backward: bool) -> Problem:
     return problem._replace(sequences=sequences, q=q, kv=kv, mask=mask)
 
 
+def mask_varies(problem: Problem) -> tuple[bool, bool]:
+    """Whether what is hidden may differ between sequences, and between heads."""
+    mods, (sequences, heads) = problem.mods, problem.mask.shape[:2] if problem.mask else (1, 1)
+    inputs = mods.mask.graph.inputs if mods and mods.mask and mods.mask.graph else frozenset()
+    return (
+        sequences > 1 or "b" in inputs or not problem.q.form == problem.kv.form == "dense",
+        heads > 1 or "h" in inputs,
+    )
+
+
+def _needs_lists(problem: Problem, backward: bool) -> bool:
+    """Whether finding the hidden blocks is likely to pay. They would upset the key order of deterministic gradients."""
+    mask, keys = problem.mask, problem.kv.longest
+    if (backward and problem.deterministic) or max(problem.q.longest, keys) <= _TWO_BLOCKS:
+        return False
+    if problem.mods and problem.mods.mask:
+        return True
+    if mask is None or (mask.dtype.is_floating_point and (mask.shape[1] > 1 or keys < _LONG_FLOAT_MASK)):
+        return False
+    rows = max(
+        problem.q.batch * problem.q.tokens * problem.heads, _WARPGROUP_ROWS * problem.sequences * problem.heads_kv
+    )
+    return rows * keys >= _SCORES_WORTH_LISTS
+
+
 def plan_forward(problem: Problem, tilings: Sequence[ForwardTiling], processors: int) -> tuple[ForwardTiling, Schedule]:
     options = [
         (cost, tiling, schedule)
         for tiling in tilings
         for cost, schedule in _forward_options(problem, tiling, tilings[0], processors)
     ]
-    return min(options, key=lambda option: option[0])[1:]
+    _, tiling, schedule = min(options, key=lambda option: option[0])
+    return tiling, schedule._replace(has_lists=_needs_lists(problem, backward=False))
 
 
 def plan_backward(problem: Problem, tilings: Sequence[Launches], processors: int) -> tuple[Launches, Schedule]:
     loop_tokens = _likely_loop(problem, problem.q, tilings[0][0].block_kv, 1) / (1 + _is_triangular(problem))
     launches = tilings[-1] if loop_tokens >= _LONG_LOOP_TOKENS else tilings[0]
-    return launches, _backward_schedule(problem, launches[0], processors)
+    return launches, _backward_schedule(problem, launches[0], processors)._replace(
+        has_lists=_needs_lists(problem, backward=True)
+    )
 
 
 def _forward_options(
@@ -101,9 +132,7 @@ def _forward_options(
     full_step = block_q * block_kv / (unit.block_q * unit.block_kv)
     full_step *= 1 + _WARPGROUP_GAIN * (unit.consumers - tiling.consumers)
     overhead = _TILE_OVERHEAD * unit.block_kv / block_kv  # it does not grow with the block
-    mask = problem.mask
-    # A tile reads one head's mask.
-    packs = [1] if mask is not None and max(mask.shape[1:3]) > 1 else _divisors(problem.heads // problem.heads_kv)
+    packs = [1] if _takes_heads_apart(problem) else _divisors(problem.heads // problem.heads_kv)
     partial_bytes = 8 * problem.q.batch * problem.q.tokens * problem.heads * problem.dim_v
     is_triangular, loaded = _is_triangular(problem), _steps_to_load(problem)
     final_tiles = 3 * processors if is_triangular else 0
@@ -132,6 +161,12 @@ def _forward_options(
             yield computing, Schedule(pack, rows // pack, 1, 0, stream_k_tiles=processors)
 
 
+def _takes_heads_apart(problem: Problem) -> bool:
+    """A tile reads one head's mask. And with several heads it has fewer tokens, so there are more lists."""
+    is_huge = problem.q.batch * problem.q.tokens * problem.kv.longest > _PAIRS_OF_LONG_LISTS
+    return mask_varies(problem)[1] or (is_huge and _needs_lists(problem, backward=False))
+
+
 def _even_wave(tiles: int, processors: int) -> int:
     """Half the processors can draw all of memory's bandwidth, but a short last wave cannot."""
     waves = ceil_div(tiles, processors)
@@ -141,6 +176,8 @@ def _even_wave(tiles: int, processors: int) -> int:
 
 def _steps_to_load(problem: Problem) -> float:
     """The time that all keys and values take to arrive, or 0 if their number is unknown."""
+    if _needs_lists(problem, backward=False):
+        return 0
     if problem.kv.form != "dense" or (problem.left, problem.right) not in ((UNBOUNDED, UNBOUNDED), (UNBOUNDED, 0)):
         return 0
     keys = problem.kv.batch * problem.kv.tokens * problem.heads_kv
@@ -207,14 +244,15 @@ def _share_keys(problem: Problem, tiling: BackwardTiling, loop: int, processors:
         drifts = _is_triangular(problem) and pack > _DRIFTING_HEADS * tiling.block_q // _WARPGROUP_ROWS
         return not drifts or pack * loop <= _CACHED_STEPS
 
-    choices = [(pack, 1) for pack in _divisors(group) if is_cached(pack)]
+    shares_list = not (_needs_lists(problem, backward=True) and mask_varies(problem)[1])
+    choices = [(pack, 1) for pack in _divisors(group if shares_list else 1) if is_cached(pack)]
     choices += [(1, splits) for splits in _splits_that_fill(per_head * problem.heads, loop, processors)]
     return min(choices, key=cost)
 
 
 def _heads_in_flight(problem: Problem, schedule: Schedule, processors: int) -> int:
     """A generous count, or 0 if sums cannot be reused. A head's sum must go to one in a later section of the queue."""
-    if not problem.q.form == problem.kv.form == "dense" or problem.shares_bias:
+    if not problem.q.form == problem.kv.form == "dense" or problem.shares_bias or _needs_lists(problem, backward=True):
         return 0
     tiles = ceil_div(problem.kv.tokens, schedule.tile_tokens) * schedule.splits
     longest_section = max(schedule.final_tiles // tiles + 1, schedule.interleaved) + schedule.interleaved - 1
@@ -265,7 +303,8 @@ def _are_cached(problem: Problem, queries: float) -> bool:
 
 
 def _has_even_loops(problem: Problem) -> bool:
-    return problem.q.form == problem.kv.form == "dense" and not _is_triangular(problem)
+    is_dense = problem.q.form == problem.kv.form == "dense"
+    return is_dense and not (_is_triangular(problem) or _needs_lists(problem, backward=False))
 
 
 def _is_triangular(problem: Problem) -> bool:

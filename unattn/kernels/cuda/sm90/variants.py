@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import torch
 
+from unattn.mods.graph import in_order
+from unattn.mods.mods import Mods, mods_of
 from unattn.problem import Problem
 from unattn.rounding import round_up
 
@@ -27,10 +29,17 @@ class Work(NamedTuple):
     mask: str = "NO_MASK"  # or KEY_MASK, which is the same for every query, or FULL_MASK
     mask_dtype: torch.dtype = torch.bool
     is_float8: bool = False  # query, key and value are e4m3
+    has_lists: bool = False  # of the blocks that a mask leaves visible
+    mods: Mods | None = None
 
     @property
     def modifies_scores(self) -> bool:
-        return self.has_softcap or self.has_alibi or self.mask != "NO_MASK"
+        return self.has_softcap or self.has_bias
+
+    @property
+    def has_bias(self) -> bool:
+        """As HAS_BIAS in csrc/."""
+        return self.has_alibi or self.mask_dtype != torch.bool or bool(self.mods and self.mods.score)
 
 
 class ForwardTiling(NamedTuple):
@@ -123,15 +132,26 @@ def work_of(problem: Problem, backward: bool) -> Work:
     sizes = FLOAT8_TILE_DIMS if is_float8 else TILE_DIMS
     dims = next(dims for dims in sizes if problem.dim <= dims[0] and problem.dim_v <= dims[1])
     work = Work(problem.out_dtype, *dims, problem.softcap > 0, problem.alibi, has_max_logit, is_float8=is_float8)
-    if problem.mask is None:
+    if (mods := problem.mods) is not None:
+        work = work._replace(
+            has_lists=mods.mask is not None,
+            mods=mods if backward else mods_of(mods.tape, mods.score_dtype, frozenset(), mods.omits_band),
+        )
+    if (mask := problem.mask) is None:
         return work
-    return work._replace(mask="KEY_MASK" if problem.mask.shape[2] == 1 else "FULL_MASK", mask_dtype=problem.mask.dtype)
+    # A float mask that differs between heads is a bias, which seldom hides a whole block.
+    has_lists = work.has_lists or mask.dtype == torch.bool or mask.shape[1] == 1
+    return work._replace(
+        mask="KEY_MASK" if mask.shape[2] == 1 else "FULL_MASK", mask_dtype=mask.dtype, has_lists=has_lists
+    )
 
 
 def forward_tilings(work: Work) -> tuple[ForwardTiling, ...]:
     """Those that a call chooses from."""
     dims = work.dim, work.dim_v
     tilings = (_FLOAT8_FORWARD if work.is_float8 else _FORWARD)[dims]
+    if work.mods or (work.has_lists and not work.modifies_scores):
+        return (_masked_forward_tiling(work),)
     if not work.modifies_scores:
         has_second = dims in _SECOND_FORWARD and not work.is_float8
         return (tilings[0], _SECOND_FORWARD[dims]) if has_second else (tilings[0],)
@@ -142,11 +162,36 @@ def forward_tilings(work: Work) -> tuple[ForwardTiling, ...]:
     return (next(tiling for tiling in tilings if tiling.shared_bytes(work) <= SHARED_BYTES),)
 
 
+def _masked_forward_tiling(work: Work) -> ForwardTiling:
+    """Its sides divide 128, as the blocks of a mask tend to."""
+    table_columns = _table_columns(work.mods)
+    block_kv = 64 if table_columns % 128 or work.dim_v > 128 or work.is_float8 else 128
+    tilings = [
+        ForwardTiling(2, block_kv, tile_stages, stages) for tile_stages, stages in ((2, 4), (3, 2), (2, 2), (1, 2))
+    ]
+    if work.dim == 64 and not table_columns:
+        tilings.insert(
+            0, ForwardTiling(3, 64, 2, 4) if work.modifies_scores or work.is_float8 else ForwardTiling(4, 64, 2, 6)
+        )
+    tilings += [ForwardTiling(2, 64, 1, 2), ForwardTiling(2, 32, 1, 2)]
+    tilings = [tiling._replace(mask_stages=2 * (work.mask == "FULL_MASK")) for tiling in tilings]
+    return next(tiling for tiling in tilings if tiling.shared_bytes(work) <= SHARED_BYTES)
+
+
+def _table_columns(mods: Mods | None) -> int:
+    """The keys in a block, if the mask looks blocks up in a table. Neighbouring blocks then have little in common."""
+    loads = in_order([mods.mask.graph]) if mods and mods.mask and mods.mask.graph else []
+    for each in in_order(x for x in loads if x.operation == "load" and x.inputs >= {"q", "kv"}):
+        if each.operation == "truncate_divide" and each.inputs == {"kv"} and each.operands[1].operation == "constant":
+            return each.operands[1].value
+    return 0
+
+
 def backward_tilings(work: Work) -> tuple[Launches, ...]:
     """Those that a call chooses from; none if nothing fits in shared memory."""
     dims = work.dim, work.dim_v
     best = _BACKWARD[dims]
-    if dims in _SECOND_BACKWARD and not work.modifies_scores:
+    if dims in _SECOND_BACKWARD and not (work.modifies_scores or work.has_lists):
         return (best,), (_SECOND_BACKWARD[dims],)
     launches = [best]
     if not best.computes_dv:
@@ -156,6 +201,8 @@ def backward_tilings(work: Work) -> tuple[Launches, ...]:
 
 
 def _fit_backward(best: BackwardTiling, work: Work) -> BackwardTiling | None:
+    if work.mods and work.mods.score:  # which needs the registers
+        best = best._replace(holds_operands=False)
     if work.mask != "FULL_MASK":
         return best
     smaller = (
