@@ -79,6 +79,11 @@ class _Forms:
         descale = torch.ones(4, _HEADS, device=self._device)
         yield "paged float8, descale", bind(paged, *stored, descale=(descale, descale, descale))
         yield "float8 cache, descale", bind(paged, query, *stored[1:], descale=(None, 0.5, descale))
+        row, ids = [self._normal(1, 4 * tokens) for _ in range(3)], self._integers(*range(4 * tokens))[None] // tokens
+        yield (
+            "a new mask_mod each call",
+            lambda: attend(*row, mask_mod=lambda b, h, q, kv: (q >= kv) & (ids[b, q] == ids[b, kv])),
+        )
         yield "forward and backward", self.training(attend)
         if backend in ("auto", "hopper", "triton") and self._device == "cuda":  # some others plan for each length
             yield from self._new_lengths(

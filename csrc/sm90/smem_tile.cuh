@@ -39,9 +39,9 @@ struct alignas(1024) Matrix {
   struct alignas(2 * sizeof(T)) Two {
     T at[2];
   };
-  DEVICE Two two(int r, int column) const {
+  DEVICE Two two(int r, int column, int more_rows) const {
     const int own = swizzled(r, first_column() * sizeof(T)) ^ (column % PANEL_COLUMNS * sizeof(T));
-    return *reinterpret_cast<const Two*>(bytes + column / PANEL_COLUMNS * PANEL_BYTES + own);
+    return *reinterpret_cast<const Two*>(bytes + column / PANEL_COLUMNS * PANEL_BYTES + more_rows * ROW_BYTES + own);
   }
   DEVICE T element(u32 r, u32 column, int more_rows) const {
     const u8* own = bytes + column / PANEL_COLUMNS * PANEL_BYTES + swizzled(r, column % PANEL_COLUMNS * sizeof(T));

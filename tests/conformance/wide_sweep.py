@@ -12,12 +12,21 @@ from concurrent.futures import ProcessPoolExecutor
 import torch
 
 import unattn
+from tests.harness.case import Case
+from tests.harness.checker import check
 from tests.harness.oracle import attend
 from unattn.dispatch.checks import verified
 
 QUERIES = (1, 3, 20, 300)
 KEYS, HEADS, HEADS_KV, GAP = 368, 4, 2, 3
 OPTIONS = ({"causal": True}, {}, {"window": (150, 20), "sinks": True})
+FUNCTIONS = (
+    {"mask_mod": "by_head"},
+    {"score_mod": "relative", "capture_grad": True},
+    {"mask_mod": "prefix", "score_mod": "capped"},
+    {"block_size": (64, 64)},
+    {"block_size": (128, 128)},
+)
 TOLERANCES = {torch.bfloat16: 2e-2, torch.float16: 4e-3, torch.float32: 1e-4, torch.float8_e4m3fn: 0.1}
 
 
@@ -50,7 +59,24 @@ def sweep(operands, backends):
             misses = [(x.double() - right).norm() / right.norm() for x, right in zip(results, exact, strict=False)]
             errors[f"{backend}, {operands}, {form}, {queries} queries"] = torch.stack(misses)
     limit = TOLERANCES[operands.dtype]
-    return len(errors), [f"{name}: off by {each.tolist()}" for name, each in errors.items() if not each.max() < limit]
+    faults = [f"{name}: off by {each.tolist()}" for name, each in errors.items() if not each.max() < limit]
+    swept = [name for name in backends if verified.is_swept_with_functions(name, operands)]
+    cases = list(itertools.product(swept, cases_with_functions(operands)))
+    for backend, case in cases:
+        try:
+            check(case, backend, "cuda")
+        except AssertionError as error:
+            faults.append(str(error))
+    return len(errors) + len(cases), faults
+
+
+def cases_with_functions(operands):
+    base = Case(heads=HEADS, heads_kv=HEADS_KV, dim=operands.dim, dtype=operands.dtype, data="peaked")
+    for functions, queries in itertools.product(FUNCTIONS, (QUERIES[1], QUERIES[-1])):
+        yield base.but(q_lens=(queries,) * 2, kv_lens=(2 * KEYS,) * 2, **functions)
+        ragged = base.but(q_lens=(queries, 1, 2 * queries), kv_lens=(77, 2 * KEYS, 200), causal=True, **functions)
+        yield ragged.but(q_form="packed", kv_form="packed")
+        yield ragged.but(q_form="padded", kv_form="paged", page_size=verified.PAGE_SIZE)
 
 
 def exact_results(qkv, grad_out, lens, options, is_trained):

@@ -40,7 +40,7 @@ class DqTurn {
     const KeyTiles sharing = key_tiles_of(p, tile.q.len, tile.kv.len, loop.query);
     place = u32(tile.first) / BLOCK_KV - sharing.first, sharers = sharing.count;
     if (HAS_LISTS && p.lists.entries && p.dq_order != UNORDERED)
-      sharers = p.dq_sharers[min(dq_step.slot, p.batch * p.heads * p.slots - 1)];
+      place = 0, sharers = p.dq_sharers[min(dq_step.slot, p.batch * p.heads * p.slots - 1)];
   }
 
   // Returns once those that must go before it have delivered.

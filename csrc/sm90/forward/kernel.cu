@@ -255,9 +255,11 @@ class Consumer {
     const MaskBlock& mask = shared.masks[shared.mask_ring.slot(step)];
     shared.mask_ring.wait(step);
     if (is_needed) {
-      const int rows[2] = {token_of(0), token_of(1)};
       UNROLL for (int i = 0; i < scores.SIZE; i += 2) {
-        const MaskBlock::Two two = mask.two(rows[scores.half(i)], scores.column(i));
+        const int half = scores.half(i);
+        // Heads that share a mask may share a tile.
+        const MaskBlock::Two two = HAS_LISTS ? mask.two(token_of(half), scores.column(i), 0)
+                                             : mask.two(row_in_warp(0), scores.column(i), 16 * warp + 8 * half);
         use(i, as_bias(two.at[0])), use(i + 1, as_bias(two.at[1]));
       }
       scores.pin();

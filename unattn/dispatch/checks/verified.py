@@ -30,6 +30,7 @@ FEATURES = frozenset(
     {"causal", "window", "top_left", "bottom_right", "padded", "packed", "gapped", "paged", "gqa", "dim_v", "fp8"}
     | {"sinks", "lse_grad", "deterministic"}
 )
+FUNCTION_FEATURES = frozenset({"score_mod", "mask_mod", "capture_grad"})  # a few functions stand for all
 
 
 def is_verified(backend: Backend, problem: Problem, device: Device) -> bool:
@@ -38,7 +39,12 @@ def is_verified(backend: Backend, problem: Problem, device: Device) -> bool:
         return False
     if problem.kv.form == "paged" and (problem.kv.tokens != PAGE_SIZE or not is_swept_with_pages(operands_of(problem))):
         return False
-    return operands_of(problem) in OPERANDS and problem.features <= FEATURES
+    functions = FUNCTION_FEATURES if is_swept_with_functions(backend.name, operands_of(problem)) else frozenset()
+    return operands_of(problem) in OPERANDS and problem.features <= FEATURES | functions
+
+
+def is_swept_with_functions(name: str, operands: Operands) -> bool:
+    return name == "hopper" and operands.key_dtype.itemsize == 2 and operands.dim == operands.dim_v in (64, 128)
 
 
 def is_swept_with_pages(operands: Operands) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from unattn.kernels.cuda.sm90.variants import BackwardTiling, ForwardTiling, Launches
+from unattn.mods.graph import in_order
 from unattn.problem import UNBOUNDED, Mask, Problem, Side
 from unattn.rounding import FEW_TOKENS, ceil_div, rounded_length
 
@@ -244,10 +245,21 @@ def _share_keys(problem: Problem, tiling: BackwardTiling, loop: int, processors:
         drifts = _is_triangular(problem) and pack > _DRIFTING_HEADS * tiling.block_q // _WARPGROUP_ROWS
         return not drifts or pack * loop <= _CACHED_STEPS
 
-    shares_list = not (_needs_lists(problem, backward=True) and mask_varies(problem)[1])
-    choices = [(pack, 1) for pack in _divisors(group if shares_list else 1) if is_cached(pack)]
+    takes_one_head = _needs_lists(problem, backward=True) and (mask_varies(problem)[1] or _has_global_keys(problem))
+    choices = [(pack, 1) for pack in _divisors(1 if takes_one_head else group) if is_cached(pack)]
     choices += [(1, splits) for splits in _splits_that_fill(per_head * problem.heads, loop, processors)]
     return min(choices, key=cost)
+
+
+def _has_global_keys(problem: Problem) -> bool:
+    """Whether the mask shows some keys to every query, as attention sinks are. Their tile may outlast all the rest."""
+    mask = problem.mods and problem.mods.mask
+    alternatives = (
+        [x for each in in_order([mask.graph]) if each.operation == "or" for x in each.operands]
+        if mask and mask.graph
+        else []
+    )
+    return any("kv" in each.inputs and "q" not in each.inputs for each in alternatives)
 
 
 def _heads_in_flight(problem: Problem, schedule: Schedule, processors: int) -> int:

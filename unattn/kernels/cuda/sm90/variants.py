@@ -163,18 +163,21 @@ def forward_tilings(work: Work) -> tuple[ForwardTiling, ...]:
 
 
 def _masked_forward_tiling(work: Work) -> ForwardTiling:
-    """Its sides divide 128, as the blocks of a mask tend to."""
+    """Its blocks are 64 or 128 keys wide, as those of a mask tend to be."""
     table_columns = _table_columns(work.mods)
     block_kv = 64 if table_columns % 128 or work.dim_v > 128 or work.is_float8 else 128
-    tilings = [
-        ForwardTiling(2, block_kv, tile_stages, stages) for tile_stages, stages in ((2, 4), (3, 2), (2, 2), (1, 2))
+    shapes = [
+        (2, block_kv, 2, 4),
+        (2, block_kv, 3, 2),
+        (2, block_kv, 2, 2),
+        (2, block_kv, 1, 2),
+        (2, 64, 1, 2),
+        (2, 32, 1, 2),
     ]
-    if work.dim == 64 and not table_columns:
-        tilings.insert(
-            0, ForwardTiling(3, 64, 2, 4) if work.modifies_scores or work.is_float8 else ForwardTiling(4, 64, 2, 6)
-        )
-    tilings += [ForwardTiling(2, 64, 1, 2), ForwardTiling(2, 32, 1, 2)]
-    tilings = [tiling._replace(mask_stages=2 * (work.mask == "FULL_MASK")) for tiling in tilings]
+    if work.dim <= 128 and not table_columns:
+        is_light = work.dim == 64 and not (work.modifies_scores or work.is_float8)
+        shapes = [(4, 64, 2, 6)] * is_light + [(3, 64, 2, 4), (3, 64, 2, 3), (3, 64, 2, 2), *shapes]
+    tilings = (ForwardTiling(*shape, mask_stages=2 * (work.mask == "FULL_MASK")) for shape in shapes)
     return next(tiling for tiling in tilings if tiling.shared_bytes(work) <= SHARED_BYTES)
 
 
