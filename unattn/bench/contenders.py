@@ -3,7 +3,7 @@
 import functools
 import importlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,17 +12,20 @@ from torch import Tensor
 
 from unattn import _torch
 from unattn.bench.cudnn_peer import cudnn_forward
+from unattn.bench.patterns import relative_bias
+from unattn.bench.peer_masks import all_indices, block_mask, dense_mask, visibility_of
 from unattn.bench.workloads import Case
 from unattn.frontend.attention import attention
 
 Forward = Callable[[], Tensor]  # returns [batch, tokens, heads, dim_v]
-Call = Callable[[], tuple[Tensor, ...]]  # returns the output, then the gradients of query, key and value if it trains
-Visibility = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # of batch row, head, query token and key token
+Call = Callable[[], tuple[Tensor, ...]]  # returns the output, then the gradients of the case's `learned` if it trains
 
+_FLEX_BLOCK = 128
 _PACKAGES = {
     "flash-attn": "flash_attn.flash_attn_interface",
     "fa3": "flash_attn_3._C",
     "fa4": "flash_attn.cute.interface",
+    "flex-fa4": "flash_attn.cute.interface",
     "natten": "natten.libnatten",
     "cudnn": "cudnn",
 }
@@ -47,9 +50,15 @@ def make_call(forward: Forward, case: Case, train: bool) -> Call:
 
     def differentiate() -> tuple[Tensor, ...]:
         out = forward()
-        return out.detach(), *torch.autograd.grad(out, (case.query, case.key, case.value), case.grad_out)
+        return out.detach(), *torch.autograd.grad(out, case.learned, case.grad_out)
 
     return differentiate if train else infer
+
+
+def forget_compiled(contenders: Sequence[str]) -> None:
+    """Call it between workloads. Each compiles the same function for flex, and would reach the limit on recompiling."""
+    if {"flex", "flex-fa4"} & set(contenders):
+        torch.compiler.reset()
 
 
 def why_missing(contender: str, device: torch.device) -> str | None:
@@ -66,7 +75,7 @@ def why_missing(contender: str, device: torch.device) -> str | None:
 
 
 def unattn_options(case: Case) -> dict[str, Any]:
-    workload = case.workload
+    workload, pattern = case.workload, case.pattern
     return {
         "is_causal": workload.causal,
         "causal_type": "bottom_right",
@@ -79,21 +88,32 @@ def unattn_options(case: Case) -> dict[str, Any]:
         "attn_mask": case.bias,
         "softcap": workload.softcap,
         "sinks": case.sinks,
+        "score_mod": None if pattern.table is None else relative_bias(pattern.table),
+        **(pattern.arguments or {"mask_mod": pattern.visibility}),
     }
 
 
 def _sdpa(case: Case) -> Forward:
     _refuse(case, "softcap", "sinks")
-    w, device = case.workload, case.query.device
-    is_causal = w.band == (-1, 0) and w.seq_q == w.seq_kv and not (w.lens_q or w.key_lens or w.bias)
-    mask = case.bias
-    if not is_causal and (visibility := _visibility(case)):
-        row, i, j = (torch.arange(size, device=device) for size in (w.batch, w.seq_q, w.seq_kv))
-        visible = visibility(row.view(-1, 1, 1, 1), row, i.view(1, 1, -1, 1), j.view(1, 1, 1, -1))
-        mask = visible if mask is None else mask.masked_fill(~visible, -torch.inf)
+    w, table = case.workload, case.pattern.table
+    is_causal = w.band == (-1, 0) and w.seq_q == w.seq_kv and not (w.lens_q or w.key_lens or w.bias or w.mask)
+    visibility = None if is_causal else visibility_of(case)
+    visible = None if visibility is None else dense_mask(case, visibility)
+    if w.mask and visible is not None and visible.numel() >= 2**31:  # a fault would end the whole run
+        raise CannotRun("needs a dense mask that 32-bit offsets may not reach")
     is_grouped = w.heads != w.heads_kv
 
+    def make_mask() -> Tensor | None:
+        bias = case.bias if table is None else relative_bias(table)(0, *all_indices(case)).to(case.query.dtype)
+        if bias is None or visible is None:
+            return visible if bias is None else bias
+        return bias.masked_fill(~visible, -torch.inf)
+
+    with torch.no_grad():
+        ready = make_mask()
+
     def forward() -> Tensor:
+        mask = make_mask() if table is not None and torch.is_grad_enabled() else ready  # a table that trains changes
         q, k, v = case.query.transpose(1, 2), case.key.transpose(1, 2), case.value.transpose(1, 2)
         return F.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal, enable_gqa=is_grouped).transpose(1, 2)
 
@@ -102,7 +122,7 @@ def _sdpa(case: Case) -> Forward:
 
 def _flash2(case: Case) -> Forward:
     """The FlashAttention-2 inside torch."""
-    _refuse(case, "softcap", "sinks", "bias", "key_lens")
+    _refuse(case, "softcap", "sinks", "bias", "mask", "key_lens")
     w = case.workload
     if w.dim != w.dim_v:
         raise CannotRun("has no separate value head dim")
@@ -114,7 +134,7 @@ def _flash2(case: Case) -> Forward:
 def _flash2_package(case: Case) -> Forward:
     from flash_attn import flash_attn_func, flash_attn_varlen_func
 
-    _refuse(case, "sinks", "bias", "key_lens")
+    _refuse(case, "sinks", "bias", "mask", "key_lens")
     w, lengths = case.workload, _flash_lengths(case)
     if w.dim != w.dim_v:
         raise CannotRun("has no separate value head dim")
@@ -127,7 +147,7 @@ def _flash2_package(case: Case) -> Forward:
 def _natten(case: Case) -> Forward:
     import natten
 
-    _refuse(case, "softcap", "sinks", "bias", "key_lens", "window")
+    _refuse(case, "softcap", "sinks", "bias", "mask", "key_lens", "window")
     w = case.workload
     if w.causal and (w.seq_q, w.lens_q) != (w.seq_kv, w.lens_kv):
         raise CannotRun("aligns a causal mask top-left")
@@ -139,7 +159,7 @@ def _natten(case: Case) -> Forward:
 
 
 def _cudnn(case: Case) -> Forward:
-    _refuse(case, "softcap", "sinks", "bias")
+    _refuse(case, "softcap", "sinks", "bias", "mask")
     return cudnn_forward(case)
 
 
@@ -162,7 +182,7 @@ class _Flash3(torch.autograd.Function):
 
 
 def _flash3(case: Case) -> Forward:
-    _refuse(case, "sinks", "bias")
+    _refuse(case, "sinks", "bias", "mask")
     w = case.workload
     options = _flash_lengths(case) | {"softmax_scale": w.dim**-0.5, "is_causal": w.causal, "softcap": w.softcap}
     if w.window:
@@ -182,7 +202,7 @@ def _flash3(case: Case) -> Forward:
 def _flash4(case: Case) -> Forward:
     from flash_attn.cute.interface import flash_attn_func, flash_attn_varlen_func
 
-    _refuse(case, "bias")
+    _refuse(case, "bias", "mask")
     w, lengths = case.workload, _flash_lengths(case)
     options = lengths | {"causal": w.causal, "softcap": w.softcap, "learnable_sink": case.sinks}
     if w.window:
@@ -192,28 +212,46 @@ def _flash4(case: Case) -> Forward:
 
 
 def _flex(case: Case) -> Forward:
-    from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
+    size = case.pattern.block_size
+    if size is None or size % _FLEX_BLOCK != 64:
+        return _compiled_flex(case, _FLEX_BLOCK, None)
+    # Its forward kernel can follow smaller blocks. Its backward kernel's tiles are fixed.
+    small = _compiled_flex(case, 64, {"BLOCK_M": 64, "BLOCK_N": 64})
+    large = _compiled_flex(case, _FLEX_BLOCK, None)
+    return lambda: large() if torch.is_grad_enabled() else small()
+
+
+def _flex_on_flash4(case: Case) -> Forward:
+    if not case.workload.mask:
+        raise CannotRun("is for workloads with a mask")
+    _refuse(case, "sinks")
+    return _compiled_flex(case, _FLEX_BLOCK, {"BACKEND": "FLASH"})
+
+
+def _compiled_flex(case: Case, block_size: int, kernel_options: Any) -> Forward:
+    from torch.nn.attention.flex_attention import AuxRequest, flex_attention
 
     w, bias, sinks, softcap = case.workload, case.bias, case.sinks, case.workload.softcap
-    is_grouped, block_mask = w.heads != w.heads_kv, None
-    if visibility := _visibility(case):
-        batch = w.batch if w.key_lens else None
-        block_mask = create_block_mask(visibility, batch, None, w.seq_q, w.seq_kv, case.query.device)
+    visibility, table = visibility_of(case), case.pattern.table
+    blocks = None if visibility is None else block_mask(case, visibility, block_size)
+    options: dict[str, Any] = {"enable_gqa": w.heads != w.heads_kv, "kernel_options": kernel_options}
 
-    def modify(score: Tensor, row: Tensor, head: Tensor, i: Tensor, j: Tensor) -> Tensor:
-        score = softcap * torch.tanh(score / softcap) if softcap else score
-        return score if bias is None else score + bias[0, head, i, j]
+    def attend(q: Tensor, k: Tensor, v: Tensor, table: Tensor | None) -> Tensor:
+        def modify(score: Tensor, row: Tensor, head: Tensor, i: Tensor, j: Tensor) -> Tensor:
+            score = softcap * torch.tanh(score / softcap) if softcap else score
+            score = score if table is None else relative_bias(table)(score, row, head, i, j)
+            return score if bias is None else score + bias[0, head, i, j]
 
-    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         if sinks is None:
-            return flex_attention(q, k, v, modify, block_mask, enable_gqa=is_grouped).transpose(1, 2)
-        out, aux = flex_attention(q, k, v, modify, block_mask, enable_gqa=is_grouped, return_aux=AuxRequest(lse=True))
+            return flex_attention(q, k, v, modify, blocks, **options).transpose(1, 2)
+        out, aux = flex_attention(q, k, v, modify, blocks, **options, return_aux=AuxRequest(lse=True))
         assert aux.lse is not None
         return (out * torch.sigmoid(aux.lse - sinks[:, None])[..., None]).to(q.dtype).transpose(1, 2)
 
-    torch.compiler.reset()  # every workload compiles the same function, which would reach the limit on recompiling
-    return functools.partial(torch.compile(attend, fullgraph=True, dynamic=False), case.query, case.key, case.value)
+    compiled = torch.compile(attend, fullgraph=True, dynamic=False)
+    frozen = None if table is None else table.detach()  # FlashAttention-4 refuses a capture that needs a gradient
+    return lambda: compiled(case.query, case.key, case.value, table if torch.is_grad_enabled() else frozen)
 
 
 PEERS: dict[str, Callable[[Case], Forward]] = {
@@ -225,6 +263,7 @@ PEERS: dict[str, Callable[[Case], Forward]] = {
     "flex": _flex,
     "fa3": _flash3,
     "fa4": _flash4,
+    "flex-fa4": _flex_on_flash4,
 }
 
 
@@ -245,32 +284,3 @@ def _flash_style(case: Case, attend: Callable[..., Tensor]) -> Forward:
     if case.offsets_q is None:
         return functools.partial(attend, case.query, case.key, case.value)
     return lambda: attend(case.query.squeeze(0), case.key.squeeze(0), case.value.squeeze(0)).unsqueeze(0)
-
-
-def _visibility(case: Case) -> Visibility | None:
-    """Which keys each query sees, for the peers that take a mask; None if it sees all."""
-    w, key_lens, (left, right) = case.workload, case.key_lens, case.workload.band
-    if (left, right) == (-1, -1) and not (w.lens_q or w.key_lens):
-        return None
-    q_sequence, kv_sequence = _sequence_of_tokens(case.offsets_q), _sequence_of_tokens(case.offsets_kv)
-    seq_q, shift = w.seq_q, w.seq_kv - w.seq_q
-    shifts: Tensor | None = None  # of each query's diagonal, where packed sequences differ in it
-    if case.offsets_q is not None and case.offsets_kv is not None and w.lens_q != w.lens_kv:
-        shifts = (case.offsets_kv - case.offsets_q)[1:][q_sequence]
-
-    def visibility(row: Tensor, head: Tensor, i: Tensor, j: Tensor) -> Tensor:
-        if key_lens is None:
-            diagonal, visible = i + (shift if shifts is None else shifts[i]), j >= 0
-        else:
-            diagonal, visible = i + key_lens[row] - seq_q, j < key_lens[row]
-        if q_sequence is not None and kv_sequence is not None:
-            visible = visible & (q_sequence[i] == kv_sequence[j])
-        if left != -1:
-            visible = visible & (j >= diagonal - left)
-        return visible if right == -1 else visible & (j <= diagonal + right)
-
-    return visibility
-
-
-def _sequence_of_tokens(offsets: Tensor | None) -> Tensor | None:
-    return None if offsets is None else torch.repeat_interleave(offsets.diff())

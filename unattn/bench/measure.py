@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from unattn.bench.contenders import CannotRun, Forward, make_call, make_forward, unattn_options
+from unattn.bench.contenders import CannotRun, Forward, forget_compiled, make_call, make_forward, unattn_options
 from unattn.bench.reference import check, make_reference
 from unattn.bench.report import Measurement, Row
 from unattn.bench.workloads import Case
@@ -17,6 +17,7 @@ def measure(case: Case, contenders: Sequence[str], passes: Sequence[str], effort
     device, passes = case.query.device, case.workload.passes_among(passes)
     reference = make_reference(case, gradients="train" in passes)
     forwards: dict[str, Forward] = {}
+    forget_compiled(contenders)
     for which in passes:
         row, calls = Row(case.workload.name, which, {name: Measurement() for name in contenders}), {}
         for name, measurement in row.measurements.items():

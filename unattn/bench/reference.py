@@ -7,10 +7,11 @@ import torch
 from einops import einsum
 from torch import Tensor
 
+from unattn.bench.patterns import relative_bias
 from unattn.bench.workloads import Case
 from unattn.dispatch.checks.accuracy import relative_errors
 
-_NAMES = ("out", "dq", "dk", "dv")
+_NAMES = ("out", "dq", "dk", "dv", "dtable")
 _SCORES_AT_ONCE = 1 << 27
 _TOLERANCE = 0.02  # of a whole sample; bfloat16 gives about 0.003
 _ROW_TOLERANCE = 0.2  # of any one row, which the whole would hide
@@ -26,11 +27,13 @@ class Sample(NamedTuple):
 
 
 def make_reference(case: Case, gradients: bool) -> list[Sample]:
-    sequences = case.workload.sequences()
-    return [
-        _sample(case, *sequences[0], 0, gradients),
-        _sample(case, *sequences[-1], case.workload.heads_kv - 1, gradients),
-    ]
+    sequences, samples = case.workload.sequences(), []
+    for chosen, kv_head in ((sequences[0], 0), (sequences[-1], case.workload.heads_kv - 1)):
+        samples.append(_sample(case, *chosen, kv_head, gradients))
+        if gradients and case.pattern.table is not None:  # every sequence adds to its gradient
+            for other in (each for each in sequences if each is not chosen):
+                samples[-1].expected[-1].add_(_sample(case, *other, kv_head, gradients).expected[-1])
+    return samples
 
 
 def check(results: Sequence[Tensor], reference: list[Sample]) -> float:
@@ -55,8 +58,11 @@ def _sample(case: Case, row: int, queries: slice, keys: slice, kv_head: int, gra
         x.detach().float().requires_grad_(gradients)
         for x in (case.query[q_index], case.key[kv_index], case.value[kv_index])
     )
-    diagonal = torch.arange(len(q), device=q.device)[:, None] + len(k) - len(q)
-    j = torch.arange(len(k), device=q.device)
+    visibility, table = case.pattern.visibility, case.pattern.table
+    table = None if table is None else table.detach().requires_grad_(gradients)
+    b, h = torch.tensor([row], device=q.device), torch.arange(w.heads, device=q.device)[heads, None, None]
+    i, j = torch.arange(len(q), device=q.device)[:, None], torch.arange(len(k), device=q.device)
+    diagonal = i + len(k) - len(q)
     step, blocks = max(1, _SCORES_AT_ONCE // (group * len(k))), []
     for start in range(0, len(q), step):
         block = slice(start, min(start + step, len(q)))
@@ -65,6 +71,10 @@ def _sample(case: Case, row: int, queries: slice, keys: slice, kv_head: int, gra
             scores = w.softcap * torch.tanh(scores / w.softcap)
         if case.bias is not None:
             scores = scores + case.bias[0, heads, block, : len(k)]
+        if table is not None:
+            scores = relative_bias(table)(scores, b, h, i[block], j)
+        if visibility is not None:
+            scores = scores.masked_fill(~visibility(b, h, i[block], j), -torch.inf)
         if left != -1:
             scores = scores.masked_fill(j < diagonal[block] - left, -torch.inf)
         if right != -1:
@@ -77,4 +87,6 @@ def _sample(case: Case, row: int, queries: slice, keys: slice, kv_head: int, gra
             out.backward(case.grad_out[q_index][block].float())
         blocks.append(out.detach())
     grads = [x.grad for x in (q, k, v) if x.grad is not None]
-    return Sample((q_index, q_index, kv_index, kv_index), (torch.cat(blocks), *grads))
+    if table is not None and table.grad is not None:
+        grads.append(table.grad[heads])
+    return Sample((q_index, q_index, kv_index, kv_index, heads), (torch.cat(blocks), *grads))

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import torch
 
-from unattn.bench.contenders import make_call, make_forward, why_missing
+from unattn.bench.contenders import forget_compiled, make_call, make_forward, why_missing
 from unattn.bench.workloads import Workload, make_case
 
 _PRECOMPILED = ("sdpa", "fa2", "flash-attn", "natten", "cudnn", "fa3")
@@ -30,6 +30,7 @@ def warm_caches(
             for contender in contenders
             if contender not in _PRECOMPILED
             for workload in workloads
+            if contender != ("fa4" if workload.mask else "flex-fa4")  # which would skip it
         }
         for job in concurrent.futures.as_completed(jobs):
             if failure := job.exception() or job.result():
@@ -43,6 +44,7 @@ def _run_once(
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # the cores are taken already
     if missing := why_missing(contender, device):
         return missing
+    forget_compiled([contender])
     try:
         case = make_case(workload, device, dtype)
         forward = make_forward(contender, case)

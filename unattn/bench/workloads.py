@@ -11,7 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from unattn.bench.patterns import Pattern, Shape, find_fault, make_pattern
+
 STANDARD_FILE = Path(__file__).with_name("workloads.json")
+_MASKS_FILE = STANDARD_FILE.with_name("masks.json")
 PASSES = ("fwd", "train")
 
 
@@ -37,6 +40,7 @@ class Workload:
     sinks: bool = False
     bias: bool = False  # [1, heads, seq_q, seq_kv]
     backward: bool = True
+    mask: dict[str, Any] | None = None  # a "kind" from patterns.py, and its parameters
 
     @property
     def band(self) -> tuple[int, int]:
@@ -73,23 +77,41 @@ class Case:
     key_lens: Tensor | None
     bias: Tensor | None
     sinks: Tensor | None
+    pattern: Pattern
+
+    @property
+    def learned(self) -> tuple[Tensor, ...]:
+        """What training differentiates."""
+        return self.query, self.key, self.value, *([] if self.pattern.table is None else [self.pattern.table])
 
 
 def load_workloads(patterns: Sequence[str] = ("*",), file: Path = STANDARD_FILE) -> list[Workload]:
-    """The workloads whose name or group matches one of the shell-style `patterns`."""
+    """The workloads whose name or group matches one of the shell-style `patterns`.
+
+    A pattern that matches no standard workload is tried on the masks.
+    """
+    workloads, masks = _read_file(file), _read_file(_MASKS_FILE) if file == STANDARD_FILE else []
+    chosen = {}
+    for pattern in patterns:
+        matches = _matching(workloads, pattern) or _matching(masks, pattern)
+        if not matches:
+            raise ValueError(f"{pattern!r} matches none of {[each.name for each in workloads + masks]}")
+        chosen.update(matches)
+    return list(chosen.values())
+
+
+def _matching(workloads: Sequence[Workload], pattern: str) -> dict[str, Workload]:
+    return {each.name: each for each in workloads if fnmatch.filter([each.name, each.group], pattern)}
+
+
+def _read_file(file: Path) -> list[Workload]:
     entries = json.loads(file.read_bytes())
     if not (isinstance(entries, list) and entries and all(isinstance(entry, dict) for entry in entries)):
         raise ValueError("expected a JSON list of objects, one for each workload")
     workloads = [read_workload({"name": f"workload-{n}"} | entry) for n, entry in enumerate(entries, 1)]
     if len({each.name for each in workloads}) < len(workloads):
         raise ValueError(f"each workload needs a name of its own, got {[each.name for each in workloads]}")
-    chosen = {}
-    for pattern in patterns:
-        matches = {each.name: each for each in workloads if fnmatch.filter([each.name, each.group], pattern)}
-        if not matches:
-            raise ValueError(f"{pattern!r} matches none of {[each.name for each in workloads]}")
-        chosen.update(matches)
-    return list(chosen.values())
+    return workloads
 
 
 def read_workload(entry: dict[str, Any]) -> Workload:
@@ -117,6 +139,11 @@ def read_workload(entry: dict[str, Any]) -> Workload:
     require(workload.lens_q or not workload.lens_kv, "lens_kv needs lens_q")
     key_lens = workload.key_lens or [workload.seq_kv] * workload.batch
     require(len(key_lens) == workload.batch and max(key_lens) <= workload.seq_kv, "key_lens must fit batch and seq_kv")
+    if workload.mask is not None:
+        require(not (workload.lens_q or workload.key_lens or workload.bias), "mask excludes lens_q, key_lens and bias")
+        require(workload.seq_q == workload.seq_kv, "mask needs seq_q and seq_kv to be equal")
+        fault = find_fault(workload.mask, workload.seq_q)
+        require(fault is None, str(fault))
     return workload
 
 
@@ -135,6 +162,7 @@ _FIELDS: dict[str, tuple[str, Callable[[Any], bool]]] = {
     **dict.fromkeys(("causal", "sinks", "bias", "backward"), ("true or false", lambda x: isinstance(x, bool))),
     "window": ("two bounds, each at least -1", lambda x: _are_counts(x, -1) and len(x) == 2),
     "softcap": ("a number, at least 0", lambda x: type(x) in (int, float) and 0 <= x < float("inf")),
+    "mask": ('an object, such as {"kind": "documents"}', lambda x: isinstance(x, dict)),
 }
 
 
@@ -160,6 +188,7 @@ def make_case(workload: Workload, device: torch.device | str = "cuda", dtype: to
         integers(w.key_lens),
         normal(1, w.heads, w.seq_q, w.seq_kv) if w.bias else None,
         normal(w.heads).float() if w.sinks else None,
+        make_pattern(w.mask, Shape(w.batch, w.heads, w.seq_q, device)) if w.mask else Pattern(),
     )
 
 

@@ -27,6 +27,9 @@ def run(arguments: argparse.Namespace) -> bool:
         file = tuning.current_file()
         for number, workload in enumerate(workloads, 1):
             case = make_case(workload, device, dtype)
+            if case.pattern.needs_functions:
+                print(f"[{number}/{len(workloads)}] {workload.name}: calls with functions or block masks are not tuned")
+                continue
             for which in workload.passes_among(arguments.passes):
                 make_call(make_forward("unattn", case), case, which == "train")()
                 if file.fault:
