@@ -198,6 +198,17 @@ def test_a_block_masks_lists_are_part_of_its_meaning():
     assert_close(ours, on_dense_mask(*tensors, meant))
 
 
+@pytest.mark.parametrize(
+    "field, change, message",
+    [("kv_indices", torch.Tensor.float, "int32 or int64"), ("full_kv_num_blocks", lambda x: x[..., 1:], "got shapes")],
+)
+def test_lists_that_do_not_fit_each_other_are_refused(field, change, message):
+    block_mask = flex.create_block_mask(flex.noop_mask, 1, 1, 150, 150, DEVICE)
+    setattr(block_mask, field, change(getattr(block_mask, field)))
+    with pytest.raises((TypeError, ValueError), match=message):
+        unattn.attention(*qkv(), block_mask=block_mask)
+
+
 class Layer(torch.nn.Module):
     def __init__(self):
         super().__init__()

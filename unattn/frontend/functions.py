@@ -7,10 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from unattn import _torch
 from unattn.frontend.tensors import check_tensor
+from unattn.kernels.triton.utility import runs_on, try_tabulate
 from unattn.mods.trace import Functions
 
 _HIDDEN, _PARTIAL, _FULL = range(3)  # in a table that is made from a BlockMask
+_Lists = list[tuple[Tensor, Tensor]]  # the counts and the indices of each row's partial blocks, and of any full ones
 
 
 def read_functions(
@@ -47,12 +50,7 @@ def _read_block_mask(block_mask: Any, block_size: Any, device: torch.device) -> 
     size = _read_block_size(block_mask.BLOCK_SIZE)
     if block_size is not None and _read_block_size(block_size) != size:
         raise ValueError(f"block_size must be left out, or be the BlockMask's own, {size}; got {block_size!r}")
-    check_tensor("block_mask", block_mask.kv_indices, device)
-    queries, keys = block_mask.seq_lengths
-    lists = [
-        (block_mask.kv_num_blocks, block_mask.kv_indices),
-        (block_mask.full_kv_num_blocks, block_mask.full_kv_indices),
-    ]
+    lists, (queries, keys) = _read_lists(block_mask, device), block_mask.seq_lengths
     return _table_of(lists, (keys + size[1] - 1) // size[1]), (*size, queries, keys), block_mask.mask_mod
 
 
@@ -67,15 +65,34 @@ def _read_block_size(block_size: Any) -> tuple[int, ...]:
     return int(sizes[0]), int(sizes[1])
 
 
-def _table_of(lists: list[tuple[Tensor | None, Tensor | None]], columns: int) -> Tensor:
-    """From the counts and the indices of each row's partial blocks, and of its full ones."""
+def _read_lists(block_mask: Any, device: torch.device) -> _Lists:
+    lists = [(block_mask.kv_num_blocks, block_mask.kv_indices)]
+    if block_mask.full_kv_num_blocks is not None:
+        lists.append((block_mask.full_kv_num_blocks, block_mask.full_kv_indices))
+    for counts, indices in lists:
+        for tensor in (counts, indices):
+            check_tensor("block_mask", tensor, device)
+            if tensor.dtype not in (torch.int32, torch.int64):
+                raise TypeError(f"block_mask's counts and indices must be int32 or int64, got {tensor.dtype}")
+        if not (1 <= counts.ndim <= 3 and counts.shape == indices.shape[:-1] == lists[0][0].shape):
+            shapes = [tuple(tensor.shape) for pair in lists for tensor in pair]
+            raise ValueError(
+                f"block_mask's counts must be [B, H, rows], and its indices [B, H, rows, n], got shapes {shapes}"
+            )
+    return [(counts.contiguous(), indices.contiguous()) for counts, indices in lists]
+
+
+def _table_of(lists: _Lists, columns: int) -> Tensor:
+    """An index that is out of range names no block. A block that is in both lists is full."""
     counts = lists[0][0]
-    assert counts is not None
+    if not _torch.is_traced() and runs_on(counts.device) and all(type(x) is Tensor for pair in lists for x in pair):
+        table = counts.new_empty((*(1,) * (3 - counts.ndim), *counts.shape, columns), dtype=torch.int8)
+        if try_tabulate(table, *lists):
+            return table
     table = counts.new_zeros((*counts.shape, columns + 1), dtype=torch.int8)  # the last column takes unused entries
-    for kind, (counts, indices) in zip((_PARTIAL, _FULL), lists, strict=True):
-        if counts is not None and indices is not None:
-            is_used = torch.arange(indices.shape[-1], device=indices.device) < counts[..., None]
-            table = table.scatter(-1, torch.where(is_used, indices.clamp(0, columns), columns).long(), kind)
+    for kind, (counts, indices) in zip((_PARTIAL, _FULL), lists, strict=False):
+        is_used = (torch.arange(indices.shape[-1], device=indices.device) < counts[..., None]) & (indices >= 0)
+        table = table.scatter(-1, torch.where(is_used, indices.clamp(max=columns), columns).long(), kind)
     return table[(None,) * (4 - table.ndim)][..., :columns]
 
 
