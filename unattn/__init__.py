@@ -3,6 +3,7 @@
 from unattn import integrations
 from unattn.arguments.scalars import CausalType
 from unattn.backends import Backend
+from unattn.compat.flex import flex_attention
 from unattn.device import is_blackwell_dc, is_hopper, is_mi355x
 from unattn.dispatch.autotune.tuning import tune
 from unattn.dispatch.registry import register_backend, supported_backends, use_backend
@@ -22,6 +23,7 @@ __all__ = [
     "UnsupportedError",
     "attention",
     "explain",
+    "flex_attention",
     "integrations",
     "is_blackwell_dc",
     "is_hopper",

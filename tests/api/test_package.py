@@ -25,7 +25,7 @@ LEVELS = [
     {"ops"},
     {"fp8"},
     {"frontend"},
-    {"bench", "integrations", "distributed"},
+    {"bench", "compat", "integrations", "distributed"},
     {"cli"},
     {"__init__", "__main__"},
 ]

@@ -114,6 +114,9 @@ def attention(
     return run_call(read_call(tensors, scalars, read_settings(), fp8), is_eager, fp8)
 
 
+DEFAULTS = {name: each.default for name, each in inspect.signature(attention).parameters.items()}
+
+
 def explain(*args: Any, **kwargs: Any) -> Explanation:
     """Say which backends `attention` would use for these arguments, and why not the others. Does not run it."""
     bound = inspect.signature(attention).bind(*args, **kwargs)

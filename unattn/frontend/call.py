@@ -49,10 +49,12 @@ def read_named_call(arguments: Mapping[str, Any]) -> Call:
     given = {field: arguments[name] for field, name in _ARGUMENT_OF.items()}
     given |= {"q_descale": descales[0], "k_descale": descales[1], "v_descale": descales[2], "seed": None}
     own = [arguments[name] for name in ("score_mod", "mask_mod", "block_mask", "block_size")]
-    tape, given["captures"] = "", None
+    tape: Any = ""
+    given["captures"] = None
     functions, block_shape = read_functions(arguments["query"], *own)
     if functions.score_mod is not None or functions.mask_mod is not None:
-        tape, given["captures"] = trace(arguments["query"], functions)
+        is_left_to_op = torch.compiler.is_dynamo_compiling()
+        tape, given["captures"] = (functions, None) if is_left_to_op else trace(arguments["query"], functions)
     arguments = {**arguments, "score_mod": tape, "block_size": block_shape}
     tensors, scalars = [given[field] for field in Inputs._fields], [arguments[each.name] for each in SCALARS]
     return read_call(tensors, scalars, read_settings(), arguments["fp8"])

@@ -1,6 +1,5 @@
 """`neighborhood_attention`."""
 
-import inspect
 import numbers
 from collections.abc import Sequence
 from typing import Any
@@ -10,12 +9,11 @@ from torch import Tensor
 
 from unattn import _torch
 from unattn.arguments.scalars import read_flag
-from unattn.frontend.attention import attention
+from unattn.frontend.attention import DEFAULTS
 from unattn.frontend.call import Call, read_named_call, run_call
 from unattn.frontend.tensors import check_tensor
 from unattn.problem import FLOAT8
 
-_DEFAULTS = {name: each.default for name, each in inspect.signature(attention).parameters.items()}
 _WHOLE_AXIS = -1
 
 
@@ -69,7 +67,7 @@ def read_neighborhood_call(
     neighborhood = _read_axes(query.shape[1:-2], window_size, stride, dilation, is_causal)
     flat = {"query": query.flatten(1, -3), "key": key.flatten(1, -3), "value": value.flatten(1, -3)}
     # Dynamo would make a float in a global symbolic, and compile twice.
-    call = read_named_call({**_DEFAULTS, "dropout_p": 0.0, **flat, **options})
+    call = read_named_call({**DEFAULTS, "dropout_p": 0.0, **flat, **options})
     return call._replace(options=call.options._replace(neighborhood=neighborhood))
 
 

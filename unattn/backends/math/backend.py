@@ -72,6 +72,20 @@ class Math(Backend):
             dmask = dmask.to(mask.dtype)
         return Gradients(dq.tensor, dk.tensor, dv.tensor, dmask, dsinks, dcaptures)
 
+    def max_scores(self, problem: Problem, inputs: Inputs) -> Tensor:
+        """Each query's largest visible score, or -inf, laid out as the LSE. There must be no neighborhood."""
+        dtype = _arithmetic_dtype(problem)
+        largest = Result((*inputs.query.shape[:3], 1), problem.lse_dtype, problem.device, -math.inf)
+        with _torch.without_autocast():
+            for group in () if problem.is_empty else split_into_groups(problem, inputs):
+                tiles = self._tiles(problem, inputs, group, dtype)
+                peak = torch.full_like(tiles.scaled_query[..., :1], -math.inf)
+                for queries, visible in tiles.by_query_block():
+                    for tile in visible:
+                        peak[:, :, queries] = torch.maximum(peak[:, :, queries], tile.scores.amax(-1, keepdim=True))
+                group.q.scatter(largest, peak)
+        return largest.tensor[..., 0].mT.clone(memory_format=torch.contiguous_format)
+
     def _tiles(self, problem: Problem, inputs: Inputs, group: Group, dtype: torch.dtype) -> ScoreTiles:
         return (NeighborhoodTiles if problem.neighborhood else ScoreTiles)(problem, inputs, group, dtype, self._dropout)
 
