@@ -1,6 +1,7 @@
 """The choice for a call, for people to read."""
 
 import dataclasses
+import functools
 import io
 from collections.abc import Sequence
 
@@ -8,11 +9,17 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from unattn.arguments.table import Options
 from unattn.device import describe_device
+from unattn.dispatch.masks.picture import MaskPicture
+from unattn.dispatch.masks.survey import TileShares, share_of_tiles
+from unattn.dispatch.masks.visibility import TILE, Visibility
 from unattn.dispatch.order import in_order
 from unattn.dispatch.registry import all_backends
 from unattn.dispatch.selection import Request, Selection, select
-from unattn.problem import FLOAT8, Problem
+from unattn.mods.listing import list_mods
+from unattn.mods.mods import mods_of
+from unattn.problem import FLOAT8, Inputs, Problem
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -26,6 +33,23 @@ class Explanation:
     _call: str
     _verdicts: dict[str, str]
     _fp8_notes: list[str]
+    _listing: Sequence[str] = ()
+    _visibility: Visibility | None = dataclasses.field(default=None, compare=False)
+
+    @property
+    def skipped_share(self) -> float | None:
+        """Of the 128 x 128 tiles, those in which no key is visible. None if the mask's values cannot be read."""
+        return None if self._tiles is None else self._tiles.hidden
+
+    def mask(self, sequence: int = 0, head: int = 0) -> MaskPicture:
+        """Which keys each query of that sequence and head sees, to print or to save as an image."""
+        assert self._visibility is not None
+        return MaskPicture(self._visibility, sequence, head)
+
+    @functools.cached_property
+    def _tiles(self) -> TileShares | None:
+        """It reads tensors, which a caller who only wants the backend should not wait for."""
+        return share_of_tiles(self._visibility) if self._visibility and self._visibility.is_readable else None
 
     def __repr__(self) -> str:
         table = Table("backend", "verdict", box=None, pad_edge=False)
@@ -36,7 +60,11 @@ class Explanation:
         rewrites = [f"rewrite: {rewrite}" for rewrite in self.rewrites]
         notes = [f"fp8: {note}" for note in self._fp8_notes]
         source = f"the choice comes from the {self.source}"
-        return "\n".join([self._call, *map(str.rstrip, text.getvalue().splitlines()), source, *rewrites, *notes])
+        lines = [self._call, *map(str.rstrip, text.getvalue().splitlines()), source, *rewrites, *notes, *self._listing]
+        if (self._listing or (self._visibility and self._visibility.problem.mask)) and self._tiles:
+            hidden, full = self._tiles
+            lines.append(f"tiles of {TILE} x {TILE}: {hidden:.1%} are hidden and can be skipped, {full:.1%} are full")
+        return "\n".join(lines)
 
 
 def explain_problem(
@@ -81,6 +109,15 @@ def explain_problem(
         {name: verdict(name) for name in names},
         notes,
     )
+
+
+def with_masks(explanation: Explanation, problem: Problem, inputs: Inputs, options: Options) -> Explanation:
+    """Adds what was traced and what is hidden. `inputs` are as the caller gave them."""
+    listing = []
+    if options.tape:
+        traced = mods_of(options.tape, problem.lse_dtype)
+        listing = list_mods(traced, problem.mods, inputs.captures or (), bool(options.block_shape))
+    return dataclasses.replace(explanation, _listing=listing, _visibility=Visibility(problem, inputs))
 
 
 def _is_all_float8(problem: Problem) -> bool:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from unattn import _torch
 from unattn.arguments.scalars import CausalType
-from unattn.dispatch.explanation import Explanation, explain_problem
+from unattn.dispatch.explanation import Explanation, explain_problem, with_masks
 from unattn.dispatch.selection import Request
 from unattn.fp8.call import explain_fp8
 from unattn.frontend.call import read_call, read_named_call, run_call
@@ -118,10 +118,14 @@ DEFAULTS = {name: each.default for name, each in inspect.signature(attention).pa
 
 
 def explain(*args: Any, **kwargs: Any) -> Explanation:
-    """Say which backends `attention` would use for these arguments, and why not the others. Does not run it."""
+    """Say which backends `attention` would use for these arguments, and why not the others. Does not run it.
+
+    The result also has `skipped_share`, of the tiles in which no key is visible, and `mask(sequence, head)`, a picture.
+    """
     bound = inspect.signature(attention).bind(*args, **kwargs)
     bound.apply_defaults()
     inputs, options, _ = read_named_call(bound.arguments)
     problem, fp8 = describe(inputs, options), bound.arguments["fp8"]
     request = Request(options.backend, options.switched_off)
-    return explain_problem(problem, request) if fp8 is None else explain_fp8(fp8, problem, request)
+    choice = explain_problem(problem, request) if fp8 is None else explain_fp8(fp8, problem, request)
+    return with_masks(choice, problem, inputs, options)

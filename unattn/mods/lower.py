@@ -127,12 +127,10 @@ def _call(path: str, function: Callable[..., Any], args: list[Any], kwargs: dict
     is_reflected = path.endswith("__") and name[0] == "r" and name[1:] in _REFLECTED
     name = _ALIASES.get(name[is_reflected:], name[is_reflected:])
     is_known = name in (*COMPOSITES, *PREDICATES, *_CONVERSIONS, *_FILLS, "where", "masked_fill")
-    if (
-        not is_known
-        or path.startswith("ops.")
-        or any(isinstance(x, _View) or type(x) is list for x in given if x != [])
-    ):
+    if not is_known or path.startswith("ops."):
         raise Unsupported(f"torch.{path}")
+    if any(isinstance(x, _View) or type(x) is list for x in given if x != []):
+        raise Unsupported(f"torch.{path} on more than a scalar")
     example = function(*map(_example, args), **{keyword: _example(x) for keyword, x in kwargs.items()})
     if not isinstance(example, Tensor) or example.ndim or example.dtype not in CUDA_TYPES:
         raise Unsupported(f"torch.{path} with these arguments")
