@@ -45,6 +45,8 @@ not_compiled: Any = torch._disable_dynamo  # torch.compiler.disable would import
 spin_gpu: Callable[[int], None] = torch.cuda._sleep  # for that many cycles
 assert_on_device: Callable[[Tensor, str], None] = torch._assert_async
 
+OP_TYPES = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+
 _PRE_DISPATCH = _C.DispatchKey.PreDispatch
 
 

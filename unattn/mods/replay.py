@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from unattn import _torch
 from unattn.mods.evaluate import gather
 
 Step = list[Any]
@@ -19,7 +20,7 @@ _NAMESPACES = {"Tensor.": Tensor, "": torch, "nn.functional.": torch.nn.function
 @functools.cache
 def name_of(function: Any) -> str:
     """Within `torch`."""
-    if type(function).__module__ == "torch._ops":
+    if isinstance(function, _torch.OP_TYPES):
         return f"ops.{function}"
     # torch.overrides.resolve_name would spend a tenth of a second on its table.
     name = getattr(function, "__name__", "")

@@ -71,15 +71,20 @@ class Tape:
             raise TypeError(f"{argument} must return a scalar tensor or a number, got {type(result).__name__}")
         return result
 
-    def record(self, *step: Any) -> "Traced":
-        self.steps.append(step)
+    def record(self, step: tuple[Any, ...]) -> "Traced":
+        steps = self.steps
+        steps.append(step)
         if self.follows_gradients and not torch.is_grad_enabled():
             if _torch.is_in_custom_forward():
                 raise TypeError(
                     "score_mod cannot use the backward of an autograd.Function; write it in torch's operations"
                 )
-            self.steps.append(("Tensor.detach", len(self.steps) - 1))
-        return Traced(self, len(self.steps) - 1)
+            steps.append(("Tensor.detach", len(steps) - 1))
+        return Traced(self, len(steps) - 1)
+
+    def record_load(self, tensor: Tensor, indices: "tuple[Traced, ...]") -> "Traced":
+        """The commonest call of a torch function, in half the time."""
+        return self.record(("Tensor.__getitem__", self._capture(tensor), ("tuple", *[x.step for x in indices])))
 
     def encode(self, value: Any) -> Any:
         kind = type(value)
@@ -137,9 +142,10 @@ def _operator(name: str) -> Callable[["Traced", Any], "Traced"]:
     step_name = f"Tensor.__{name}__"
 
     def method(self: "Traced", other: Any) -> "Traced":
-        tape = self.tape
-        is_traced = type(other) is Traced and other.tape is tape
-        return tape.record(step_name, self.step, other.step if is_traced else tape.encode(other))
+        tape, kind = self.tape, type(other)
+        if kind is Traced and other.tape is tape:
+            return tape.record((step_name, self.step, other.step))
+        return tape.record((step_name, self.step, ("int", other) if kind is int else tape.encode(other)))
 
     return method
 
@@ -163,6 +169,10 @@ class Traced:
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> "Traced":
+        if function is _GET_ITEM:
+            indices = args[1] if type(args[1]) is tuple else args[1:]
+            if _ONLY_TRACED.issuperset(map(type, indices)):
+                return indices[0].tape.record_load(args[0], indices)
         tape = _find_tape((args, tuple(kwargs.values())) if kwargs else args)
         return _call(tape, replay.name_of(function), args, kwargs)
 
@@ -175,20 +185,20 @@ class Traced:
         if name.startswith("_") or not hasattr(Tensor, name):
             raise AttributeError(name)
         if not callable(getattr(Tensor, name)):
-            return self.tape.record(f"Tensor.{name}.__get__", self.step)
+            return self.tape.record((f"Tensor.{name}.__get__", self.step))
         return lambda *args, **kwargs: _call(self.tape, f"Tensor.{name}", (self, *args), kwargs)
 
     def __neg__(self) -> "Traced":
-        return self.tape.record("Tensor.neg", self.step)
+        return self.tape.record(("Tensor.neg", self.step))
 
     def __pos__(self) -> "Traced":
         return self
 
     def __abs__(self) -> "Traced":
-        return self.tape.record("Tensor.abs", self.step)
+        return self.tape.record(("Tensor.abs", self.step))
 
     def __invert__(self) -> "Traced":
-        return self.tape.record("Tensor.bitwise_not", self.step)
+        return self.tape.record(("Tensor.bitwise_not", self.step))
 
     __add__, __radd__, __sub__, __rsub__ = map(_operator, ("add", "radd", "sub", "rsub"))
     __mul__, __rmul__, __truediv__, __rtruediv__ = map(_operator, ("mul", "rmul", "truediv", "rtruediv"))
@@ -207,13 +217,16 @@ class Traced:
         return iter([self[index] for index in range(self.shape[0])])
 
 
+_GET_ITEM, _ONLY_TRACED = Tensor.__getitem__, frozenset([Traced])
+
+
 def _call(tape: Tape, name: str, args: Any, kwargs: Any) -> Traced:
     if name[-1] == "_" and name[-2] != "_":
         raise TypeError(f"{tape.argument} cannot change a tensor in place; write {name[:-1]} for {name}")
     encoded = [tape.encode(argument) for argument in args]
     for keyword, value in kwargs.items() if kwargs else ():
         encoded.append(("keyword", keyword, tape.encode(value)))
-    return tape.record(name, *encoded)
+    return tape.record((name, *encoded))
 
 
 def _find_tape(values: Any) -> Any:
