@@ -8,14 +8,17 @@
 constexpr int LOOP_BLOCK = IS_BACKWARD ? BLOCK_Q : BLOCK_KV;
 constexpr u32 ALL_GROUPS = 15;
 
-// A block's number, above a bit for each warpgroup from which the mask may hide something in it.
+// A block's number, above its verdict. That has a bit for each warpgroup that sees anything in the block, and four
+// bits higher one for each from which the mask may hide something.
 struct Entry {
+  static constexpr u32 ALL_PARTIAL = 255;
   u32 bits;
 
-  static DEVICE Entry of(u32 block, u32 partial_groups) { return {block << 4 | partial_groups}; }
-  DEVICE int token() const { return (bits >> 4) * LOOP_BLOCK; }
-  DEVICE bool is_partial(int group) const { return bits >> group & 1; }
-  DEVICE bool is_partial() const { return bits & ALL_GROUPS; }
+  static DEVICE Entry of(u32 block, u32 verdict) { return {block << 8 | verdict}; }
+  DEVICE int token() const { return (bits >> 8) * LOOP_BLOCK; }
+  DEVICE bool is_seen(int group) const { return bits >> group & 1; }
+  DEVICE bool is_partial(int group) const { return bits >> 4 >> group & 1; }
+  DEVICE bool is_partial() const { return bits >> 4 & ALL_GROUPS; }
 };
 
 struct ListHead {

@@ -74,9 +74,9 @@ class BlockList : public Band {
  public:
   using Block = Entry;
   static DEVICE Entry at(const Tile& tile, int block) {
-    if (!tile.list) return Entry::of(u32(tile.begin) / LOOP_BLOCK + block, ALL_GROUPS);
+    if (!tile.list) return Entry::of(u32(tile.begin) / LOOP_BLOCK + block, Entry::ALL_PARTIAL);
     // Wrong offsets can leave a list unwritten.
-    return {min(tile.list[block].bits, Entry::of(u32(tile.end - 1) / LOOP_BLOCK, ALL_GROUPS).bits)};
+    return {min(tile.list[block].bits, Entry::of(u32(tile.end - 1) / LOOP_BLOCK, Entry::ALL_PARTIAL).bits)};
   }
 
   static DEVICE void plan(const Params& p, Tile& tile) {

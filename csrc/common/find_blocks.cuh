@@ -54,6 +54,10 @@ class BlockFinder {
       double low = values[0][term], high = low;
       UNROLL for (int i = 1; i < Length / 32; ++i) low = minimum(low, values[i][term]),
                                                    high = maximum(high, values[i][term]);
+      if (__all_sync(ALL_LANES, low == int(low) && high == int(high))) {
+        terms[term] = {double(__reduce_min_sync(ALL_LANES, int(low))), double(__reduce_max_sync(ALL_LANES, int(high)))};
+        continue;
+      }
       UNROLL for (int step = 1; step < 32; step *= 2) low = minimum(low, __shfl_xor_sync(ALL_LANES, low, step)),
                                                       high = maximum(high, __shfl_xor_sync(ALL_LANES, high, step));
       terms[term] = {low, high};
@@ -100,7 +104,20 @@ class BlockFinder {
     return seen;
   }
 
+  // So that reading it does not wait for memory once for each warpgroup.
+  DEVICE void prefetch_tensor(const Span& own, const Span& block) const {
+    const Span &queries = IS_BACKWARD ? block : own, &keys = IS_BACKWARD ? own : block;
+    for (int query = queries.first + lane_id(); query <= queries.last; query += 32)
+      for (int key = keys.first; key <= keys.last; key += 64 / sizeof(MaskElement))
+        prefetch_to_l2(mask_row(query) + key * sizeof(MaskElement));
+  }
+
  private:
+  DEVICE const u8* mask_row(int query) const {
+    const i64* strides = p.lists.mask_strides;
+    return reinterpret_cast<const u8*>(p.key_mask) + sequence * strides[0] + head * strides[1] + query * strides[2];
+  }
+
   DEVICE Seen read_keys(const Span& keys) const {
     Seen seen = {false, HAS_FLOAT_MASK};
     UNROLL for (int key = 0; key < BLOCK_KV; key += 32)
@@ -112,14 +129,12 @@ class BlockFinder {
   DEVICE Seen read_block(const Span& queries, const Span& keys) const {
     constexpr int VECTOR = 16 / sizeof(MaskElement), ACROSS = (IS_BACKWARD ? 64 : BLOCK_KV) / VECTOR, AT_ONCE = 4;
     constexpr u32 HIDDEN = hidden_word(MaskElement{}), VISIBLE = 0x01010101;
-    const u8* mask =
-        reinterpret_cast<const u8*>(p.key_mask) + sequence * p.lists.mask_strides[0] + head * p.lists.mask_strides[1];
     Seen seen = {false, HAS_FLOAT_MASK};
     const int vectors = (queries.last - queries.first + 1) * ACROSS;
     _Pragma("unroll 1") for (int first = 0; first < vectors && !seen.is_mixed(); first += 32 * AT_ONCE) {
       UNROLL for (int i = 0; i < AT_ONCE; ++i) {
         const u32 vector = first + 32 * i + lane_id();
-        const u8* row = mask + queries.at(vector / ACROSS) * p.lists.mask_strides[2];
+        const u8* row = mask_row(queries.at(vector / ACROSS));
         const uint4 x = __ldg(reinterpret_cast<const uint4*>(row) + u32(keys.at(vector % ACROSS * VECTOR)) / VECTOR);
         seen.visible |= ((x.x ^ HIDDEN) | (x.y ^ HIDDEN) | (x.z ^ HIDDEN) | (x.w ^ HIDDEN)) != 0;
         seen.hidden |= (x.x & x.y & x.z & x.w) != VISIBLE;
@@ -130,8 +145,7 @@ class BlockFinder {
   }
 };
 
-// Appends a round of blocks to one tile's list. A verdict has a bit for each warpgroup that sees anything, and four
-// bits higher one for each that the mask may hide something from.
+// Appends a round of blocks to one tile's list.
 class ListWriter {
   int count = 0, from = 0, to = 0;  // the last two for the warpgroup with this lane's number
 
@@ -141,7 +155,7 @@ class ListWriter {
       const u32 verdict = first + lane_id() < blocks ? verdicts[first + lane_id()] : 0;
       const u32 listed = __ballot_sync(ALL_LANES, verdict & ALL_GROUPS);
       const int place = count + __popc(listed & lowest_bits(lane_id()));
-      if (verdict & ALL_GROUPS) list[place] = Entry::of(first_block + first + lane_id(), verdict >> 4);
+      if (verdict & ALL_GROUPS) list[place] = Entry::of(first_block + first + lane_id(), verdict);
       UNROLL for (int group = 0; group < CONSUMERS; ++group) {
         const bool sees = verdict >> group & 1;
         const int least = __reduce_min_sync(ALL_LANES, sees ? place : 0x7fffffff),
@@ -194,6 +208,7 @@ extern "C" __global__ void __launch_bounds__(32 * FINDER_WARPS) unattn_find_bloc
       const bool is_in_band =
           rows.first <= rows.last && block.last >= rows.first + reach.behind && block.first <= rows.last + reach.ahead;
       Seen seen = {is_in_band, false};
+      if (MASK == FULL_MASK && HAS_BOOL_MASK) finder.prefetch_tensor({first, last}, block);
 #if HAS_MASK_MOD
       seen.intersect(finder.judge_function(rows, own_terms[lane_id()], block, seen.visible));
 #endif
@@ -218,31 +233,39 @@ extern "C" __global__ void __launch_bounds__(32 * FINDER_WARPS) unattn_find_bloc
 // across heads, so that no long one starts late.
 extern "C" __global__ void __launch_bounds__(1024) unattn_sort_tiles(const __grid_constant__ Params p) {
   constexpr int TILE_OVERHEAD = 2;  // in blocks
-  __shared__ u32 class_sizes[32];
+  __shared__ u8 classes[MOST_SORTED_TILES];
+  __shared__ u32 by_warp[2][32];
   allow_next_kernel();
   const int warp = uniform(threadIdx.x / 32), tiles = p.lists.tiles;
+  const ListHead* heads = p.lists.heads + i64(blockIdx.x) * tiles;
   const auto position = [&](int rank) { return IS_BACKWARD ? rank : tiles - 1 - rank; };
-  const auto length = [&](int rank) {
-    return p.lists.heads[i64(blockIdx.x) * tiles + position(rank)].count + TILE_OVERHEAD;
-  };
   wait_for_previous_kernel();
 
-  int longest = 0, size = 0;
-  float total = 0;
-  for (int rank = lane_id(); rank < tiles; rank += 32) longest = max(longest, length(rank)), total += length(rank);
-  longest = __reduce_max_sync(ALL_LANES, longest), total = sum_lanes<32>(total);
-  if (threadIdx.x == 0)
-    atomicMax(p.lists.final_tiles, u32(fminf(1.5f * p.lists.processors * longest * tiles / total, p.tiles)));
+  u32 longest = 0, total = 0;
+  for (int rank = threadIdx.x; rank < tiles; rank += 1024) {
+    const u32 length = heads[position(rank)].count + TILE_OVERHEAD;
+    longest = max(longest, length), total += length;
+  }
+  by_warp[0][warp] = __reduce_max_sync(ALL_LANES, longest), by_warp[1][warp] = __reduce_add_sync(ALL_LANES, total);
+  __syncthreads();
+  longest = __reduce_max_sync(ALL_LANES, by_warp[0][lane_id()]),
+  total = __reduce_add_sync(ALL_LANES, by_warp[1][lane_id()]);
+  const float final_tiles =
+      fminf(1.5f * p.lists.processors * longest * tiles / total, p.sum_heads ? p.final_tiles : p.tiles);
+  if (threadIdx.x == 0) atomicMax(p.lists.final_tiles, u32(final_tiles));
+  for (int rank = threadIdx.x; rank < tiles; rank += 1024)
+    classes[rank] = (longest - TILE_OVERHEAD - heads[position(rank)].count) * 32 / longest;
+  __syncthreads();
 
   const auto members = [&](int first) {
-    const int rank = first + lane_id();
-    return __ballot_sync(ALL_LANES, rank < tiles && u32(longest - length(rank)) * 32 / longest == warp);
+    return __ballot_sync(ALL_LANES, first + lane_id() < tiles && classes[first + lane_id()] == warp);
   };
+  u32 size = 0;
   for (int first = 0; first < tiles; first += 32) size += __popc(members(first));
-  if (lane_id() == 0) class_sizes[warp] = size;
+  by_warp[0][warp] = size;
   __syncthreads();
-  int* order = p.lists.order + i64(blockIdx.x) * tiles +
-               __reduce_add_sync(ALL_LANES, lane_id() < warp ? class_sizes[lane_id()] : 0);
+  int* order = p.lists.order + i64(blockIdx.x) * tiles;
+  order += __reduce_add_sync(ALL_LANES, lane_id() < warp ? by_warp[0][lane_id()] : 0);
   for (int first = 0; size > 0 && first < tiles; first += 32) {
     const u32 own = members(first);
     if (own >> lane_id() & 1) order[__popc(own & lowest_bits(lane_id()))] = position(first + lane_id());

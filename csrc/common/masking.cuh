@@ -22,6 +22,9 @@ DEVICE void hide_outside(Fragment<N>& s, int half, int begin, int end) {
   }
 }
 
+#ifndef MASK_AT_ONCE
+#define MASK_AT_ONCE 32
+#endif
 // Which of this thread's scores the mask function leaves visible. It is worked out while the MMA runs, in a loop, so
 // that a long function takes neither many registers nor much code.
 class VisibleBits {
@@ -29,9 +32,10 @@ class VisibleBits {
 
  public:
   // Of a block that begins at `first`, for rows at these positions.
-  DEVICE void set(const Params& p, int sequence, int head, const int (&positions)[2], int first) {
-    constexpr int AT_ONCE = 32;
+  DEVICE void set(const Params& p, int sequence, int head, const int (&positions)[2], int first, bool is_seen) {
+    constexpr int AT_ONCE = MASK_AT_ONCE < LOOP_BLOCK ? MASK_AT_ONCE : LOOP_BLOCK;
     rows[0] = rows[1] = 0;
+    if (!is_seen) return;
     _Pragma("unroll 1") for (u32 base = 0; base < LOOP_BLOCK; base += AT_ONCE) {
       u32 bits[2] = {};
       UNROLL for (int k = 0; k < AT_ONCE / 4; ++k) {

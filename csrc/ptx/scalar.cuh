@@ -160,6 +160,8 @@ DEVICE uint4 load_if(bool wanted, const void* source) {
   return x;
 }
 
+DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 // A counter through which one block's writes become visible to another.
 DEVICE void increment_releasing(u32* counter) {
   asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");

@@ -71,7 +71,7 @@ def sweep(operands, backends):
 
 
 def cases_with_functions(operands):
-    base = Case(heads=HEADS, heads_kv=HEADS_KV, dim=operands.dim, dtype=operands.dtype, data="peaked")
+    base = Case(heads=HEADS, heads_kv=HEADS_KV, dim=operands.dim, dtype=operands.dtype, data="peaked", align="top_left")
     for functions, queries in itertools.product(FUNCTIONS, (QUERIES[1], QUERIES[-1])):
         yield base.but(q_lens=(queries,) * 2, kv_lens=(2 * KEYS,) * 2, **functions)
         ragged = base.but(q_lens=(queries, 1, 2 * queries), kv_lens=(77, 2 * KEYS, 200), causal=True, **functions)

@@ -58,6 +58,9 @@ class DqTurn {
     u32 awaited = dq_step.slot, wanted = is_last || p.dq_order == KEY_ORDER ? place : min(place, 1);
     const u32 ring_slots = p.sum_heads * p.slots;
     if (place == 0 && !is_last && ring_slots && awaited >= ring_slots) awaited -= ring_slots, wanted = sharers;
+    // Under lists that head may have had other tiles, or too few to use the sum.
+    if (HAS_LISTS && p.lists.entries && awaited != dq_step.slot)
+      while ((wanted = p.dq_sharers[awaited]) < 2 && awaited >= ring_slots) awaited -= ring_slots;
     while (done < wanted) done = load_acquiring(&p.dq_semaphores[awaited].done);
     return dq_step;
   }

@@ -176,9 +176,11 @@ class Consumer {
 #if HAS_LISTS
     const Entry entry = shared.blocks.receive(step);
     loop.query = entry.token(), loop.is_partial = entry.is_partial(group);
+    if (HAS_MASK_MOD && loop.is_partial) {
+      const int keys[2] = {tile.first + row_of(0), tile.first + row_of(1)};
+      visible.set(p, tile.sequence, loop.head(tile), keys, loop.query, entry.is_seen(group));
+    }
 #endif
-    if (HAS_MASK_MOD && loop.is_partial)
-      visible.set(p, tile.sequence, loop.head(tile), {tile.first + row_of(0), tile.first + row_of(1)}, loop.query);
   }
 
   // Turns dot products into the weights P. If the score has a slope, those go to `weights`, and `scores` gets

@@ -52,12 +52,13 @@ DEVICE void schedule_and_load_keys(const Params& p, Shared& shared) {
   for (u32 n = 0; scheduler.publish(n); ++n) {
     const Tile& tile = shared.tiles[n];
     const auto corner = [&](const TokenMap& map) { return clipped_corner(map, tile.kv, tile.head_kv, tile.first); };
-    if (TILE_STAGES == 1 && elect_one()) {
+    const bool is_needed = !HAS_LISTS || tile.blocks > 0;
+    if (TILE_STAGES == 1 && is_needed && elect_one()) {
       KeyBlock::prefetch(p.key.map, corner(p.key));
       if (COMPUTES_DK) ValueBlock::prefetch(p.value.map, corner(p.value));
     }
-    Barrier& arrived = shared.key_ring.acquire(n, KeyBlock::BYTES + (COMPUTES_DK ? ValueBlock::BYTES : 0));
-    if (elect_one()) {
+    Barrier& arrived = shared.key_ring.acquire(n, is_needed * (KeyBlock::BYTES + COMPUTES_DK * ValueBlock::BYTES));
+    if (is_needed && elect_one()) {
       shared.keys[shared.key_ring.slot(n)].load(p.key.map, corner(p.key), arrived);
 #if COMPUTES_DK
       shared.values[shared.key_ring.slot(n)].load(p.value.map, corner(p.value), arrived);

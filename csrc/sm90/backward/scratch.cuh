@@ -68,7 +68,7 @@ struct SlotRows {
 DEVICE u32 count_sharers(const Params& p, const SlotRows& own, int query) {
   const Sequence kv = find_sequence(p, p.kv, own.sequence);
   const KeyTiles tiles = key_tiles_of(p, own.q.len, kv.len, query);
-  if (!HAS_LISTS || !p.lists.entries || tiles.count == 0) return tiles.count;
+  if (!HAS_LISTS || !p.lists.entries) return tiles.count;
   const u8* listings = listings_of(p, list_unit(p, own.sequence, own.head), query / BLOCK_Q);
   listings += first_listed_tile(p, kv, own.sequence) + tiles.first;
   u32 count = 0;

@@ -231,15 +231,17 @@ class Consumer {
   DEVICE void prepare_masks(const Tile& tile) {
 #if HAS_LISTS
     const Entry entry = shared.blocks.receive(step);
-    key = entry.token(), is_partial = entry.is_partial(uniform(warp / 4));
+    const int place = uniform(warp / 4);
+    key = entry.token(), is_partial = entry.is_partial(place);
+    // A mask that varies with the head has one head in a tile.
+    if (HAS_MASK_MOD && is_partial)
+      visible.set(p, tile.sequence, tile.head, {tile.first + token_of(0), tile.first + token_of(1)}, key,
+                  entry.is_seen(place));
 #endif
     if (MASK == KEY_MASK && (HAS_FLOAT_MASK || is_partial)) {
       UNROLL for (int i = 0; 32 * i < BLOCK_KV; ++i)
         key_biases[i] = key_bias(p, tile.sequence, tile.head, key + 32 * i + lane_id(), tile.kv.len);
     }
-    // A mask that varies with the head has one head in a tile.
-    if (HAS_MASK_MOD && is_partial)
-      visible.set(p, tile.sequence, tile.head, {tile.first + token_of(0), tile.first + token_of(1)}, key);
   }
 
   DEVICE int row_of(int half) const { return 16 * warp + row_in_warp(half); }

@@ -47,9 +47,11 @@ DEVICE void schedule_and_load_queries(const Params& p, Shared& shared) {
   for (u32 n = 0; scheduler.publish(n); ++n) {
     const Tile& tile = shared.tiles[n];
     const Corner corner = clipped_corner(p.query, tile.q, tile.head, tile.first);
-    if (TILE_STAGES == 1 && elect_one()) QueryBlock::prefetch(p.query.map, corner);
-    Barrier& arrived = shared.query_ring.acquire(n, QueryBlock::PANELS * p.tile_tokens * p.pack * ROW_BYTES);
-    if (elect_one()) shared.queries[shared.query_ring.slot(n)].load(p.query.map, corner, arrived);
+    const bool is_needed = !HAS_LISTS || tile.blocks > 0;
+    if (TILE_STAGES == 1 && is_needed && elect_one()) QueryBlock::prefetch(p.query.map, corner);
+    Barrier& arrived =
+        shared.query_ring.acquire(n, is_needed * QueryBlock::PANELS * p.tile_tokens * p.pack * ROW_BYTES);
+    if (is_needed && elect_one()) shared.queries[shared.query_ring.slot(n)].load(p.query.map, corner, arrived);
   }
 }
 

@@ -4,7 +4,7 @@ import ctypes
 import itertools
 from typing import NamedTuple
 
-from unattn.kernels.cuda.sm90.params import Lists, Params, word_of
+from unattn.kernels.cuda.sm90.params import MOST_SORTED_TILES, Lists, Params, word_of
 from unattn.kernels.cuda.sm90.program import Program
 from unattn.kernels.cuda.sm90.schedule import Schedule, mask_varies
 from unattn.kernels.cuda.sm90.variants import BackwardTiling, Tiling
@@ -54,7 +54,7 @@ def plan_lists(
     is_sorted = (
         not own.is_packed
         and schedule.splits == 1
-        and lists.tiles > 1
+        and 1 < lists.tiles <= MOST_SORTED_TILES
         and schedule.most_tiles(problem, own) > processors
     )
     sizes = {"entries": 4 * count * lists.blocks, "heads": _LIST_HEAD_BYTES * count, "final_tiles": 4}

@@ -18,6 +18,7 @@ from unattn.rounding import ceil_div, round_up
 
 LONGEST = 2**29  # no sequence may be this long, so that sums of three positions fit in an int
 QUEUES = 256
+MOST_SORTED_TILES = 2**15
 QUEUE_BYTES = 4 * (2 + MOST_STREAM_K_TILES)
 
 TensorMap = struct("TensorMap", ("u64", "address"), ("u64", "layout", 15), is_in_csrc=True)
@@ -183,6 +184,7 @@ def source_of(work: Work, tiling: Tiling) -> Source:
         "has_mask_mod": bool(work.mods and work.mods.mask),
         "captures": count_captures(work),
         "queues": QUEUES,
+        "most_sorted_tiles": MOST_SORTED_TILES,
         "most_stream_k_tiles": MOST_STREAM_K_TILES,
         "shared_bytes": tiling.shared_bytes(work),
     }

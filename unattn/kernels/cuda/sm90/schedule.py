@@ -14,6 +14,7 @@ MOST_STREAM_K_TILES = 144  # the processors of a whole Hopper chip
 _MOST_SPLITS = 128  # that the combine kernel takes
 _WARPGROUP_ROWS = 64
 _LONG_CACHE = 1024
+_SHORT_LOOP_TOKENS = 1152  # of a backward tile under a window of 1024
 _TWO_BLOCKS, _LONG_FLOAT_MASK = 256, 2048  # keys
 _SCORES_WORTH_LISTS, _PAIRS_OF_LONG_LISTS = 3e7, 2**34
 
@@ -195,7 +196,7 @@ def _loading(loaded: float, tiles: int, shortest: float, processors: int) -> flo
 
 
 def _backward_schedule(problem: Problem, tiling: BackwardTiling, processors: int) -> Schedule:
-    is_triangular, is_in_key_order = _is_triangular(problem), problem.deterministic
+    is_triangular, is_in_key_order = _is_triangular(problem) or _needs_lists(problem, True), problem.deterministic
     loop = _likely_loop(problem, problem.q, tiling.block_kv, tiling.block_q)
     group = problem.heads // problem.heads_kv
     pack, splits = (group, 1) if is_in_key_order else _share_keys(problem, tiling, loop, processors)
@@ -245,14 +246,16 @@ def _share_keys(problem: Problem, tiling: BackwardTiling, loop: int, processors:
         drifts = _is_triangular(problem) and pack > _DRIFTING_HEADS * tiling.block_q // _WARPGROUP_ROWS
         return not drifts or pack * loop <= _CACHED_STEPS
 
-    takes_one_head = _needs_lists(problem, backward=True) and (mask_varies(problem)[1] or _has_global_keys(problem))
-    choices = [(pack, 1) for pack in _divisors(1 if takes_one_head else group) if is_cached(pack)]
+    most = 1 if _needs_lists(problem, backward=True) and mask_varies(problem)[1] else group
+    if _has_global_keys(problem):  # their tile must not outlast all the others, even if those are short
+        most = min(most, max(1, per_head * problem.heads * _SHORT_LOOP_TOKENS // (tiling.block_q * processors * loop)))
+    choices = [(pack, 1) for pack in _divisors(group) if pack <= most and is_cached(pack)]
     choices += [(1, splits) for splits in _splits_that_fill(per_head * problem.heads, loop, processors)]
     return min(choices, key=cost)
 
 
 def _has_global_keys(problem: Problem) -> bool:
-    """Whether the mask shows some keys to every query, as attention sinks are. Their tile may outlast all the rest."""
+    """Whether the mask shows some keys to every query, as it does attention sinks."""
     mask = problem.mods and problem.mods.mask
     alternatives = (
         [x for each in in_order([mask.graph]) if each.operation == "or" for x in each.operands]
@@ -264,7 +267,7 @@ def _has_global_keys(problem: Problem) -> bool:
 
 def _heads_in_flight(problem: Problem, schedule: Schedule, processors: int) -> int:
     """A generous count, or 0 if sums cannot be reused. A head's sum must go to one in a later section of the queue."""
-    if not problem.q.form == problem.kv.form == "dense" or problem.shares_bias or _needs_lists(problem, backward=True):
+    if not problem.q.form == problem.kv.form == "dense" or problem.shares_bias or _has_global_keys(problem):
         return 0
     tiles = ceil_div(problem.kv.tokens, schedule.tile_tokens) * schedule.splits
     longest_section = max(schedule.final_tiles // tiles + 1, schedule.interleaved) + schedule.interleaved - 1

@@ -175,8 +175,7 @@ def _masked_forward_tiling(work: Work) -> ForwardTiling:
         (2, 32, 1, 2),
     ]
     if work.dim <= 128 and not table_columns:
-        is_light = work.dim == 64 and not (work.modifies_scores or work.is_float8)
-        shapes = [(4, 64, 2, 6)] * is_light + [(3, 64, 2, 4), (3, 64, 2, 3), (3, 64, 2, 2), *shapes]
+        shapes = [(3, 64, 2, 4), (3, 64, 2, 3), (3, 64, 2, 2), *shapes]
     tilings = (ForwardTiling(*shape, mask_stages=2 * (work.mask == "FULL_MASK")) for shape in shapes)
     return next(tiling for tiling in tilings if tiling.shared_bytes(work) <= SHARED_BYTES)
 
