@@ -37,6 +37,7 @@ is_mem_efficient_enabled: Callable[[], bool] = _C._get_mem_efficient_sdp_enabled
 is_cudnn_enabled: Callable[[], bool] = _C._get_cudnn_sdp_enabled
 
 is_zero_tensor: Callable[[Tensor], bool] = Tensor._is_zerotensor  # it has no memory
+share_storage: Callable[[Tensor, Tensor], bool] = _C._is_alias_of
 is_view: Callable[[Tensor], bool] = Tensor._is_view
 float32_precision: Callable[[str, str], str] = _C._get_fp32_precision_getter  # (library, operation)
 without_autocast = _C._DisableAutocast

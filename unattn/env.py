@@ -17,6 +17,11 @@ def checks_everything() -> bool:
     return _flag("UNATTN_CHECK")
 
 
+def is_batch_invariant() -> bool:
+    """The default of `batch_invariant`."""
+    return _flag("UNATTN_BATCH_INVARIANT")
+
+
 def cache_directory() -> Path:
     """Where compiled kernels, first-use verdicts and tuning results are kept."""
     return _path("UNATTN_CACHE_DIR") or (_path("XDG_CACHE_HOME") or Path(os.path.expanduser("~/.cache"))) / "unattn"
@@ -35,7 +40,10 @@ def aiter_lacks_ck() -> bool:
 
 
 def _flag(name: str) -> bool:
-    value = os.environ.get(name, "").strip().lower()
+    value = os.environ.get(name)
+    if value is None:
+        return False
+    value = value.strip().lower()
     if value not in _FALSE and value not in _TRUE:
         warnings.warn(f"unattn takes {name}={value!r} as off; set it to 1 or 0.", stacklevel=2)
     return value in _TRUE

@@ -118,6 +118,8 @@ class Problem(NamedTuple):
     neighborhood: tuple[Axis, ...] = ()
     plain_float8: bool = False  # query, key and value are given in float8, with no descale
     mods: Mods | None = None  # score_mod, mask_mod and block_mask
+    batch_invariant: bool = False  # the bits of a query's results must not depend on any size, form or other query
+    shared_prefix: int | None = None  # so many keys are in the same pages for every sequence; a backend may ignore it
 
     @property
     def out_dtype(self) -> torch.dtype:
@@ -136,6 +138,11 @@ class Problem(NamedTuple):
     def is_causal(self) -> bool:
         """Whether the band is the causal mask alone."""
         return (self.left, self.right) == (UNBOUNDED, 0)
+
+    @property
+    def may_have_unseen_pages(self) -> bool:
+        """Whether a page of a sequence may lie outside the band of all its queries."""
+        return self.kv.form == "paged" and (self.left if self.bottom_right else self.right) != UNBOUNDED
 
     @property
     def shares_bias(self) -> bool:

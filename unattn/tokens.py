@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from unattn.problem import Side
+from unattn.problem import Inputs, Problem, Side
 
 
 def locate_tokens(
@@ -19,3 +19,19 @@ def locate_tokens(
     sequence = torch.bucketize(token, offsets[1:-1], right=True)
     position = token - offsets[sequence]
     return sequence, (position >= 0) & (position < (offsets.diff() if lens is None else lens)[sequence])
+
+
+def keys_seen(problem: Problem, inputs: Inputs) -> tuple[Tensor, Tensor]:
+    """The first key that any query of a sequence sees, and the end of them, each [sequences, 1].
+
+    For a problem that `may_have_unseen_pages`.
+    """
+    assert inputs.kv_lens is not None
+    q_lens, end = inputs.q_lens, inputs.kv_lens
+    if q_lens is None:
+        q_lens = torch.full_like(end, problem.q.tokens) if inputs.q_offsets is None else inputs.q_offsets.diff()
+    if problem.bottom_right:
+        first = (end - q_lens - problem.left).clamp_(min=0)
+    else:
+        first, end = torch.zeros_like(end), torch.minimum(end, q_lens + problem.right)
+    return first[:, None], torch.where(q_lens > 0, end, first)[:, None]

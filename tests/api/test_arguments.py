@@ -40,7 +40,7 @@ CHANGES = {
     "cumulative_seqlen_KV": ([0, 5], {}),
     "max_seqlen_Q": (7, LENGTHS),
     "max_seqlen_KV": (9, LENGTHS),
-    "page_table": (torch.zeros(1, 1, dtype=torch.int32), {"seqlens_KV": [9]}),
+    "page_table": (torch.zeros(1, 1, dtype=torch.int32), {"seqlens_KV": [9], "window_size": None}),
     "window_size": ((2, 5), {}),
     "attn_mask": (torch.zeros(8, 12), {}),
     "alibi_slopes": (torch.ones(8), {}),
@@ -54,13 +54,15 @@ CHANGES = {
     "score_mod": (lambda score, b, h, q, kv: -score, {}),
     "mask_mod": (lambda b, h, q, kv: kv != 3, {}),
     "block_mask": (BLOCKS[:, :1], {"block_mask": BLOCKS, "block_size": 7}),
+    "shared_prefix": (3, {"page_table": torch.zeros(1, 1, dtype=torch.int32), "seqlens_KV": [9]}),
+    "batch_invariant": (True, {}),
     "block_size": (6, {"block_mask": BLOCKS, "block_size": 7}),
 }
 
 
 def test_every_parameter_is_declared_in_order():
     assert [argument.name for argument in table.ARGUMENTS] == list(SIGNATURE.parameters)
-    assert set(CHANGES) == set(SIGNATURE.parameters) - {"fp8"}  # which goes around the cache and has ops of its own
+    assert set(CHANGES) == set(SIGNATURE.parameters) - {"fp8", "out"}  # which reach neither the op nor a backend
 
 
 def test_every_tensor_is_declared_and_every_field_is_in_the_schema():

@@ -97,7 +97,7 @@ BAD = [
     (PAGED, {"page_table": [[0], [1]]}, TypeError, "page_table must be a torch.Tensor"),
     (PAGED, {"page_table": torch.tensor([0, 1])}, ValueError, "page_table must be 2-D"),
     (PAGED, {"seqlens_KV": None}, ValueError, "page_table needs seqlens_KV"),
-    (PAGED, {"cumulative_seqlen_KV": [0, 1, 2]}, ValueError, "cannot be combined with cumulative_seqlen_KV"),
+    (PAGED, {"seqlens_KV": None, "cumulative_seqlen_KV": [0, 1]}, ValueError, "cumulative_seqlen_KV's 1 sequences"),
     (PAGED, {"seqlens_KV": [1, 2, 3]}, ValueError, "page_table must have a row for each"),
     (PAGED, {"seqlens_KV": [13, 3]}, ValueError, "at most the 12 tokens"),
     (PAGED, {"seqlens_KV": [12, 7]}, ValueError, "page_table[1] must name pages 0 to 1, got 1 to 9"),

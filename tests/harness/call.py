@@ -93,9 +93,10 @@ class Call:
         free = list(range(sum(needs) + 2))
         random.Random(self.case.seed).shuffle(free)
         spare = [2**30, -7] if self._wild else [0]
-        table, spans = [], []
+        table, spans, shared = [], [], -(-(self.case.shared_prefix or 0) // size)
+        prefix = [free.pop() for _ in range(shared)]
         for length, need in zip(lens, needs, strict=True):
-            pages = [free.pop() for _ in range(need)]
+            pages = prefix[:need] + [free.pop() for _ in range(need - shared)]
             table.append(pages + [spare[i % len(spare)] for i in range(max(needs) + 1 - need)])
             position = torch.arange(length)
             spans.append((torch.tensor(pages, dtype=torch.int64)[position // size], position % size))
@@ -193,6 +194,8 @@ class Call:
             "descale": self.descale,
             "return_max_logit": case.max_logit,
             "deterministic": case.deterministic,
+            "batch_invariant": case.batch_invariant,
+            "shared_prefix": case.shared_prefix,
             "score_mod": case.score_mod and functools.partial(SCORE_MODS[case.score_mod], self.captures),
             "mask_mod": case.mask_mod and functools.partial(MASK_MODS[case.mask_mod], self.captures),
             "block_mask": self.block_mask,

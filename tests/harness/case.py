@@ -15,6 +15,7 @@ class Case:
     lengths_as: str = "list"  # or "cpu", "device" (int64), "bounded" (int32 on the device, with max_seqlen)
     slack: int = 5  # tokens of padding, gap or tail
     page_size: int = 16
+    shared_prefix: int | None = None
     heads: int = 4
     heads_kv: int | None = None
     dim: int = 64
@@ -50,6 +51,7 @@ class Case:
     capture_grad: bool = False
     max_logit: bool = False
     deterministic: bool = False
+    batch_invariant: bool = False
     seed: int = 0
 
     def but(self, **changes):
@@ -66,7 +68,7 @@ class Case:
     @property
     def variant(self):
         """What decides which kernel is compiled. Cases are sorted by it, so that workers seldom compile the same."""
-        options = (self.softcap, self.alibi, self.dropout, self.kv_form == "paged")
+        options = (self.softcap, self.alibi, self.dropout, self.kv_form == "paged", self.batch_invariant)
         functions = (self.score_mod, self.mask_mod, self.block_size, self.capture_grad)
         return str((self.dtype, self.dim, self.dim_v, self.fp8, self.mask, *map(bool, options), *functions))
 

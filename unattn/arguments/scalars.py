@@ -57,7 +57,7 @@ def read_probability(name: str, probability: Any) -> float:
     return read_number(name, probability, 0, 1)
 
 
-def read_determinism(name: str, flag: Any) -> bool | None:
+def read_optional_flag(name: str, flag: Any) -> bool | None:
     return None if flag is None else read_flag(name, flag)
 
 

@@ -39,6 +39,8 @@ class Options(NamedTuple):
     tape: str = ""  # the score and mask functions, as mods/trace.py records them
     block_shape: tuple[int, ...] = ()  # the rows and columns of a block_mask's blocks, then a BlockMask's lengths
     capture_grads: int = 0  # a bit for each captured tensor that gets a gradient
+    shared_prefix: int | None = None
+    batch_invariant: bool = False
 
 
 class Feature(NamedTuple):
@@ -49,6 +51,7 @@ class Feature(NamedTuple):
     is_used: Callable[[Any], object]  # by a Problem
     sample: dict[str, Any]  # what a sample call changes in order to use it; see dispatch/checks/samples.py
     is_for_backward: bool = False  # it asks nothing of the forward pass
+    is_for_forward: bool = False  # it asks nothing of the backward pass
 
 
 class Field(NamedTuple):
@@ -158,7 +161,7 @@ ARGUMENTS = (
     Argument("return_max_logit", scalars.read_flag, unsharded=None, features=(
         Feature("max_logit", "return_max_logit", lambda p: p.max_logit, {"max_logit": True}),
     )),
-    Argument("deterministic", scalars.read_determinism, unsharded=None, features=(
+    Argument("deterministic", scalars.read_optional_flag, unsharded=None, features=(
         Feature("deterministic", "deterministic gradients", lambda p: p.deterministic and p.backward,
             {"deterministic": True}, True),
     )),
@@ -174,6 +177,12 @@ ARGUMENTS = (
     )),
     Argument("block_mask", unsharded=_GLOBAL_INDICES),
     Argument("block_size", scalars.read_as_is, "block_shape", unsharded=_GLOBAL_INDICES),
+    Argument("out", unsharded="the result is assembled from several calls; copy it"),
+    Argument("shared_prefix", scalars.read_bound, unsharded="it describes a paged cache"),
+    Argument("batch_invariant", scalars.read_optional_flag, unsharded="the bits depend on how the keys are sharded",
+        features=(Feature("batch_invariant", "batch_invariant", lambda p: p.batch_invariant,
+            {"batch_invariant": True}, is_for_forward=True),),
+    ),
 )
 # fmt: on
 

@@ -43,6 +43,8 @@ class Backend(abc.ABC):
     # Its refusals and drawbacks see no more of the lengths than dispatch.selection.kind_of keeps, and what `prepare`
     # loads serves them all. So a new length needs no new choice.
     _judges_by_kind: bool = False
+    # A page that lies outside every query's window has no effect on it, whatever the page and its entry hold.
+    _skips_unseen_pages: bool = False
 
     def probe(self, device: Device) -> str | None:
         """Why it cannot run on `device` at all, or None. An exception counts as a reason."""
@@ -59,7 +61,7 @@ class Backend(abc.ABC):
         if problem.out_dtype not in self.dtypes:
             reasons.append(f"takes {', '.join(map(str, self.dtypes))}, not {problem.out_dtype}")
         for feature in sorted(problem.features):
-            if not backward and ALL_FEATURES[feature].is_for_backward:
+            if ALL_FEATURES[feature].is_for_forward if backward else ALL_FEATURES[feature].is_for_backward:
                 continue
             if feature not in self.features:
                 reasons.append(f"does not support {ALL_FEATURES[feature].words}")

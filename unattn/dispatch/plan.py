@@ -14,7 +14,7 @@ from unattn.dispatch.autotune import tuning
 from unattn.dispatch.autotune.timing import time_backends
 from unattn.dispatch.registry import generation, label_of
 from unattn.dispatch.routes import Route
-from unattn.dispatch.selection import Request, Selection, kind_of, select
+from unattn.dispatch.selection import Request, Selection, kind_of, select, untimed_kernels
 from unattn.dispatch.steps import BackendStep, Step
 from unattn.errors import UnsupportedError
 from unattn.kernels.launch import Launch
@@ -84,7 +84,7 @@ def _cached_plan(problem: Problem, backend: str, switched_off: str, *state: Any)
         backward_chain = backward and backward.for_lengths_of(problem).chain()
         return Plan(forward.for_lengths_of(problem).chain(), backward_chain, holds_for_kind=True)
     request = Request(backend, switched_off)
-    if backend == "auto" and tuning.is_due(problem, describe_device(problem.device)):
+    if backend == "auto" and _is_due(problem, request):
         step = _TuneFirst(problem, request)
         raise _Uncached(Plan(step, step, is_provisional=True))
     plan, selection = _make_plan(problem, request)
@@ -127,9 +127,14 @@ class _TuneFirst:
     def _tuned_plan(self, inputs: Inputs) -> Plan:
         problem, device = self.problem, describe_device(self.problem.device)
         with _timing_lock:
-            if not is_capturing(problem.device) and tuning.is_due(problem, device):
+            if not is_capturing(problem.device) and _is_due(problem, self._request):
                 tuning.current_file().add(problem, device, time_backends(problem, device, self._request, inputs))
         return _make_plan(problem, self._request)[0]
+
+
+def _is_due(problem: Problem, request: Request) -> bool:
+    device = describe_device(problem.device)
+    return tuning.is_due(problem, device, lambda timings: untimed_kernels(timings, problem, device, request))
 
 
 def _warn_once_of_functions(problem: Problem, selection: Selection) -> None:

@@ -15,7 +15,7 @@ from unattn.backends.common.sinks import sinks_gradient
 from unattn.dispatch.steps import Step
 from unattn.problem import FLOAT8, Gradients, Inputs, Outputs, Problem, Side
 from unattn.rounding import round_up
-from unattn.tokens import locate_tokens
+from unattn.tokens import keys_seen, locate_tokens
 
 
 class Rewrite(abc.ABC):
@@ -57,7 +57,9 @@ class GatherPages(Rewrite):
     def is_needed(cls, problem: Problem, backend: Backend, backward: bool) -> bool:
         # Sequences may share a page and differ in their descales, so pages are gathered before they are dequantised.
         dequantised = problem.kv.form == "paged" and Dequantise.is_needed(problem, backend, backward)
-        return dequantised or super().is_needed(problem, backend, backward)
+        # Under so narrow a window, the only page that is seen may have padding, and cannot stand in for the others.
+        is_narrow = ReplaceUnseenPages.is_needed(problem, backend, backward) and 0 <= problem.left < problem.kv.tokens
+        return dequantised or is_narrow or super().is_needed(problem, backend, backward)
 
     @staticmethod
     def simplify(problem: Problem, backend: Backend) -> Problem:
@@ -70,7 +72,32 @@ class GatherPages(Rewrite):
         # Entries past a sequence's end may hold anything.
         table = inputs.page_table[:, : padded.tokens // pages.tokens].clamp(0, pages.batch - 1)
         key, value = (take(cache, table).flatten(1, 2) for cache in (inputs.key, inputs.value))
+        if self.problem.may_have_unseen_pages:
+            (first, end), position = keys_seen(self.problem, inputs), torch.arange(padded.tokens, device=table.device)
+            is_unseen = ((position < first) | (position >= end))[..., None, None]
+            for gathered in (key, value):
+                (gathered.view(torch.uint8) if gathered.itemsize == 1 else gathered).masked_fill_(is_unseen, 0)
         return inputs._replace(key=key, value=value, page_table=None)
+
+
+class ReplaceUnseenPages(Rewrite):
+    description = "replace the pages outside the window with one inside it"
+    feature = "paged"
+
+    @classmethod
+    def is_needed(cls, problem: Problem, backend: Backend, backward: bool) -> bool:
+        return problem.may_have_unseen_pages and not backend._skips_unseen_pages
+
+    @staticmethod
+    def simplify(problem: Problem, backend: Backend) -> Problem:
+        return problem
+
+    def convert(self, inputs: Inputs) -> Inputs:
+        assert inputs.page_table is not None
+        (first, end), table, (_, pages, size, _) = keys_seen(self.problem, inputs), inputs.page_table, self.problem.kv
+        entry, first_entry = torch.arange(table.shape[1], device=table.device), first // size
+        source = torch.where((entry >= first_entry) & (entry * size < end), entry, first_entry)
+        return inputs._replace(page_table=table.gather(1, source.clamp_(max=table.shape[1] - 1)).clamp_(0, pages - 1))
 
 
 class Dequantise(Rewrite):
@@ -253,6 +280,7 @@ class LseGradient(Rewrite):
 # Outermost first.
 REWRITES: tuple[type[Rewrite], ...] = (
     GatherPages,
+    ReplaceUnseenPages,
     Dequantise,
     SinksThroughLse,
     PositiveScale,

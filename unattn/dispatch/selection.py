@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from unattn.backends import BUILT_IN, Backend
 from unattn.device import Device
 from unattn.dispatch import failures, rules
-from unattn.dispatch.autotune.tuning import timings_for
+from unattn.dispatch.autotune import tuning
+from unattn.dispatch.autotune.file import DISCARDED, Timings
 from unattn.dispatch.checks.first_use import FirstUse
 from unattn.dispatch.checks.samples import has_few_queries
 from unattn.dispatch.order import in_order
@@ -16,6 +17,7 @@ from unattn.dispatch.routes import Route, route_for
 from unattn.problem import FLOAT8, Problem
 
 _LAST_RESORT = "math"
+_SHARED_PREFIX = Problem._fields.index("shared_prefix")  # a length, which chooses no kernel
 _MANY_QUERIES = 1024  # for each KV head of a sequence
 _LARGEST_ORDINARY = 2**28  # queries times heads, or keys; kernels' limits on sizes lie beyond it
 
@@ -65,7 +67,8 @@ def kind_of(problem: Problem) -> tuple[Any, ...]:
         return problem
     mask, sizes = problem.mask, (problem.sequences, q_tokens, queries, kv_tokens, keys)
     return (
-        problem[:4], problem[7:18], problem[19:], mask and (mask.dtype, *[size > 1 for size in mask.shape]),
+        problem[:4], problem[7:18], problem[19:_SHARED_PREFIX], problem[_SHARED_PREFIX + 1 :],
+        mask and (mask.dtype, *[size > 1 for size in mask.shape]),
         q_form, q_batch, kv_form, kv_batch, kv_form == "paged" and kv_tokens, has_few_queries(problem) and queries,
         *[x.bit_length() + (x - 1).bit_length() if x else 0 for x in sizes],  # the powers of two around each
         rules.size_of(problem), problem.key_dtype.itemsize == 1 and _rereads_cache_often(problem),
@@ -87,10 +90,13 @@ class _Search:
         self.drawbacks: dict[str, str] = {}
         self.first_use = FirstUse(device)
         self.source = "rules" if self._is_auto else "user"
-        self._timings = (timings_for(problem, device) if self._is_auto else None) or {}
+        self._timings = (current_timings(problem, device, request) if self._is_auto else None) or {}
 
     def choose(self, backward: bool, among: list[Backend]) -> Route | None:
         needed = self._passes if self.keeps_one_kernel else (backward,)
+        if self._problem.batch_invariant and not backward:  # rules, times and drawbacks all depend on sizes
+            able = (x for x in among if not any(self._against(x, each) for each in needed))
+            return next((self._route(x, False) for x in able if self._get_ready(x, False)), None)
         for route in self._timed_routes(among, backward):
             if self._get_ready(route.backend, backward):
                 self.source = "tuning file"
@@ -117,7 +123,8 @@ class _Search:
         return refusals
 
     def _timed_routes(self, among: list[Backend], backward: bool) -> Iterator[Route]:
-        times = self._timings.get("backward" if backward else "forward", {})
+        entry = self._timings.get("backward" if backward else "forward", {})
+        times = {label: time for label, time in entry.items() if time < DISCARDED}
         for backend in sorted((x for x in among if label_of(x) in times), key=lambda x: times[label_of(x)]):
             if not self._against(backend, backward):
                 route = self._route(backend, backward)
@@ -205,6 +212,28 @@ def declared_reasons(backend: Backend, problem: Problem, device: Device, request
     if not problem.is_empty:
         reasons += backend.refusals(route_for(backend, problem, backward).problem, device, backward)
     return reasons
+
+
+def current_timings(problem: Problem, device: Device, request: Request) -> Timings | None:
+    """The call's entry in the tuning file, unless it was made before a kernel of ours could take the call."""
+    timings = tuning.timings_for(problem, device)
+    if timings and (missing := untimed_kernels(timings, problem, device, request)):
+        tuning.current_file().warn_of_outdated(problem, missing)
+        return None
+    return timings
+
+
+def untimed_kernels(timings: Timings, problem: Problem, device: Device, request: Request) -> list[str]:
+    return sorted(
+        {
+            label_of(backend)
+            for backend in all_backends()
+            for name, backward in (("forward", False), ("backward", True))
+            if backend._is_ours_for(device)
+            and label_of(backend) not in timings.get(name, [label_of(backend)])
+            and not declared_reasons(backend, problem, device, request, backward)
+        }
+    )
 
 
 def _rereads_cache_often(problem: Problem) -> bool:

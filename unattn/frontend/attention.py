@@ -11,11 +11,12 @@ from unattn.arguments.scalars import CausalType
 from unattn.dispatch.explanation import Explanation, explain_problem, with_masks
 from unattn.dispatch.selection import Request
 from unattn.fp8.call import explain_fp8
-from unattn.frontend.call import read_call, read_named_call, run_call
+from unattn.frontend.call import read_call, read_named_call, result_dtype, run_call
 from unattn.frontend.call_cache import run_eagerly
 from unattn.frontend.fp8 import Fp8
 from unattn.frontend.functions import read_functions
 from unattn.frontend.options import read_settings
+from unattn.frontend.out import check_out, fill_out
 from unattn.frontend.tensors import split_descale
 from unattn.mods.trace import trace
 from unattn.ops.lengths import Lengths
@@ -57,6 +58,9 @@ def attention(
     mask_mod: Callable[..., Any] | None = None,
     block_mask: Any = None,
     block_size: int | Sequence[int] | None = None,
+    out: Tensor | None = None,
+    shared_prefix: int | None = None,
+    batch_invariant: bool | None = None,
 ) -> Any:
     """Compute softmax(scale * query key') value with the fastest kernel that is right for the call.
 
@@ -89,6 +93,10 @@ def attention(
         mask_mod: `(b, h, q, kv)` -> whether the key is visible. Positions count from 0 within each sequence.
         block_mask: torch's `BlockMask`, or a bool tensor with an entry for each block; False hides the block.
         block_size: `(rows, columns)` or one int, for a `block_mask` tensor.
+        out: a tensor to fill and return, in a call that needs no gradient.
+        shared_prefix: promises that so many first keys of every sequence are in the same pages. It changes only speed.
+        batch_invariant: give each query the same bits however tokens are batched, paged or cut into calls. By
+            default, whether `UNATTN_BATCH_INVARIANT` is 1.
 
     Returns:
         `out`, in the query's layout; or a tuple of `out`, then `lse` and `max_logit` as requested, then the
@@ -107,11 +115,15 @@ def attention(
     )  # fmt: skip
     scalars = (  # in the order of the signature
         is_causal, causal_type, return_lse, backend, scale, layout, max_seqlen_Q, max_seqlen_KV, window_size, softcap,
-        dropout_p, return_max_logit, deterministic, backend_kwargs, tape, block_shape,
+        dropout_p, return_max_logit, deterministic, backend_kwargs, tape, block_shape, shared_prefix, batch_invariant,
     )  # fmt: skip
     if is_eager and fp8 is None:
-        return run_eagerly(tensors, scalars, window_size)
-    return run_call(read_call(tensors, scalars, read_settings(), fp8), is_eager, fp8)
+        return run_eagerly(tensors, scalars, window_size, out)
+    call = read_call(tensors, scalars, read_settings(), fp8)
+    if out is None:
+        return run_call(call, is_eager, fp8)
+    check_out(out, tensors, result_dtype(call, fp8), call.options.backward)
+    return fill_out(out, run_call(call, is_eager, fp8))
 
 
 DEFAULTS = {name: each.default for name, each in inspect.signature(attention).parameters.items()}
@@ -124,8 +136,12 @@ def explain(*args: Any, **kwargs: Any) -> Explanation:
     """
     bound = inspect.signature(attention).bind(*args, **kwargs)
     bound.apply_defaults()
-    inputs, options, _ = read_named_call(bound.arguments)
-    problem, fp8 = describe(inputs, options), bound.arguments["fp8"]
+    given = bound.arguments
+    inputs, options, _ = call = read_named_call(given)
+    problem, fp8 = describe(inputs, options), given["fp8"]
+    if given["out"] is not None:
+        tensors = (given["query"], given["key"], given["value"], *inputs[3:])
+        check_out(given["out"], tensors, result_dtype(call, fp8), options.backward)
     request = Request(options.backend, options.switched_off)
     choice = explain_problem(problem, request) if fp8 is None else explain_fp8(fp8, problem, request)
     return with_masks(choice, problem, inputs, options)

@@ -10,7 +10,7 @@ from unattn.arguments.table import ARGUMENTS, SCALARS, Options
 from unattn.dispatch.plan import Plan, plan_for
 from unattn.fp8.call import check_fp8, quantise_output, run_in_fp8
 from unattn.frontend.functions import read_functions
-from unattn.frontend.options import Settings, read_options, read_settings
+from unattn.frontend.options import Settings, read_options, read_settings, refuse_invariance
 from unattn.frontend.tensors import read_inputs, split_descale
 from unattn.layouts import from_bshd, lse_from_bhs
 from unattn.mods.trace import trace
@@ -18,7 +18,7 @@ from unattn.ops.autograd import run_passes
 from unattn.ops.library import are_plain, run_op
 from unattn.ops.normalise import normalise
 from unattn.ops.validate import validate, with_gradient_needs
-from unattn.problem import Inputs
+from unattn.problem import Inputs, out_dtype
 
 _ARGUMENT_OF = {field.name: each.name for each in ARGUMENTS for field in each.fields if not each.read}
 
@@ -40,6 +40,7 @@ def read_call(tensors: Sequence[Any], scalars: Sequence[Any], settings: Settings
     options = with_gradient_needs(inputs, options)
     if fp8 is not None:
         check_fp8(fp8, inputs, options.backward)
+        refuse_invariance(options.batch_invariant, "fp8=, whose scales follow the other tokens")
     return Call(inputs, options, layout)
 
 
@@ -85,6 +86,10 @@ def run_call(
     else:
         outputs = run_op(inputs, options)
     return assemble(outputs, options, layout)
+
+
+def result_dtype(call: Call, fp8: Any = None) -> torch.dtype:
+    return torch.float8_e4m3fn if fp8 is not None and fp8._rounds_output else out_dtype(call.inputs.query.dtype)
 
 
 def with_seed(inputs: Inputs, options: Options) -> Inputs:

@@ -12,8 +12,9 @@ from unattn import _torch, env
 from unattn.arguments.table import SCALARS
 from unattn.dispatch import registry
 from unattn.dispatch.plan import Plan
-from unattn.frontend.call import Call, read_call, run_call
+from unattn.frontend.call import Call, read_call, result_dtype, run_call
 from unattn.frontend.options import read_settings
+from unattn.frontend.out import check_out, fill_out
 from unattn.frontend.repeat import DirectLaunch, Repeat, Tensors, bind_directly, through_plan
 from unattn.frontend.tensors import view_qkv
 from unattn.ops.normalise import bounds_of
@@ -41,6 +42,7 @@ class _Form:
             self.checks.append((-1, lambda captures: all([each(x) for each, x in zip(checks, captures, strict=True)])))
         self.layout, self.is_paged = call.layout, call.inputs.page_table is not None
         self.reaches = tuple(bound + 1 for bound in (call.options.left, call.options.right) if bound > 0)
+        self.result_dtype, self.needs_gradient = result_dtype(call), call.options.backward
         self.can_resize = False
 
 
@@ -54,7 +56,7 @@ def forget_calls() -> None:
         cache.clear()
 
 
-def run_eagerly(tensors: Tensors, scalars: tuple[Any, ...], window_size: Any) -> Any:
+def run_eagerly(tensors: Tensors, scalars: tuple[Any, ...], window_size: Any, out: Any = None) -> Any:
     """`scalars` are in the order of SCALARS, and hold `window_size` as a tuple."""
     settings, (q, k, v), bounds = read_settings(), tensors[:3], scalars[_BOUNDS : _BOUNDS + 2]
     try:
@@ -75,16 +77,26 @@ def run_eagerly(tensors: Tensors, scalars: tuple[Any, ...], window_size: Any) ->
         sizes = (q.shape, q.stride(), k.shape, k.stride(), v.shape, v.stride(), bounds)
         form = _forms.get(form_key)
     except (AttributeError, RuntimeError, TypeError):  # unhashable or bad input: the full checks deal with both
-        return run_call(read_call(tensors, scalars, settings), is_eager=True)
+        return _run_in_full(read_call(tensors, scalars, settings), tensors, out)
     for index, is_alike in form.checks if form else ():
         if not is_alike(tensors[index]):
             form = None
             break
     repeat = form and (_calls.get((form, sizes)) or _resize(form, sizes, tensors))
-    if repeat and (results := repeat(tensors)) is not None:
-        return results
+    if form and repeat:
+        if out is not None:
+            check_out(out, tensors, form.result_dtype, form.needs_gradient)
+        if (results := repeat(tensors, out)) is not None:
+            return results if out is None else fill_out(out, results)
     call = read_call(tensors, scalars, settings)
-    return run_call(call, is_eager=True, remember=functools.partial(_remember, form_key, form, sizes, tensors, call))
+    return _run_in_full(call, tensors, out, functools.partial(_remember, form_key, form, sizes, tensors, call))
+
+
+def _run_in_full(call: Call, tensors: Tensors, out: Any, remember: Any = None) -> Any:
+    if out is not None:
+        check_out(out, tensors, result_dtype(call), call.options.backward)
+    results = run_call(call, is_eager=True, remember=remember)
+    return results if out is None else fill_out(out, results)
 
 
 def _describe_values(values: Any, query: Tensor) -> Key:

@@ -67,7 +67,7 @@ def read_neighborhood_call(
     neighborhood = _read_axes(query.shape[1:-2], window_size, stride, dilation, is_causal)
     flat = {"query": query.flatten(1, -3), "key": key.flatten(1, -3), "value": value.flatten(1, -3)}
     # Dynamo would make a float in a global symbolic, and compile twice.
-    call = read_named_call({**DEFAULTS, "dropout_p": 0.0, **flat, **options})
+    call = read_named_call({**DEFAULTS, "dropout_p": 0.0, "batch_invariant": False, **flat, **options})
     return call._replace(options=call.options._replace(neighborhood=neighborhood))
 
 

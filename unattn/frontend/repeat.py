@@ -19,10 +19,11 @@ from unattn.ops.normalise import place
 from unattn.problem import Inputs
 
 Tensors = tuple[Any, ...]  # the caller's own, in the order of Inputs
-Repeat = Callable[[Tensors], Any]  # gives what `attention` returns, or None if it cannot take these addresses
+# Gives what `attention` returns, or None if it cannot take these addresses. It may ignore the `out` that it is offered.
+Repeat = Callable[[Tensors, Tensor | None], Any]
 _Memory = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # a result's shape, strides and dtype
 
-_KV_LENGTHS = (8, 9)
+_KV_LENGTHS, _OUT_ALIGNMENT = (8, 9), 16
 
 
 def through_plan(tensors: Tensors, call: Call, plan: Plan, inputs: Inputs) -> Repeat:
@@ -33,7 +34,7 @@ def through_plan(tensors: Tensors, call: Call, plan: Plan, inputs: Inputs) -> Re
     launch = None if options.return_max_logit else plan.bind(inputs)
     passes = plan if launch is None else _BoundPasses(plan, launch)
 
-    def repeat(tensors: Tensors) -> Any:
+    def repeat(tensors: Tensors, out: Tensor | None) -> Any:
         inputs = read_inputs(tensors, layout) if needs_reading else Inputs._make(tensors)
         inputs = with_seed(place(inputs, problem) if needs_placing else inputs, options)
         return assemble(run_passes(passes, inputs, options.backward, form), options, layout)
@@ -71,11 +72,15 @@ class DirectLaunch(NamedTuple):
     out: _Memory
     lse: _Memory | None
 
-    def run(self, tensors: Tensors) -> Any:
+    def run(self, tensors: Tensors, out: Tensor | None) -> Any:
         launch, pick, constants, device, _, _, out_memory, lse_memory = self
         if _torch.is_forward_ad_active():
             refuse_tangents(tensors)
-        out, lse = allocate(device, *out_memory), lse_memory and allocate(device, *lse_memory)
+        if out is not None and _can_be_written(out, out_memory):
+            torch.autograd.graph.increment_version(out)
+        else:
+            out = allocate(device, *out_memory)
+        lse = lse_memory and allocate(device, *lse_memory)
         if not launch.run(pick(tensors + constants), out, lse):
             return None
         return out if lse is None else (out, lse)
@@ -105,6 +110,10 @@ def bind_directly(tensors: Tensors, call: Call, plan: Plan, inputs: Inputs, resu
     out, lse = (_memory_of(results[0]), _memory_of(results[1])) if options.return_lse else (_memory_of(results), None)
     pick = operator.itemgetter(*indices)
     return DirectLaunch(launch, pick, constants, query.device, query.shape[1], layout, out, lse)
+
+
+def _can_be_written(out: Tensor, memory: _Memory) -> bool:
+    return type(out) is Tensor and out.stride() == memory[1] and not (out.data_ptr() % _OUT_ALIGNMENT or out.is_neg())
 
 
 def _memory_of(result: Tensor) -> _Memory:

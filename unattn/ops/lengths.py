@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +10,6 @@ from torch import Tensor
 from unattn import env
 from unattn.device import is_capturing
 from unattn.problem import Form, Side
-from unattn.rounding import ceil_div
 
 Lengths = Tensor | Sequence[int]
 
@@ -19,6 +18,11 @@ class Sequences(NamedTuple):
     side: Side
     number: int
     host_lens: Sequence[int] | None = None  # if they were read
+    host_table: Sequence[Sequence[int]] | None = None  # likewise
+
+    @property
+    def known_lens(self) -> Sequence[int] | None:
+        return [self.side.tokens] * self.number if self.side.form == "dense" else self.host_lens
 
 
 def form_of(batch: int, offsets: Lengths | None, lens: Lengths | None, paged: bool) -> Form:
@@ -53,21 +57,23 @@ def read_side(
         return Sequences(Side(form, batch, tokens, tokens), batch)
     room = tokens if page_table is None else tokens * page_table.shape[1]
     may_sync = ((bound is None and not compiled) or env.checks_everything()) and not is_capturing(device)
-    host_offsets, host_lens = _read(offsets, may_sync), _read(lens, may_sync)
+    host_offsets, host_lens, host_table = _read(offsets, may_sync), _read(lens, may_sync), None
 
     if host_offsets is not None:
-        _check_offsets(suffix, host_offsets, host_lens, tokens)
+        if page_table is None:
+            _check_offsets(suffix, host_offsets, host_lens, tokens)
+        else:  # only their differences count
+            _check_offsets(suffix, host_offsets, None, max(host_offsets))
         if lens is None:
-            host_lens = [end - start for start, end in itertools.pairwise(host_offsets)]
+            host_lens = _differences(host_offsets)
     if host_lens is None:
         longest = room if bound is None else min(bound, room)
     else:
         longest = _check_lens(suffix, host_lens, form, room, bound)
-        if page_table is not None and (host_table := _read(page_table, may_sync)) is not None:
-            _check_pages(host_table, host_lens, batch, tokens)
+        host_table = _read(page_table, may_sync)
 
     count = count_entries(lens) if lens is not None else count_entries(offsets) - 1  # type: ignore[arg-type]
-    return Sequences(Side(form, batch, tokens, longest), count, host_lens)
+    return Sequences(Side(form, batch, tokens, longest), count, host_lens, host_table)
 
 
 def place_side(
@@ -77,6 +83,9 @@ def place_side(
     if side.form == "packed" and offsets is None:
         assert lens is not None
         offsets, lens = _accumulate(lens), None
+    elif side.form == "paged" and offsets is not None:
+        lens = _differences(offsets) if lens is None else lens
+        offsets = None
     return to_device(offsets, device), to_device(lens, device)
 
 
@@ -107,6 +116,12 @@ def _accumulate(lens: Lengths) -> Lengths:
     return [0, *itertools.accumulate(lens)]
 
 
+def _differences(offsets: Lengths) -> Any:
+    return (
+        offsets.diff() if isinstance(offsets, Tensor) else [end - start for start, end in itertools.pairwise(offsets)]
+    )
+
+
 def _check_offsets(suffix: str, offsets: Sequence[int], lens: Sequence[int] | None, tokens: int) -> None:
     name = f"cumulative_seqlen_{suffix}"
     if offsets[0] < 0 or offsets[-1] > tokens:
@@ -131,10 +146,3 @@ def _check_lens(suffix: str, lens: Sequence[int], form: Form, room: int, bound: 
     if bound is not None and longest > bound:
         raise ValueError(f"max_seqlen_{suffix} must be at least the longest length, {longest}, got {bound}")
     return longest
-
-
-def _check_pages(table: Sequence[Sequence[int]], lens: Sequence[int], pages: int, page_size: int) -> None:
-    for index, (row, length) in enumerate(zip(table, lens, strict=True)):
-        used = row[: ceil_div(length, page_size)]
-        if used and not 0 <= min(used) <= max(used) < pages:
-            raise ValueError(f"page_table[{index}] must name pages 0 to {pages - 1}, got {min(used)} to {max(used)}")

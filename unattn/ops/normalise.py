@@ -13,6 +13,7 @@ from unattn.arguments.table import Options
 from unattn.device import is_capturing
 from unattn.ops.lengths import Sequences, place_side, read_side, to_device
 from unattn.ops.mods import describe_mods, fit_blocks
+from unattn.ops.pages import check_pages
 from unattn.problem import UNBOUNDED, Axis, Inputs, Mask, Problem, Side
 
 # The fields that Problem has gained since the first release. Each is copied from the option of its name, if any.
@@ -166,6 +167,8 @@ def _read_sequences(inputs: Inputs, options: Options, alignment_matters: bool) -
     else:
         q = read_side("Q", query, q_offsets, q_lens, q_bound, compiled)
         kv = read_side("KV", key, kv_offsets, kv_lens, kv_bound, compiled, page_table)
+    if page_table is not None:
+        check_pages(q, kv, options)
     if alignment_matters and options.alignment == "dont_care":
         _check_equal_lengths(q, kv)
 
@@ -181,7 +184,7 @@ def _read_sequences(inputs: Inputs, options: Options, alignment_matters: bool) -
 
 
 def _check_equal_lengths(q: Sequences, kv: Sequences) -> None:
-    q_lens, kv_lens = ([s.side.tokens] * s.number if s.side.form == "dense" else s.host_lens for s in (q, kv))
+    q_lens, kv_lens = q.known_lens, kv.known_lens
     if q_lens is None or kv_lens is None:
         return
     for index, (q_len, kv_len) in enumerate(zip(q_lens, kv_lens, strict=True)):

@@ -28,6 +28,8 @@ def validate(inputs: Inputs, options: Options, layout: str = "bshd") -> None:
         raise ValueError(f"query and key must have the same batch size, got {q_shape[0]} and {kv_shape[0]}")
     sequences = q_shape[0] if is_dense else _count_sequences(inputs, device)
     heads = q_shape[2]
+    if options.shared_prefix is not None and table is None:
+        raise ValueError(f"shared_prefix is for a paged cache, so it needs page_table, got {options.shared_prefix}")
     if mask is not None:
         # One length in one row is both padded and packed, so its mask may be either's.
         by_position = table is not None or (not is_dense and (q_shape[0] == 1 or kv_shape[0] == 1))
@@ -165,13 +167,12 @@ def _count_paged(key: Tensor, table: Tensor, offsets: Any, lens: Any) -> int:
     if key.shape[1] == 0:
         raise ValueError(f"key must be [pages, page_size, Hkv, D] with a positive page size, got {tuple(key.shape)}")
     check_integers("page_table", table, 2, key.device)
-    if lens is None or offsets is not None:
-        raise ValueError("page_table needs seqlens_KV, and cannot be combined with cumulative_seqlen_KV")
-    if table.shape[0] != count_entries(lens):
-        raise ValueError(
-            f"page_table must have a row for each of seqlens_KV's {count_entries(lens)} entries, "
-            f"got shape {tuple(table.shape)}"
-        )
+    if lens is None and offsets is None:
+        raise ValueError("page_table needs seqlens_KV or cumulative_seqlen_KV")
+    count = _count("KV", 1, offsets, lens)
+    if table.shape[0] != count:
+        given = f"cumulative_seqlen_KV's {count} sequences" if lens is None else f"seqlens_KV's {count} entries"
+        raise ValueError(f"page_table must have a row for each of {given}, got shape {tuple(table.shape)}")
     return table.shape[0]
 
 

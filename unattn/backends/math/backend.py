@@ -21,7 +21,7 @@ class Math(Backend):
     name = "math"
     dtypes = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
     features = (*FEATURES, "score_mod", "mask_mod", "capture_grad")
-    _judges_by_kind = True
+    _judges_by_kind = _skips_unseen_pages = True
 
     def __init__(self, dropout: DropoutSource = Dropout) -> None:
         self._dropout = dropout

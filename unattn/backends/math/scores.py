@@ -12,6 +12,7 @@ from unattn.backends.math.dropout import DropoutSource
 from unattn.backends.math.groups import Group, Tokens, tile_shape
 from unattn.backends.math.mods import TileMods
 from unattn.problem import UNBOUNDED, Inputs, Problem
+from unattn.tokens import keys_seen
 
 Index = slice | Tensor  # picks tokens, each at most once
 
@@ -36,6 +37,10 @@ class ScoreTiles:
         self.value = self._load(group.kv, inputs.value, inputs.v_descale)
         self._height, self._width = tile_shape(problem, group)
         self._positions = torch.arange(max(group.q.longest, group.kv.longest), device=problem.device)
+        if problem.may_have_unseen_pages:  # a hidden NaN would still spoil the product of weights and values
+            (first, end), keys = keys_seen(problem, inputs), self._positions[: group.kv.longest]
+            is_unseen = (keys < first[group.members]) | (keys >= end[group.members])
+            self.value.masked_fill_(is_unseen[:, None, :, None], 0)
         self._slopes = None if inputs.alibi is None else inputs.alibi[group.members, :, None, None].to(dtype)
 
         # How far right of the top-left diagonal each sequence's own lies, and bounds on that.

@@ -45,7 +45,7 @@ class CpuFlash(Backend):
         *("padded", "packed", "gapped", "paged", "gqa", "mask", "deterministic"),
     )
     forward_only_features = ("paged",)
-    _judges_by_kind = True
+    _judges_by_kind = _skips_unseen_pages = True
 
     def version(self) -> str:
         return f"torch {torch.__version__}"

@@ -23,6 +23,7 @@ FORMAT = 1
 _LIBRARIES = (
     "torch", "triton", "flash-attn", "flash-attn-3", "flash-attn-4", "natten", "nvidia-cudnn-frontend", "amd-aiter",
 )  # fmt: skip
+DISCARDED = 1e99  # the time of a kernel of ours that was tried, and failed or was wrong
 _LOCK_SECONDS = 30
 
 Timings = dict[str, dict[str, float]]  # "forward" or "backward" -> kernel -> microseconds
@@ -48,7 +49,7 @@ class TuningFile:
             return known.get(kind_of(problem)) if known else None
 
     def add(self, problem: Problem, device: Device, timings: Timings) -> None:
-        """If another process has saved this kind of call meanwhile, its result stands, so that ranks agree."""
+        """If another process has timed the same kernels meanwhile, its result stands, so that ranks agree."""
         with self._lock:
             self._found.setdefault(str(device), {})[kind_of(problem)] = timings
             if not all(timings.values()):  # with every kernel discarded, the fault is likelier in the call's mask
@@ -57,12 +58,21 @@ class TuningFile:
                 target = _writable_target(self.path)
                 with FileLock(f"{target}.lock", timeout=_LOCK_SECONDS):
                     if (document := self._read()) is not None:
-                        _section(document, device, create=True).setdefault(kind_of(problem), timings)
+                        calls = _section(document, device, create=True)
+                        saved = calls.get(kind_of(problem), {})
+                        if any(times.keys() - saved.get(name, {}).keys() for name, times in timings.items()):
+                            calls[kind_of(problem)] = timings
                         _replace(target, document)
                         self._adopt(document, device)
             except OSError as error:
                 self.fault = f"cannot be written ({error})"
                 self._warn(f"{self.fault}, so new results last only as long as this process")
+
+    def warn_of_outdated(self, problem: Problem, kernels: list[str]) -> None:
+        self._warn(
+            f"has no time for {' or '.join(kernels)}, which now takes {kind_of(problem)}, so the rules choose for "
+            "such calls; tuning again renews it"
+        )
 
     def _read(self) -> dict[str, Any] | None:
         """None if it must be left alone."""

@@ -11,7 +11,7 @@ from unattn import _torch
 from unattn.backends import Backend
 from unattn.backends.math import Math
 from unattn.device import Device
-from unattn.dispatch.autotune.file import Timings, kind_of
+from unattn.dispatch.autotune.file import DISCARDED, Timings, kind_of
 from unattn.dispatch.checks import accuracy
 from unattn.dispatch.failures import prepare_route
 from unattn.dispatch.progress import progress_bar
@@ -43,7 +43,11 @@ def time_backends(problem: Problem, device: Device, request: Request, inputs: In
                 calls[name, label_of(backend)] = call
             progress.advance(task)
         times = sorted(time_calls(calls, problem.device).items(), key=lambda item: item[1])
-    return {name: {label: round(time, 1) for (each, label), time in times if each == name} for name in passes}
+    timings = {name: {label: round(time, 1) for (each, label), time in times if each == name} for name in passes}
+    for name, backend in candidates:
+        if timings[name] and backend._is_ours_for(device):  # without a time, the entry would seem older than it
+            timings[name].setdefault(label_of(backend), DISCARDED)
+    return timings
 
 
 class _Trial:

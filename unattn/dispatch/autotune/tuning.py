@@ -4,7 +4,7 @@ import contextlib
 import os
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from unattn import env
 from unattn.device import Device
@@ -58,12 +58,16 @@ def timings_for(problem: Problem, device: Device) -> Timings | None:
     return current_file().find(problem, device) if _can_be_tuned(problem) else None
 
 
-def is_due(problem: Problem, device: Device) -> bool:
+def is_due(problem: Problem, device: Device, is_outdated: Callable[[Timings], object]) -> bool:
     """Whether this call is to be timed. The file is read again, since another rank may have done it."""
-    return bool(_open_blocks) and _can_be_tuned(problem) and not current_file().find(problem, device, reread=True)
+    if not (_open_blocks and _can_be_tuned(problem)):
+        return False
+    timings = current_file().find(problem, device, reread=True)
+    return not timings or bool(is_outdated(timings))
 
 
 def _can_be_tuned(problem: Problem) -> bool:
     # With dropout, a new choice between a call's two passes would give its backward another mask. The time of a
     # call with functions depends on what they hide, which its kind does not say.
-    return problem.device.type in ("cpu", "cuda") and not (problem.is_empty or problem.dropout_p or problem.mods)
+    is_excluded = problem.is_empty or problem.dropout_p or problem.mods or problem.batch_invariant
+    return problem.device.type in ("cpu", "cuda") and not is_excluded

@@ -50,7 +50,7 @@ def attend_in_parallel(
 class _Passes:
     def __init__(self, options: dict[str, Any]) -> None:
         self.options = options
-        deterministic, (backend, is_deterministic, switched_off) = options["deterministic"], read_settings()
+        deterministic, (backend, is_deterministic, switched_off, _) = options["deterministic"], read_settings()
         self.backward_options = Options(
             scale=options["scale"], left=UNBOUNDED, right=UNBOUNDED, alignment="top_left",
             softcap=options["softcap"] or 0.0, dropout_p=0.0, max_seqlen_q=None, max_seqlen_kv=None,

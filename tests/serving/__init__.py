@@ -1,0 +1,1 @@
+"""What an inference engine needs: `out=`, the rules for pages, shared prefixes and batch invariance."""

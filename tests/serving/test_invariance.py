@@ -1,0 +1,51 @@
+import pytest
+import torch
+
+import unattn
+from tests.harness.case import Case
+from tests.harness.targets import DEVICE, DTYPE, ON_GPU, TILE
+from tests.serving.batching import attend_somehow, attend_whole, make_requests
+
+HEADS = 8 if ON_GPU else 4
+PER_HEAD = torch.linspace(0.01, 0.3, HEADS, device=DEVICE)
+# With how many ways of batching a GPU tries each.
+KINDS = {
+    "causal": ({"is_causal": True}, 1000),
+    "window and sinks": ({"window_size": (3 * TILE // 2, 0), "sinks": PER_HEAD}, 100),
+    "softcap and ALiBi": ({"is_causal": True, "softcap": 30.0, "alibi_slopes": PER_HEAD}, 100),
+    "float8 cache": ({"is_causal": True, "descale": (None, 0.7, 1.3)}, 100),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_same_tokens_give_the_same_bits_however_they_are_batched(target, kind):
+    (options, ways), is_float8 = KINDS[kind], kind == "float8 cache"
+    target.require(Case(dtype=DTYPE, batch_invariant=True, fp8="kv" if is_float8 else None))
+    options, cache_dtype = options | {"backend": target.name}, torch.float8_e4m3fn if is_float8 else None
+    lengths = [9 * TILE + 5, 2 * TILE, TILE - 3]
+    requests = make_requests(lengths, HEADS, 2, 128 if ON_GPU else 16, DTYPE, DEVICE, cache_dtype)
+    is_fast = ON_GPU and target.name != "math"
+    with target.alone():
+        wholes = [attend_whole(request, options) for request in requests]
+        plain = unattn.attention(*(x[None] for x in requests[0]), **options | {"backend": "math"})
+        torch.testing.assert_close(wholes[0][0], plain[0], atol=0.05, rtol=0.02)
+        for seed in range(ways if is_fast else ways // 50):
+            for number, chunk, *results in attend_somehow(requests, seed, options):
+                for result, whole in zip(results, wholes[number], strict=True):
+                    assert torch.equal(result, whole[chunk]), f"seed {seed}, request {number}, queries {chunk}"
+
+
+def test_the_environment_sets_the_default(monkeypatch):
+    query = torch.randn(1, 4, 2, 8)
+    unattn.attention(query, query, query, backend="sdpa")
+    monkeypatch.setenv("UNATTN_BATCH_INVARIANT", "1")
+    with pytest.raises(unattn.UnsupportedError, match="does not support batch_invariant"):
+        unattn.attention(query, query, query, backend="sdpa")
+    unattn.attention(query, query, query, backend="sdpa", batch_invariant=False)
+
+
+@pytest.mark.parametrize("obstacle", [{"dropout_p": 0.1}, {"fp8": unattn.Fp8()}], ids=["dropout", "fp8"])
+def test_it_is_an_error_with_what_cannot_be_invariant(obstacle):
+    query = torch.randn(1, 4, 2, 16, dtype=torch.bfloat16)
+    with pytest.raises(ValueError, match=r"batch_invariant=True .* cannot hold with"):
+        unattn.attention(query, query, query, batch_invariant=True, **obstacle)
