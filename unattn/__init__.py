@@ -9,6 +9,7 @@ from unattn.dispatch.autotune.tuning import tune
 from unattn.dispatch.registry import register_backend, supported_backends, use_backend
 from unattn.distributed.context import ContextParallel
 from unattn.errors import UnsupportedError
+from unattn.frontend.append import append_kv
 from unattn.frontend.attention import attention, explain
 from unattn.frontend.fp8 import Fp8
 from unattn.frontend.merge import merge_attentions
@@ -21,6 +22,7 @@ __all__ = [
     "ContextParallel",
     "Fp8",
     "UnsupportedError",
+    "append_kv",
     "attention",
     "explain",
     "flex_attention",

@@ -16,6 +16,12 @@ def locate_tokens(
         return sequence, token < (side.tokens if lens is None else lens[:, None])
     if len(offsets) == 1:
         return torch.zeros_like(token), token < 0
+    sequence, _, is_inside = locate_packed(token, offsets, lens)
+    return sequence, is_inside
+
+
+def locate_packed(token: Tensor, offsets: Tensor, lens: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    """For these indices into a packed row: the sequence, the position in it, and whether that lies inside it."""
     sequence = torch.bucketize(token, offsets[1:-1], right=True)
     position = token - offsets[sequence]
     return sequence, (position >= 0) & (position < (offsets.diff() if lens is None else lens)[sequence])
@@ -35,3 +41,6 @@ def keys_seen(problem: Problem, inputs: Inputs) -> tuple[Tensor, Tensor]:
     else:
         first, end = torch.zeros_like(end), torch.minimum(end, q_lens + problem.right)
     return first[:, None], torch.where(q_lens > 0, end, first)[:, None]
+
+
+    return sequence, position, (position >= 0) & (position < (offsets.diff() if lens is None else lens)[sequence])
