@@ -31,7 +31,10 @@ def emit_cuda(results: Sequence[Node]) -> tuple[list[str], list[str]]:
 
 
 def emit_triton(results: Sequence[Node]) -> tuple[list[str], list[str]]:
-    """As `emit_cuda`. Capture number n is `captures[n]`, which has a `pointer`, and `lasts` and `strides` by axis."""
+    """As `emit_cuda`. Capture number n is `captures[n]`, which has a `pointer`, and `lasts` and `strides` by axis.
+
+    They also read the constants IS_NVIDIA and HARDWARE_TANH.
+    """
     names: dict[Node, str] = {}
     lines = []
     for each in in_order(results):
@@ -72,8 +75,18 @@ def _triton(each: Node, operands: list[str]) -> str:
             return "captures[{}].lasts[{}]".format(*each.value)
         case "load":
             capture = f"captures[{each.value}]"
-            steps = (f"{index}.to(tl.int64) * {capture}.strides[{axis}]" for axis, index in enumerate(operands))
-            return f"tl.load({' + '.join([f'{capture}.pointer', *steps])})" + (" != 0" if each.dtype == BOOL else "")
+            # The indices that vary least come first, so that only the last sums are done for each pair.
+            axes = sorted(range(len(operands)), key=lambda axis: len(each.operands[axis].inputs - {"b", "h"}))
+            steps = (f"{operands[axis]}.to(tl.int64) * {capture}.strides[{axis}]" for axis in axes)
+            address = " + ".join([f"{capture}.pointer", *steps])
+            is_by_pair = each.inputs >= {"q", "kv"} or "score" in each.inputs
+            loaded = f"gather({address}, IS_NVIDIA)" if is_by_pair else f"tl.load({address})"
+            return f"{loaded} != 0" if each.dtype == BOOL else loaded
         case "cast":
-            return f"{operands[0]}.to({dtype})"
-    return OPERATIONS[each.operation].triton.format(*operands)
+            return f"to_bfloat16({operands[0]})" if each.dtype == torch.bfloat16 else f"{operands[0]}.to({dtype})"
+    operation = OPERATIONS[each.operation]
+    is_fast = operation.fast_triton and each.dtype == FLOAT32 and "score" in each.inputs
+    text = (operation.fast_triton if is_fast else operation.triton).format(*operands)
+    # Triton's interpreter would broadcast a comparison of scalars in the dtype of its operands.
+    is_of_scalars = each.dtype == BOOL != each.operands[-1].dtype and each.inputs <= {"b", "h"}
+    return f"tl.where({text}, True, False)" if is_of_scalars else text
