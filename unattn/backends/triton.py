@@ -24,7 +24,7 @@ class Triton(Backend):
     name = "triton"
     dtypes: tuple[torch.dtype, ...] = (torch.float16, torch.bfloat16, torch.float32)
     device_types: tuple[str, ...] = ("cuda",)
-    features = tuple(FEATURES)
+    features = (*FEATURES, "score_mod", "mask_mod", "capture_grad")
     forward_only_features = ("paged", "fp8")
     head_dim_multiple = 8
     max_head_dim = MAX_HEAD_DIM
@@ -57,6 +57,10 @@ class Triton(Backend):
         rows = max(problem.q.tokens * problem.heads // problem.heads_kv, problem.kv.tokens, problem.kv.longest)
         if rows > _MOST_ROWS:
             reasons.append(f"takes up to {_MOST_ROWS} queries or keys for each KV head of a batch row, not {rows}")
+        if problem.mods:
+            reasons += problem.mods.refusals
+            if backward and problem.deterministic and problem.mods.differentiated:
+                reasons.append("sums the gradient of a captured tensor with atomics, so it does not repeat bit for bit")
         return reasons
 
     def drawback(self, problem: Problem, device: Device, backward: bool) -> str | None:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from unattn.kernels.triton.functions import Functions
 from unattn.kernels.triton.variant import VECTOR_BYTES, Variant
 from unattn.problem import UNBOUNDED, Inputs, Problem
 
@@ -51,6 +52,12 @@ class Side(NamedTuple):
     longest: Any
 
 
+class Capture(NamedTuple):
+    pointer: Any
+    lasts: Any  # the last index along each axis
+    strides: Any
+
+
 class Call(NamedTuple):
     """What every kernel needs to find a sequence and score it."""
 
@@ -76,6 +83,17 @@ class Call(NamedTuple):
     seed: Any
     drop_below: Any  # out of 2 ** DROPOUT_BITS
     keep_scale: Any
+    captures: Any  # a Capture for each, or an empty tuple for one that is never read
+
+
+class Lists(NamedTuple):
+    """The tiles that each held tile visits. A variant that skips none has an empty tuple instead."""
+
+    data: Any  # [batch rows or 1, KV heads or 1, tiles, 1 + capacity]; NULL if the finder did not run
+    capacity: Any
+    tiles: Any
+    by_sequence: Any
+    by_head: Any
 
 
 class ProgramMap(NamedTuple):
@@ -120,6 +138,7 @@ class Type:
 
 
 _INT, _LONG, _FLOAT = Type("i32"), Type("i64"), Type("fp32")
+_LISTS = Lists(Type(torch.int32), _INT, _INT, _INT, _INT)
 NULL = 0
 NO_ROWS = Rows(NULL, 0, 0, 0)
 
@@ -132,6 +151,7 @@ def parameter_types(variant: Variant) -> dict[str, Any]:
     if variant.mask == "aligned":
         data, stride = Type(variant.mask_dtype, VECTOR_BYTES), Type("i64", VECTOR_BYTES // variant.mask_dtype.itemsize)
         mask = Mask(data, stride, stride, stride, _LONG, Type("i32", stride.multiple_of))
+    captures = capture_types(variant.functions) if variant.functions else ()
     call = Call(
         **dict.fromkeys(("q", "kv"), side),
         **dict.fromkeys(("sequences", "heads_kv", "group", "left", "right", "bottom_right"), _INT),
@@ -143,12 +163,14 @@ def parameter_types(variant: Variant) -> dict[str, Any]:
         pages=_INT,
         seed=Type(torch.int64),
         drop_below=_INT,
+        captures=captures,
     )
     axis = GridAxis._make([_INT] * len(GridAxis._fields))
     return {
         "call": call,
         "grid": Grid(axis, axis, axis, _INT, _INT, _INT, _FLOAT),
         "programs": ProgramMap._make([_INT] * len(ProgramMap._fields)),
+        "lists": _LISTS if variant.skips_tiles else (),
         "query": _rows_type(variant.query_dtype),
         "key": _rows_type(variant.key_dtype),
         "value": _rows_type(variant.value_dtype),
@@ -158,6 +180,7 @@ def parameter_types(variant: Variant) -> dict[str, Any]:
         **dict.fromkeys(("max_logits", "grad_lse", "grad_sinks", "grad_mask_sums"), floats),
         "statistics": Type(torch.int64),
         "grad_mask": Type(variant.mask_dtype),
+        "grad_captures": (floats,) * len(captures) if variant.capture_grad else (),
         **dict.fromkeys(("sequences", "rows", "columns"), _INT),
     }
 
@@ -170,6 +193,18 @@ def output_types(dtype: torch.dtype) -> dict[str, Any]:
         **dict.fromkeys(("lse", "split_states"), Type(torch.float32)),
         **dict.fromkeys(("batch", "tokens", "heads", "splits"), _INT),
     }
+
+
+def compaction_types() -> dict[str, Any]:
+    return {"lists": _LISTS}
+
+
+def capture_types(functions: Functions) -> tuple[Any, ...]:
+    return tuple(_capture_type(*kind) if kind else () for kind in functions.captures)
+
+
+def _capture_type(dtype: torch.dtype, axes: int) -> Capture:
+    return Capture(Type(torch.uint8 if dtype == torch.bool else dtype), (_INT,) * axes, (_LONG,) * axes)
 
 
 def _rows_type(dtype: torch.dtype) -> Rows:
@@ -194,8 +229,13 @@ class CallArguments:
             slopes=absent, sinks=absent, q_descale=absent, k_descale=absent, v_descale=absent,
             page_table=NULL, page_table_stride=0 if table is None else table.shape[1], pages=kv.batch,
             seed=NULL, drop_below=round(dropout_p * 2**DROPOUT_BITS),
-            keep_scale=1 / (1 - dropout_p) if dropout_p < 1 else 0.0,
+            keep_scale=1 / (1 - dropout_p) if dropout_p < 1 else 0.0, captures=(),
         )  # fmt: skip
+        # For each capture, what follows its address; or None if it is never read.
+        self._captures = variant.functions and [
+            kind and (tuple(size - 1 for size in tensor.shape), tensor.stride())
+            for kind, tensor in zip(variant.functions.captures, inputs.captures or (), strict=True)
+        ]
         # For each tensor that is given: its place in a Call, its index in Inputs, and what follows its address.
         self._given = [
             (place, index, _after_address(name, tensor))
@@ -209,6 +249,8 @@ class CallArguments:
         call[:2] = (q_offsets, q_lens, *self._sides[0]), (kv_offsets, kv_lens, *self._sides[1])
         for place, index, rest in self._given:
             call[place] = (tensors[index], *rest) if rest else tensors[index]
+        if self._captures:
+            call[-1] = tuple([(x, *rest) if rest else () for x, rest in zip(tensors[-1], self._captures, strict=True)])
         return tuple(call)
 
 

@@ -1,10 +1,14 @@
-"""The gradients of key and value. One program sums over a KV head's queries in order, so they repeat bit for bit."""
+"""The gradients of key and value. One program sums over a KV head's queries in order, so they repeat bit for bit.
+
+Its tiles have one head each, so it also adds to the gradients of captured tensors.
+"""
 
 import triton
 import triton.language as tl
 
-from unattn.kernels.triton.arguments import Call, ProgramMap, Rows
+from unattn.kernels.triton.arguments import Call, Lists, ProgramMap, Rows
 from unattn.kernels.triton.dropout import load_seed
+from unattn.kernels.triton.lists import find_list, load_entry, read_entry, steps_of
 from unattn.kernels.triton.rows import (
     add_weighted,
     all_products,
@@ -35,6 +39,7 @@ _TENSOR_CORE_ROWS = tl.constexpr(64)
 def differentiate_keys(
     call: Call,
     programs: ProgramMap,
+    lists: Lists,
     query: Rows,
     key: Rows,
     value: Rows,
@@ -44,6 +49,7 @@ def differentiate_keys(
     grad_value: Rows,
     split_grad_key: Rows,
     split_grad_value: Rows,
+    grad_captures: tl.tuple,
     V: tl.constexpr,
     T: tl.constexpr,
 ) -> None:
@@ -54,7 +60,8 @@ def differentiate_keys(
         return
     dtype: tl.constexpr = query.data.dtype.element_ty
     position = tile * T.keys + tl.arange(0, T.keys)
-    reach = queries_in_reach(call, sequence, tile, programs.splits, V, T)
+    own = find_list(call, call.kv, lists, number, head_kv, tile, 1, T.keys, V)
+    steps = steps_of(queries_in_reach(call, sequence, tile, programs.splits, V, T), lists, own, programs.splits, V)
     seed = load_seed(call, V)
 
     SWEEPS: tl.constexpr = 1 if V.dim + V.dim_v <= WIDEST_IN_ONE_SWEEP else 2
@@ -65,8 +72,10 @@ def differentiate_keys(
         dk = zero_rows(T.keys, V.dim)
         dv = zero_rows(T.keys, V.dim_v)
         # One loop over heads and tiles keeps the pipeline full from each head to the next.
-        head, visited = head_kv * call.group, reach.start
-        for _step in range(call.group * (reach.end - reach.start)):
+        head, step = head_kv * call.group, steps.start
+        entry = load_entry(lists, own, step, V)
+        for _turn in range(call.group * (steps.end - steps.start)):
+            visited, is_partial = read_entry(entry, step, V)
             token = visited * T.queries + tl.arange(0, T.queries)
             loaded = positions_to_load(sequence.q, visited * T.queries, T.queries)
             q = load_queries(query, sequence, loaded, head, V.dim)
@@ -74,25 +83,28 @@ def differentiate_keys(
             # Clamping these addresses would take more instructions than the rest of the loads.
             index = statistic_index(call, sequence.q.batch, sequence.q.start + visited * T.queries, head)
             query_statistics = tl.load(statistics + index + tl.arange(0, T.queries))
-            on_edge = is_edge(reach, visited)
+            is_tested = is_partial | is_edge(steps, step)
             if V.mask == "aligned" and T.queries >= _TENSOR_CORE_ROWS:  # a mask is prefetched only as it lies in memory
                 weights, grad_scores, slope = differentiate(
                     all_products(q, k), all_products(do, v), query_statistics[:, None],
-                    call, sequence, seed, head, token[:, None], position[None, :], on_edge, V,
+                    call, sequence, seed, head, token[:, None], position[None, :], is_tested, V,
+                    grad_captures if V.capture_grad and SWEEP == SWEEPS - 1 else None,
                 )  # fmt: skip
                 weights, grad_products = tl.trans(weights.to(dtype)), tl.trans((grad_scores * slope).to(dtype))
             else:
                 weights, grad_scores, slope = differentiate(
                     all_products(k, q), all_products(v, do), query_statistics[None, :],
-                    call, sequence, seed, head, token[None, :], position[:, None], on_edge, V,
+                    call, sequence, seed, head, token[None, :], position[:, None], is_tested, V,
+                    grad_captures if V.capture_grad and SWEEP == SWEEPS - 1 else None,
                 )  # fmt: skip
                 grad_products = grad_scores * slope
             if SWEEP == 0:
                 dv = add_weighted(dv, weights, do)
             if SWEEP == SWEEPS - 1:
                 dk = add_weighted(dk, grad_products, q)
-            is_last = visited + 1 == reach.end
-            head, visited = head + is_last.to(tl.int32), tl.where(is_last, reach.start, visited + 1)
+            is_last = step + 1 == steps.end
+            head, step = head + is_last.to(tl.int32), tl.where(is_last, steps.start, step + 1)
+            entry = load_entry(lists, own, step, V)
 
         if SWEEP == 0:
             dv = scale_rows(dv, call.keep_scale)

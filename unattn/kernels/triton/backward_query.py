@@ -3,8 +3,9 @@
 import triton
 import triton.language as tl
 
-from unattn.kernels.triton.arguments import Call, ProgramMap, Rows
+from unattn.kernels.triton.arguments import Call, Lists, ProgramMap, Rows
 from unattn.kernels.triton.dropout import load_seed
+from unattn.kernels.triton.lists import find_list, load_entry, read_entry, steps_of
 from unattn.kernels.triton.rows import (
     add_weighted,
     all_products,
@@ -34,6 +35,7 @@ from unattn.kernels.triton.sequences import (
 def differentiate_query(
     call: Call,
     programs: ProgramMap,
+    lists: Lists,
     query: Rows,
     key: Rows,
     value: Rows,
@@ -68,17 +70,21 @@ def differentiate_query(
         sink = load_per_head(call.sinks, sequence.number, queries.head, -INF)
         tl.store(grad_sinks + index, tl.where(row_lse == -INF, 0.0, -tl.exp(sink - row_lse) * delta), queries.owned)
 
-    reach = keys_in_reach(call, sequence, tile, 1, V, T)
+    own = find_list(call, call.q, lists, number, head_kv, tile, call.group, T.queries, V)
+    steps = steps_of(keys_in_reach(call, lists, sequence, tile, 1, V, T), lists, own, 1, V)
     seed = load_seed(call, V)
     dq = zero_rows(T.queries, V.dim)
-    for visited in range(reach.start, reach.end):
+    entry = load_entry(lists, own, steps.start, V)
+    for step in range(steps.start, steps.end):
+        visited, is_partial = read_entry(entry, step, V)
+        entry = load_entry(lists, own, step + 1, V)
         position = visited * T.keys + tl.arange(0, T.keys)[None, :]
         loaded = positions_to_load(sequence.kv, visited * T.keys, T.keys)
         k = load_keys(key, call, sequence, loaded, dtype, V.dim)
         v = load_keys(value, call, sequence, loaded, dtype, V.dim_v)
         _weights, grad_scores, slope = differentiate(
             all_products(q, k), all_products(do, v), row_statistics[:, None],
-            call, sequence, seed, head, token, position, is_edge(reach, visited), V,
+            call, sequence, seed, head, token, position, is_partial | is_edge(steps, step), V,
         )  # fmt: skip
         dq = add_weighted(dq, grad_scores * slope, k)
 

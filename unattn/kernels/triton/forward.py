@@ -3,8 +3,9 @@
 import triton
 import triton.language as tl
 
-from unattn.kernels.triton.arguments import Call, ProgramMap, Rows
+from unattn.kernels.triton.arguments import Call, Lists, ProgramMap, Rows
 from unattn.kernels.triton.dropout import is_kept, load_seed
+from unattn.kernels.triton.lists import find_list, load_entry, read_entry, steps_of
 from unattn.kernels.triton.rows import (
     add_weighted,
     all_products,
@@ -20,6 +21,7 @@ from unattn.kernels.triton.scores import (
     advance_softmax,
     finite_or_zero,
     is_visible,
+    prefetch_mask,
     score,
     score_unit,
     true_weight,
@@ -46,6 +48,7 @@ MERGED_COLUMNS = tl.constexpr(128)
 def attend(
     call: Call,
     programs: ProgramMap,
+    lists: Lists,
     query: Rows,
     key: Rows,
     value: Rows,
@@ -67,20 +70,25 @@ def attend(
     queries = query_tile(call, sequence, tile, T.queries)
     head, token = queries.head[:, None], queries.token[:, None]
     q = load_rows(query_pointers(query, sequence, queries), queries.live, V.dim, dtype)
-    reach = keys_in_reach(call, sequence, tile, programs.splits, V, T)
+    own = find_list(call, call.q, lists, number, head_kv, tile, call.group, T.queries, V)
+    steps = steps_of(keys_in_reach(call, lists, sequence, tile, programs.splits, V, T), lists, own, programs.splits, V)
     seed = load_seed(call, V)
     to_base_2 = tl.full((), LOG2_E, tl.float32) * score_unit(sequence, V)
 
     peak = tl.full((T.queries,), -INF, tl.float32)
     total = tl.full((T.queries,), 0.0, tl.float32)
     sums = zero_rows(T.queries, V.dim_v)
-    for visited in range(reach.start, reach.end):
+    entry = load_entry(lists, own, steps.start, V)
+    for step in range(steps.start, steps.end):
+        visited, is_partial = read_entry(entry, step, V)
+        entry = load_entry(lists, own, step + 1, V)
         position = visited * T.keys + tl.arange(0, T.keys)[None, :]
         loaded = positions_to_load(sequence.kv, visited * T.keys, T.keys)
         k = load_keys(key, call, sequence, loaded, dtype, V.dim, V.page_size)
-        scores = score(all_products(q, k), call, sequence, head, token, position, V)[0]
-        if is_edge(reach, visited):
-            scores = tl.where(is_visible(call, sequence, token, position, V), scores, -INF)
+        prefetched = prefetch_mask(call, sequence, head, token, position, is_partial, V)
+        scores = score(all_products(q, k), call, sequence, head, token, position, is_partial, V)[0]
+        if is_partial | is_edge(steps, step):
+            scores = tl.where(is_visible(call, sequence, head, token, position, prefetched, V), scores, -INF)
         weights, decay, peak, total = advance_softmax(scores, peak, total, to_base_2, value_dtype)
         if V.dropout:
             weights = tl.where(is_kept(call, sequence, seed, head, token, position), weights, 0.0)

@@ -6,7 +6,7 @@ Triton's own launcher would specialise on every length and stride, so the signat
 import functools
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -17,11 +17,13 @@ from triton.compiler import ASTSource
 
 from unattn.device import Device
 from unattn.kernels.triton import neighborhood
-from unattn.kernels.triton.arguments import Type, output_types, parameter_types
+from unattn.kernels.triton.arguments import Type, compaction_types, output_types, parameter_types
 from unattn.kernels.triton.backward_keys import differentiate_keys
 from unattn.kernels.triton.backward_mask import differentiate_mask
 from unattn.kernels.triton.backward_query import differentiate_query
+from unattn.kernels.triton.finder import find_tiles
 from unattn.kernels.triton.forward import attend, merge_splits
+from unattn.kernels.triton.lists import compact_lists
 from unattn.kernels.triton.miscompilation import may_be_miscompiled
 from unattn.kernels.triton.tiling import Tiles, candidates, shared_memory
 from unattn.kernels.triton.variant import Variant
@@ -51,6 +53,8 @@ _POINTERS = {
     torch.float8_e4m3fn: "*fp8e4nv",
     torch.float8_e5m2: "*fp8e5",
     torch.uint8: "*u8",
+    torch.int8: "*i8",
+    torch.int16: "*i16",
     torch.int32: "*i32",
     torch.int64: "*i64",
 }
@@ -107,10 +111,21 @@ def load_merge(dtype: torch.dtype, dim: int, device: Device, index: int | None =
     return _build(merge_splits, output_types(dtype), (dim,), device, {"num_warps": 4})
 
 
+@functools.cache
+def load_finder(variant: Variant, tiles: Tiles, holds_keys: bool, device: Device, index: int | None = None) -> Compiled:
+    return _build(find_tiles, parameter_types(variant), (holds_keys, variant, tiles), device, {"num_warps": 4})
+
+
+@functools.cache
+def load_compaction(device: Device, index: int | None = None) -> Compiled:
+    return _build(compact_lists, compaction_types(), (), device, {"num_warps": 4})
+
+
 def _build(
     function: Any, types: dict[str, Any], constants: tuple[Any, ...], device: Device, options: dict[str, Any]
 ) -> Compiled:
-    names, constant_names = function.arg_names[: -len(constants)], function.arg_names[-len(constants) :]
+    first_constant = len(function.arg_names) - len(constants)
+    names, constant_names = function.arg_names[:first_constant], function.arg_names[first_constant:]
     declared = tuple(types[name] for name in names)
     if IS_INTERPRETED:
         return Compiled(function, declared, constants)
@@ -131,7 +146,11 @@ def _target(device: Device) -> GPUTarget:
 def _spell(declared: Any) -> Any:
     if isinstance(declared, Type):
         return declared.kind if isinstance(declared.kind, str) else _POINTERS[declared.kind]
-    return declared._make(map(_spell, declared))
+    return _like(declared, map(_spell, declared))
+
+
+def _like(declared: Any, values: Iterable[Any]) -> tuple[Any, ...]:
+    return getattr(declared, "_make", tuple)(values)
 
 
 def _leaves(tree: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:
@@ -145,7 +164,7 @@ def _leaves(tree: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, 
 def _as_declared(declared: Any, given: Any) -> Any:
     """The interpreter ignores signatures, so this holds an argument to what a compiled kernel assumes."""
     if not isinstance(declared, Type):
-        return declared._make(_as_declared(*pair) for pair in zip(declared, given, strict=True))
+        return _like(declared, (_as_declared(*pair) for pair in zip(declared, given, strict=True)))
     if isinstance(declared.kind, torch.dtype):
         if not isinstance(given, Tensor):
             return torch.empty(0, dtype=declared.kind, device="cpu")

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from unattn import _torch
 from unattn.device import Device, allocate_contiguous
+from unattn.kernels.captures import zero_capture_gradients
 from unattn.kernels.launch import Launch
 from unattn.kernels.triton.arguments import (
     NO_ROWS,
@@ -24,8 +25,9 @@ from unattn.kernels.triton.arguments import (
 )
 from unattn.kernels.triton.boxes import lay_out
 from unattn.kernels.triton.forward import MAX_SPLITS, MERGED_COLUMNS
-from unattn.kernels.triton.loader import Compiled, load, load_merge
-from unattn.kernels.triton.tiling import LARGEST_TILE, is_decode
+from unattn.kernels.triton.loader import Compiled, load, load_compaction, load_finder, load_merge
+from unattn.kernels.triton.skipping import Finder
+from unattn.kernels.triton.tiling import LARGEST_TILE, is_decode, multiprocessors
 from unattn.kernels.triton.variant import VECTOR_BYTES, Variant, variant_of
 from unattn.problem import UNBOUNDED, Gradients, Inputs, Outputs, Problem, Side
 from unattn.rounding import ceil_div
@@ -34,20 +36,24 @@ from unattn.rounding import ceil_div
 PROGRAMS_PER_MULTIPROCESSOR = {"forward": 1, "decode": 2, "grad_keys": 2}
 SHORTEST_SPLIT = 256
 L2_SHARE_BYTES = 16 << 20  # for the lanes that advance together
-_INTERPRETED_MULTIPROCESSORS = 32
 
 
 def kernels_for(problem: Problem, device: Device, backward: bool) -> list[Compiled]:
     """Compiles what that pass launches, expecting a contiguous mask."""
     mask, index = problem.mask, problem.device.index
-    variant = variant_of(problem, device, mask is not None and mask.shape[3] * mask.dtype.itemsize % VECTOR_BYTES == 0)
-    if backward:
-        names = ["grad_query", "grad_keys", *(["grad_mask"] if problem.mask_grad else [])]
-        return [load(name, variant, device, index) for name in names]
-    if problem.neighborhood:
-        return [load("forward", variant, device, index)]
-    merge = load_merge(problem.out_dtype, problem.dim_v, device, index)
-    return [load(_forward_kernel(problem), variant, device, index), merge]
+    has_whole_vectors = mask is not None and mask.shape[3] * mask.dtype.itemsize % VECTOR_BYTES == 0
+    variant = variant_of(problem, device, has_whole_vectors, backward)
+    names = ["grad_query", "grad_keys"] if backward else [_forward_kernel(problem)]
+    looping = {name: load(name, variant, device, index) for name in names}
+    kernels = list(looping.values())
+    if backward and problem.mask_grad:
+        kernels.append(load("grad_mask", variant, device, index))
+    if not backward and not problem.neighborhood:
+        kernels.append(load_merge(problem.out_dtype, problem.dim_v, device, index))
+    if variant.skips_tiles:
+        kernels += [load_finder(variant, x.tiles, name == "grad_keys", device, index) for name, x in looping.items()]
+        kernels.append(load_compaction(device, index))
+    return kernels
 
 
 def forward(problem: Problem, inputs: Inputs, device: Device) -> Outputs:
@@ -57,7 +63,7 @@ def forward(problem: Problem, inputs: Inputs, device: Device) -> Outputs:
     inputs = inputs._replace(query=readable(inputs.query), key=readable(inputs.key), value=readable(inputs.value))
     if problem.neighborhood:
         operands = map(rows_of, (inputs.query, inputs.key, inputs.value, out))
-        _launch_on_grid("forward", problem, variant_of(problem, device, False), device, *operands, lse)
+        _launch_on_grid("forward", problem, variant_of(problem, device, False, False), device, *operands, lse)
         return Outputs(out, lse)
     launch = ForwardLaunch(problem, inputs, device)
     max_logits = _floats(problem, launch.splits * q.batch, heads, q.tokens) if problem.max_logit else None
@@ -72,13 +78,16 @@ def bind(problem: Problem, inputs: Inputs, device: Device) -> "ForwardLaunch | N
 
 class ForwardLaunch(Launch):
     def __init__(self, problem: Problem, inputs: Inputs, device: Device) -> None:
-        variant = variant_of(problem, device, mask_is_aligned(inputs.mask))
+        variant = variant_of(problem, device, mask_is_aligned(inputs.mask), False)
         name, q, heads, index = _forward_kernel(problem), problem.q, problem.heads, problem.device.index
         self._problem, self._call = problem, CallArguments(problem, inputs, variant)
         self._gpu, self._kernel = index, load(name, variant, device, index)
         programs = _map_programs(problem, q, heads // problem.heads_kv, self._kernel.tiles.queries, problem.kv.longest)
         self._programs = _split(programs, problem, problem.kv.longest, _wanted_programs(name, device))
         self.splits, self._has_aligned_mask = self._programs.splits, variant.mask == "aligned"
+        self._finder = (
+            Finder(problem, variant, device, self._kernel.tiles, programs, False) if variant.skips_tiles else None
+        )
         self._merge = load_merge(problem.out_dtype, problem.dim_v, device, index) if self.splits > 1 else None
         self._strides = [row_strides(x) for x in (inputs.query, inputs.key, inputs.value)]
         self._rows = q.batch * heads * q.tokens
@@ -102,8 +111,9 @@ class ForwardLaunch(Launch):
                 _floats(problem, 2 * splits * self._rows),
             )
             parts = (sums, *self._part_strides), states
+        call = self._call(tensors)
         self._kernel.launch(
-            programs.lanes * programs.tiles, splits, self._call(tensors), programs,
+            programs.lanes * programs.tiles, splits, call, programs, self._finder(call) if self._finder else (),
             (query, *q_strides), (key, *k_strides), (value, *v_strides), *results,
             NULL if max_logits is None else max_logits, *parts,
         )  # fmt: skip
@@ -116,7 +126,7 @@ class ForwardLaunch(Launch):
 def backward(
     problem: Problem, inputs: Inputs, outputs: Outputs, grad_out: Tensor, grad_lse: Tensor | None, device: Device
 ) -> Gradients:
-    variant, lse = variant_of(problem, device, mask_is_aligned(inputs.mask)), outputs.lse
+    variant, lse = variant_of(problem, device, mask_is_aligned(inputs.mask), True), outputs.lse
     statistics = lse.new_empty(lse.numel() + LARGEST_TILE, dtype=torch.int64)  # whole tiles of them are read
     operands = (*map(input_rows, (inputs.query, inputs.key, inputs.value, grad_out)), statistics)
     saved = input_rows(outputs.out), lse, NULL if grad_lse is None else grad_lse.contiguous()
@@ -135,16 +145,25 @@ def backward(
     )
     grad_sinks = torch.empty_like(lse) if problem.sinks else None
     results = rows_of(dq), NULL if grad_sinks is None else grad_sinks
-    kernel.launch(programs.lanes * programs.tiles, 1, call, programs, *operands, *saved, *results)
-    _differentiate_keys(problem, call, operands, (dk, dv), variant, device)
+    lists = Finder(problem, variant, device, kernel.tiles, programs, False)(call) if variant.skips_tiles else ()
+    kernel.launch(programs.lanes * programs.tiles, 1, call, programs, lists, *operands, *saved, *results)
+    del lists  # so that the keys' can take its memory
+    grad_captures = zero_capture_gradients(problem, inputs)
+    _differentiate_keys(problem, call, operands, (dk, dv), grad_captures or (), variant, device)
     grad_mask = None
     if problem.mask_grad and inputs.mask is not None:
         grad_mask = _mask_gradient(problem, inputs.mask, call, operands, variant, device)
-    return Gradients(dq, dk, dv, grad_mask, None if grad_sinks is None else grad_sinks.sum((0, 2)))
+    return Gradients(dq, dk, dv, grad_mask, None if grad_sinks is None else grad_sinks.sum((0, 2)), grad_captures)
 
 
 def _differentiate_keys(
-    problem: Problem, call: tuple, operands: tuple, grads: tuple[Tensor, Tensor], variant: Variant, device: Device
+    problem: Problem,
+    call: tuple,
+    operands: tuple,
+    grads: tuple[Tensor, Tensor],
+    grad_captures: Sequence[Tensor | None],
+    variant: Variant,
+    device: Device,
 ) -> None:
     kernel, group = load("grad_keys", variant, device, problem.device.index), problem.heads // problem.heads_kv
     programs = _map_programs(problem, problem.kv, 1, kernel.tiles.keys, problem.q.longest * group)
@@ -152,7 +171,10 @@ def _differentiate_keys(
     splits = programs.splits
     parts = [_floats(problem, splits, *grad.shape) for grad in grads if splits > 1]
     part_rows = [rows_of(part.flatten(0, 1)) for part in parts] or [NO_ROWS, NO_ROWS]
-    kernel.launch(programs.lanes * programs.tiles, splits, call, programs, *operands, *map(rows_of, grads), *part_rows)
+    lists = Finder(problem, variant, device, kernel.tiles, programs, True)(call) if variant.skips_tiles else ()
+    sums = tuple(NULL if x is None else x for x in grad_captures) if variant.capture_grad else ()
+    results = *map(rows_of, grads), *part_rows, sums
+    kernel.launch(programs.lanes * programs.tiles, splits, call, programs, lists, *operands, *results)
     for grad, part in zip(grads, parts, strict=False):
         grad.copy_(part.sum(0))
 
@@ -180,7 +202,7 @@ def _launch_on_grid(name: str, problem: Problem, variant: Variant, device: Devic
 
 
 def _forward_kernel(problem: Problem) -> str:
-    return "decode" if is_decode(problem) else "forward"
+    return "decode" if is_decode(problem) and not problem.neighborhood else "forward"
 
 
 def _map_programs(problem: Problem, side: Side, rows_per_token: int, tile: int, rows_visited: int) -> ProgramMap:
@@ -194,7 +216,7 @@ def _map_programs(problem: Problem, side: Side, rows_per_token: int, tile: int, 
 
 
 def _wanted_programs(kernel: str, device: Device) -> int:
-    return PROGRAMS_PER_MULTIPROCESSOR[kernel] * (device.multiprocessors or _INTERPRETED_MULTIPROCESSORS)
+    return PROGRAMS_PER_MULTIPROCESSOR[kernel] * multiprocessors(device)
 
 
 def _split(programs: ProgramMap, problem: Problem, length: int, wanted_programs: int) -> ProgramMap:

@@ -10,6 +10,7 @@ import triton.language as tl
 
 from unattn.kernels.triton.arguments import Call
 from unattn.kernels.triton.dropout import is_kept
+from unattn.kernels.triton.mod_operations import fast_tanh
 from unattn.kernels.triton.sequences import Sequence, Span, is_shown, load_per_head
 
 INF = tl.constexpr(math.inf)
@@ -28,9 +29,10 @@ def score(
     head: tl.tensor,
     token: tl.tensor,
     key: tl.tensor,
+    is_partial: tl.tensor,
     V: tl.constexpr,
 ) -> tl.tuple:
-    """The scores, in units of `score_unit` and -inf where a full mask hides them, and their slope.
+    """The scores in units of `score_unit`, what they were before score_mod, and the slope of the latter.
 
     The slope is the derivative by the scaled products. Every pass gets its scores here and nowhere else.
     """
@@ -40,18 +42,22 @@ def score(
     elif not V.defers_scale and not V.additive_mask:
         scores = products * sequence.scale
     if V.additive_mask:
-        bias = _to_float32(_load_mask(call, sequence, head, token, key, V))
+        bias = _to_float32(load_mask(call, sequence, head, token, key, is_partial if V.searches_mask else None, V))
         scores = scores + bias if V.softcap else tl.fma(products, sequence.scale, bias)
     if V.alibi:
         scores = _alibi(scores, call, sequence, head, token, key)
-    if not V.additive_mask and (V.mask == "aligned" or V.mask == "strided"):
-        scores = tl.where(_load_mask(call, sequence, head, token, key, V) != 0, scores, -INF)
-    return scores, slope
+    modified = scores
+    if V.score_mod:
+        modified = V.functions.modify(scores, call.captures, sequence.number, head, token, key)
+        modified = tl.broadcast_to(modified, scores.shape)
+        if V.additive_mask:
+            modified = tl.where(bias == -INF, -INF, modified)
+    return modified, scores, slope
 
 
 @triton.jit
 def _softcap(products: tl.tensor, call: Call, sequence: Sequence, V: tl.constexpr) -> tl.tuple:
-    squashed = _tanh(products * (sequence.scale / call.softcap), V.hardware_tanh)
+    squashed = fast_tanh(products * (sequence.scale / call.softcap), V.hardware_tanh)
     return squashed * call.softcap, tl.fma(-squashed, squashed, 1.0)
 
 
@@ -64,15 +70,48 @@ def _alibi(
 
 
 @triton.jit
-def is_visible(call: Call, sequence: Sequence, token: tl.tensor, key: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    """By the lengths, the band and a bool mask over the keys. Only a tile on an edge needs to ask."""
-    if key.shape[1] == 1:  # the bounds are worked out for the rows, of which a thread has few
-        visible = _is_in_band(token, sequence.q, key, sequence.kv, -sequence.shift, call.right, call.left)
+def prefetch_mask(
+    call: Call,
+    sequence: Sequence,
+    head: tl.tensor,
+    token: tl.tensor,
+    key: tl.tensor,
+    is_partial: tl.tensor,
+    V: tl.constexpr,
+) -> tl.tensor:
+    """What `is_visible` needs of a full bool mask. Triton pipelines no load that is inside a branch."""
+    if V.mask != "none" and V.mask != "keys" and not V.additive_mask:
+        return load_mask(call, sequence, head, token, key, is_partial, V)
     else:
-        visible = _is_in_band(key, sequence.kv, token, sequence.q, sequence.shift, call.left, call.right)
-    if V.mask == "keys" and not V.additive_mask:
-        visible &= is_shown(call, sequence, key, sequence.kv.length)
+        return 1
+
+
+@triton.jit
+def is_visible(
+    call: Call,
+    sequence: Sequence,
+    head: tl.tensor,
+    token: tl.tensor,
+    key: tl.tensor,
+    prefetched: tl.tensor,
+    V: tl.constexpr,
+) -> tl.tensor:
+    """By the lengths, the band, a bool mask and mask_mod. Only a tile that is partial or on an edge needs to ask."""
+    visible = is_in_reach(call, sequence, token, key)
+    if V.mask != "none" and not V.additive_mask:
+        visible &= is_shown(call, sequence, key, sequence.kv.length) if V.mask == "keys" else prefetched != 0
+    if V.mask_mod:
+        visible &= V.functions.is_visible(call.captures, sequence.number, head, token, key)
     return visible
+
+
+@triton.jit
+def is_in_reach(call: Call, sequence: Sequence, token: tl.tensor, key: tl.tensor) -> tl.tensor:
+    """By the lengths and the band."""
+    if key.shape[1] == 1:  # the bounds are worked out for the rows, of which a thread has few
+        return _is_in_band(token, sequence.q, key, sequence.kv, -sequence.shift, call.right, call.left)
+    else:
+        return _is_in_band(key, sequence.kv, token, sequence.q, sequence.shift, call.left, call.right)
 
 
 @triton.jit
@@ -162,12 +201,17 @@ def differentiate(
     head: tl.tensor,
     token: tl.tensor,
     key: tl.tensor,
-    on_edge: tl.tensor,
+    is_tested: tl.tensor,
     V: tl.constexpr,
+    grad_captures: tl.tuple = None,
 ) -> tl.tuple:
-    """The values' weights (less dropout's scale), the scores' gradient, and their slope."""
+    """The values' weights (less dropout's scale), and the gradient and the slope of the scores before score_mod.
+
+    Adds to `grad_captures`, if they are given.
+    """
     normaliser, delta = unpack_statistics(statistics)
-    scores, slope = score(products, call, sequence, head, token, key, V)
+    prefetched = prefetch_mask(call, sequence, head, token, key, is_tested, V)
+    scores, unmodified, slope = score(products, call, sequence, head, token, key, is_tested, V)
     probabilities = redo_softmax(scores, normaliser, sequence.scale, V)
     weights = probabilities
     if V.dropout:
@@ -175,27 +219,45 @@ def differentiate(
         weights = tl.where(kept, probabilities, 0.0)
         grad_weights = tl.where(kept, grad_weights * call.keep_scale, 0.0)
     grad_scores = probabilities * (grad_weights - delta)
-    if on_edge:  # last, since the statistics of a query past the end may be anything
-        visible = is_visible(call, sequence, token, key, V)
+    if is_tested:  # last, since the statistics of a query past the end may be anything
+        visible = is_visible(call, sequence, head, token, key, prefetched, V)
         weights, grad_scores = tl.where(visible, weights, 0.0), tl.where(visible, grad_scores, 0.0)
+    if V.score_mod:
+        pair = call.captures, sequence.number, head, token, key
+        if grad_captures is not None:
+            counted = tl.where(key < sequence.kv.length, grad_scores, 0.0)  # held keys past the end are not tested
+            V.functions.add_gradients(grad_captures, counted, unmodified, *pair)
+        grad_scores = V.functions.pull_back(grad_scores, unmodified, *pair)
     return weights, grad_scores, slope
 
 
 @triton.jit
-def _load_mask(
-    call: Call, sequence: Sequence, head: tl.tensor, token: tl.tensor, key: tl.tensor, V: tl.constexpr
+def load_mask(
+    call: Call,
+    sequence: Sequence,
+    head: tl.tensor,
+    token: tl.tensor,
+    key: tl.tensor,
+    wanted: tl.tensor,
+    V: tl.constexpr,
 ) -> tl.tensor:
+    """A tile that is not `wanted` is zero. None wants it."""
     mask = call.mask
     row = mask.data + sequence.number.to(tl.int64) * mask.sequence_stride
     if V.mask == "keys":
-        return tl.load(row + key.to(tl.int64) * mask.key_stride, key < sequence.kv.length, 0.0)
+        return _load_before(row + key.to(tl.int64) * mask.key_stride, key, sequence.kv.length, wanted)
     else:
         token = tl.minimum(token, sequence.q.length - 1).to(tl.uint32)
         rows = row + head.to(tl.int64) * mask.head_stride + token.to(tl.int64) * mask.query_stride
         if V.mask == "aligned":  # a bound that is a multiple of the vector keeps the load vectorised
-            return tl.load(rows + key, key < mask.columns, 0.0)
+            return _load_before(rows + key, key, mask.columns, wanted)
         else:
-            return tl.load(rows + key.to(tl.int64) * mask.key_stride, key < sequence.kv.length, 0.0)
+            return _load_before(rows + key.to(tl.int64) * mask.key_stride, key, sequence.kv.length, wanted)
+
+
+@triton.jit
+def _load_before(pointers: tl.tensor, key: tl.tensor, end: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    return tl.load(pointers, key < end if wanted is None else (key < end) & wanted, 0.0)
 
 
 @triton.jit
@@ -203,15 +265,3 @@ def _to_float32(bias: tl.tensor) -> tl.tensor:
     if bias.dtype == tl.float64:  # whose finfo.min must stay finite
         bias = tl.where((bias < _LOWEST_FLOAT32) & (bias != -INF), _LOWEST_FLOAT32, bias)
     return bias.to(tl.float32)
-
-
-@triton.jit
-def _tanh(x: tl.tensor, HARDWARE: tl.constexpr) -> tl.tensor:
-    if HARDWARE:
-        return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
-    else:
-        # The closed form cancels near zero, where the Taylor series is exact to float32.
-        square = x * x
-        series = tl.fma(tl.fma(tl.fma(square, 62 / 2835, -17 / 315), square, 2 / 15), square, -1 / 3)
-        closed = 1 - 2 / (tl.exp2(x * (2 * LOG2_E)) + 1)
-        return tl.where(square < 0.09, tl.fma(series * square, x, x), closed)

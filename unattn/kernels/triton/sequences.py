@@ -8,7 +8,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from unattn.kernels.triton.arguments import Call, PerHead, ProgramMap, Rows, Side
+from unattn.kernels.triton.arguments import Call, Lists, PerHead, ProgramMap, Rows, Side
 from unattn.kernels.triton.rows import load_rows, row_pointers
 
 _SEARCH_WIDTH = tl.constexpr(512)
@@ -101,6 +101,15 @@ def find_tile(
         tl.where(programs.batch_innermost != 0, inner, outer),
         tl.where(programs.batch_innermost != 0, outer, inner),
     )
+    number, tile = place_tile(call, side, number, tile, rows_per_token, TILE)
+    return number, head_kv, tile
+
+
+@triton.jit
+def place_tile(
+    call: Call, side: Side, number: tl.tensor, tile: tl.tensor, rows_per_token: tl.tensor, TILE: tl.constexpr
+) -> tl.tuple:
+    """From a batch row and a tile of it, to a sequence and a tile of that."""
     if is_given(side.offsets):
         # The tokens before the first sequence and after the last are the padding of sequences -1 and n.
         number = tl.full((), -1, tl.int32)
@@ -108,16 +117,16 @@ def find_tile(
         while remaining > 1:
             step = tl.cdiv(remaining, _SEARCH_WIDTH)
             ahead = tl.arange(0, _SEARCH_WIDTH) * step
-            begun = (ahead < remaining) & (_first_tile(call, side, number + ahead, rows_per_token, TILE) <= tile)
+            begun = (ahead < remaining) & (first_tile(call, side, number + ahead, rows_per_token, TILE) <= tile)
             skipped = tl.max(tl.where(begun, ahead, 0))
             number += skipped
             remaining = tl.minimum(step, remaining - skipped)
-        tile -= _first_tile(call, side, number, rows_per_token, TILE)
-    return number, head_kv, tile
+        tile -= first_tile(call, side, number, rows_per_token, TILE)
+    return number, tile
 
 
 @triton.jit
-def _first_tile(call: Call, side: Side, number: tl.tensor, rows_per_token: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+def first_tile(call: Call, side: Side, number: tl.tensor, rows_per_token: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
     """One spare tile for each sequence makes room for its partial last tile, with no prefix sum."""
     return _packed_start(call, side, number) * rows_per_token // TILE + number + 1
 
@@ -203,17 +212,37 @@ def load_keys(
 
 
 @triton.jit
+def held_positions(
+    call: Call, sequence: Sequence, tile: tl.tensor, HOLDS_KEYS: tl.constexpr, T: tl.constexpr
+) -> tl.tuple:
+    """The first and the last that a tile has within its sequence."""
+    if HOLDS_KEYS:
+        first = tile * T.keys
+        return first, tl.minimum(first + T.keys, sequence.kv.length) - 1
+    else:
+        first = _divide(tile * T.queries, call.group)[0]
+        return first, tl.minimum(_divide(tile * T.queries + T.queries - 1, call.group)[0], sequence.q.length - 1)
+
+
+@triton.jit
+def held_band(call: Call, sequence: Sequence, held: tl.tuple, HOLDS_KEYS: tl.constexpr) -> Reach:
+    first, last = held
+    if HOLDS_KEYS:
+        return band(first - sequence.shift, last - sequence.shift, call.right, call.left, sequence.q.length)
+    else:
+        return band(first + sequence.shift, last + sequence.shift, call.left, call.right, sequence.kv.length)
+
+
+@triton.jit
 def keys_in_reach(
-    call: Call, sequence: Sequence, tile: tl.tensor, splits: tl.tensor, V: tl.constexpr, T: tl.constexpr
+    call: Call, lists: Lists, sequence: Sequence, tile: tl.tensor, splits: tl.tensor, V: tl.constexpr, T: tl.constexpr
 ) -> Reach:
     """The key tiles that a tile of queries visits in this split."""
-    first = _divide(tile * T.queries, call.group)[0]
-    last = tl.minimum(_divide(tile * T.queries + T.queries - 1, call.group)[0], sequence.q.length - 1)
-    reach = band(first + sequence.shift, last + sequence.shift, call.left, call.right, sequence.kv.length)
-    reach = _own_split(reach, splits, T.keys)
-    if V.mask == "keys" and not V.additive_mask:
+    reach = held_band(call, sequence, held_positions(call, sequence, tile, False, T), False)
+    reach = own_split(reach, splits, T.keys)
+    if V.trims_keys and not is_given(lists.data):
         reach = _trim_to_key_mask(reach, call, sequence)
-    return _in_tiles(reach, T.keys)
+    return in_tiles(reach, T.keys)
 
 
 @triton.jit
@@ -221,15 +250,13 @@ def queries_in_reach(
     call: Call, sequence: Sequence, tile: tl.tensor, splits: tl.tensor, V: tl.constexpr, T: tl.constexpr
 ) -> Reach:
     """The query tiles that a tile of keys visits in this split, for each head."""
-    first = tile * T.keys
-    last = tl.minimum(first + T.keys, sequence.kv.length) - 1
-    reach = band(first - sequence.shift, last - sequence.shift, call.right, call.left, sequence.q.length)
-    reach = _own_split(reach, splits, T.queries)
-    if V.mask == "keys" and not V.additive_mask:
+    first, last = held_positions(call, sequence, tile, True, T)
+    reach = own_split(held_band(call, sequence, (first, last), True), splits, T.queries)
+    if V.trims_keys:
         shown = tl.sum(is_shown(call, sequence, first + tl.arange(0, T.keys), last + 1).to(tl.int32))
         clear_end = tl.where(shown == last + 1 - first, reach.clear_end, 0)
         reach = Reach(reach.start, tl.where(shown > 0, reach.end, 0), reach.clear_start, clear_end)
-    return _in_tiles(reach, T.queries)
+    return in_tiles(reach, T.queries)
 
 
 @triton.jit
@@ -240,7 +267,7 @@ def band(first: tl.tensor, last: tl.tensor, before: tl.tensor, after: tl.tensor,
 
 
 @triton.jit
-def _own_split(reach: Reach, splits: tl.tensor, TILE: tl.constexpr) -> Reach:
+def own_split(reach: Reach, splits: tl.tensor, TILE: tl.constexpr) -> Reach:
     origin = reach.start // TILE * TILE
     share = tl.cdiv(tl.cdiv(tl.maximum(reach.end - origin, 0), TILE), splits) * TILE
     start = origin + tl.program_id(1) * share
@@ -271,7 +298,7 @@ def _trim_to_key_mask(reach: Reach, call: Call, sequence: Sequence) -> Reach:
 
 
 @triton.jit
-def _in_tiles(reach: Reach, TILE: tl.constexpr) -> Reach:
+def in_tiles(reach: Reach, TILE: tl.constexpr) -> Reach:
     start = reach.start // TILE
     end = tl.where(reach.start < reach.end, tl.cdiv(reach.end, TILE), start)
     clear_start = clamp(tl.cdiv(tl.maximum(reach.clear_start, reach.start), TILE), start, end)

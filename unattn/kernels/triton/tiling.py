@@ -2,12 +2,15 @@
 
 import dataclasses
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import torch
 
 from unattn.device import Device
-from unattn.kernels.triton.variant import Variant
 from unattn.problem import Problem
+
+if TYPE_CHECKING:  # it imports Triton, which the backend's limits must do without
+    from unattn.kernels.triton.variant import Variant
 
 MAX_HEAD_DIM = 576
 LARGEST_TILE = 256
@@ -90,6 +93,8 @@ _FOR_NEIGHBORHOODS: dict[tuple[str, tuple[int, ...]], tuple[int, ...]] = {
     ("grad_keys", (64, 128, 8, 3)): (32, 128, 8, 3),
 }
 _NVIDIA_FAMILIES = {"sm80": "ampere", "sm90": "hopper", "sm100": "blackwell", "sm103": "blackwell"}
+_INTERPRETED_MULTIPROCESSORS = 32
+_SMALL_BLOCK = 64
 
 
 def is_decode(problem: Problem) -> bool:
@@ -101,7 +106,11 @@ def shared_memory(device: Device) -> int:
     return SHARED_MEMORY.get(device.arch, SHARED_MEMORY["gfx942" if device.vendor == "amd" else "sm86"])
 
 
-def candidates(kernel: str, variant: Variant, device: Device) -> Iterator[Tiles]:
+def multiprocessors(device: Device) -> int:
+    return device.multiprocessors or _INTERPRETED_MULTIPROCESSORS
+
+
+def candidates(kernel: str, variant: "Variant", device: Device) -> Iterator[Tiles]:
     """The table's entry, then ever smaller tiles for the calls whose options need more shared memory."""
     tiles = _first_choice(kernel, variant, device)
     yield tiles
@@ -115,7 +124,7 @@ def candidates(kernel: str, variant: Variant, device: Device) -> Iterator[Tiles]
         yield tiles
 
 
-def _first_choice(kernel: str, variant: Variant, device: Device) -> Tiles:
+def _first_choice(kernel: str, variant: "Variant", device: Device) -> Tiles:
     dim = max(variant.dim, variant.dim_v)
     if kernel == "grad_mask":
         side = 64 if dim * variant.out_dtype.itemsize <= 256 and variant.out_dtype != torch.float32 else SMALLEST_TILE
@@ -123,10 +132,13 @@ def _first_choice(kernel: str, variant: Variant, device: Device) -> Tiles:
     entries = TABLE[_family(variant, device)][kernel]
     entry = entries[min(largest for largest in entries if largest >= dim)]
     tiles = Tiles(*_FOR_NEIGHBORHOODS.get((kernel, entry), entry) if variant.neighborhood else entry)
-    if variant.mask != "none" or variant.dropout or variant.page_size or not variant.defers_scale:
+    sides = variant.functions.block_sides if variant.functions else ()
+    if dim <= 128 and any(side % (2 * _SMALL_BLOCK) == _SMALL_BLOCK for side in sides):
+        tiles = _within_small_blocks(kernel, tiles)
+    if variant.mask != "none" or variant.functions or variant.dropout or variant.page_size or not variant.defers_scale:
         tiles = dataclasses.replace(tiles, registers=None)
     # These take registers for every score, so the tile that the loop steps by is narrower.
-    is_hungry = variant.mask == "strided" or variant.dropout or variant.alibi
+    is_hungry = variant.mask == "strided" or variant.dropout or variant.alibi or variant.score_mod
     if kernel == "grad_keys" and (is_hungry or (variant.mask == "aligned" and tiles.warps < 8)):
         tiles = dataclasses.replace(tiles, queries=min(tiles.queries, 32))
     elif kernel != "grad_keys" and (is_hungry or variant.mask == "aligned"):
@@ -139,7 +151,15 @@ def _first_choice(kernel: str, variant: Variant, device: Device) -> Tiles:
     return tiles
 
 
-def _family(variant: Variant, device: Device) -> str:
+def _within_small_blocks(kernel: str, tiles: Tiles) -> Tiles:
+    """A tile that spanned several blocks of a block mask would seldom be hidden or full."""
+    if max(tiles.queries, tiles.keys) <= _SMALL_BLOCK:
+        return tiles
+    queries = min(tiles.queries, _SMALL_BLOCK // 2 if kernel == "grad_keys" else _SMALL_BLOCK)
+    return Tiles(queries, min(tiles.keys, _SMALL_BLOCK), 4, tiles.stages)
+
+
+def _family(variant: "Variant", device: Device) -> str:
     if not device.vendor:
         return "interpreter"
     if variant.out_dtype == torch.float32:

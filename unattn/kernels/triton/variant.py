@@ -7,6 +7,7 @@ from typing import Literal
 import torch
 
 from unattn.device import Device
+from unattn.kernels.triton.functions import Functions, functions_of
 from unattn.problem import FLOAT8, Problem
 
 VECTOR_BYTES = 16
@@ -35,16 +36,35 @@ class Variant:
     fp8: bool
     defers_scale: bool  # scores stay bare dot products, and the scale joins the exponent's factor
     neighborhood: bool
+    functions: Functions | None
+    score_mod: bool
+    mask_mod: bool
+    capture_grad: bool
+    searches_mask: bool  # the finder reads the mask, which is any but a bias for each head
+
+    @property
+    def skips_tiles(self) -> bool:
+        return self.mask_mod or self.searches_mask
+
+    @property
+    def trims_keys(self) -> bool:
+        """Whether only a bool mask over the keys hides any, so that a kernel with no lists can find its own edges."""
+        return self.mask == "keys" and not self.additive_mask and not self.mask_mod
 
 
 @functools.lru_cache(maxsize=256)
-def variant_of(problem: Problem, device: Device, mask_is_aligned: bool) -> Variant:
+def variant_of(problem: Problem, device: Device, mask_is_aligned: bool, backward: bool) -> Variant:
     mask, softcap, fp8 = problem.mask, problem.softcap > 0, problem.key_dtype in FLOAT8
     layout: MaskLayout = "none"
     if mask is not None:
         layout = "keys" if mask.shape[1:3] == (1, 1) else "aligned" if mask_is_aligned else "strided"
     mask_dtype = torch.uint8 if mask is None or mask.dtype == torch.bool else mask.dtype
     additive_mask = mask_dtype != torch.uint8
+    is_nvidia = device.vendor == "nvidia"
+    hardware_tanh = is_nvidia and problem.out_dtype != torch.float32
+    functions = functions_of(problem.mods, backward, is_nvidia, hardware_tanh) if problem.mods else None
+    score_mod = functions is not None and functions.modify is not None
+    changes_scores = softcap or problem.alibi or additive_mask or fp8 or score_mod
     return Variant(
         _as_read(problem.dtype, device),
         _as_read(problem.key_dtype, device),
@@ -57,12 +77,17 @@ def variant_of(problem: Problem, device: Device, mask_is_aligned: bool) -> Varia
         mask_dtype,
         additive_mask,
         softcap,
-        softcap and device.vendor == "nvidia" and problem.out_dtype != torch.float32,
+        softcap and hardware_tanh,
         problem.alibi,
         problem.dropout_p > 0,
         fp8,
-        problem.scale > _SMALLEST_DEFERRED_SCALE and not (softcap or problem.alibi or additive_mask or fp8),
+        problem.scale > _SMALLEST_DEFERRED_SCALE and not changes_scores,
         bool(problem.neighborhood),
+        functions,
+        score_mod,
+        functions is not None and functions.is_visible is not None,
+        functions is not None and functions.add_gradients is not None,
+        mask is not None and (not additive_mask or mask.shape[1] == 1),
     )
 
 
