@@ -1,18 +1,21 @@
 """Our Triton kernels without a GPU: compiled for each architecture, and run under the interpreter."""
 
 import pathlib
+import re
 import subprocess
 import sys
 
 import pytest
 import torch
 
-from tests.harness.targets import ON_GPU
+from tests.harness.random_functions import function_of
+from tests.harness.targets import ON_GPU, problem_of
 from unattn.backends.triton import Triton
 from unattn.device import Device
 from unattn.problem import Mask, Problem, Side
 
 pytest.importorskip("triton", minversion="3.6", reason="needs Triton")
+from tests.kernels.triton import printed
 from unattn.kernels.triton import loader, passes, tiling
 
 pytestmark = pytest.mark.skipif(ON_GPU or loader.IS_INTERPRETED, reason="stands in for a GPU")
@@ -28,6 +31,19 @@ EVERY_OPTION = PLAIN._replace(
 
 def gpu(arch):
     return Device("cuda", "amd" if arch.startswith("gfx") else "nvidia", arch, multiprocessors=100)
+
+
+def with_functions(tokens=1024):
+    ids, blocks = torch.zeros(tokens, dtype=torch.int64), torch.ones(-(-tokens // 128), 1, dtype=torch.bool)
+    table, pair = torch.zeros(8, 9, requires_grad=True), torch.zeros(tokens, tokens, dtype=BF16, requires_grad=True)
+    return problem_of(
+        *[torch.zeros(1, tokens, 8, 64, dtype=BF16)] * 3,
+        score_mod=lambda score, b, h, q, kv: score.tanh() + table[h, (q - kv).clamp(-4, 4)] + pair[q, kv],
+        mask_mod=lambda b, h, q, kv: ids[q] == ids[kv],
+        block_mask=blocks,
+        block_size=128,
+        attn_mask=torch.ones(tokens, tokens, dtype=torch.bool),
+    )
 
 
 def compiled(problem, arch, backward=True):
@@ -52,6 +68,36 @@ def test_the_tables_tiles_compile_and_fit(arch):
 @pytest.mark.parametrize("arch", ["sm90", "gfx942"])
 def test_every_option_at_once_compiles(arch):
     assert_fit(compiled(EVERY_OPTION, arch), arch)
+
+
+@pytest.mark.parametrize("arch", ["sm90", "sm80", "gfx942"])
+def test_functions_compile_once_for_every_length(arch):
+    kernels = compiled(with_functions(), arch)
+    assert_fit(kernels, arch)
+    assert [kernel.runner.name for kernel in kernels].count("find_tiles") == 3
+    for first, second in zip(kernels, compiled(with_functions(48), arch), strict=True):
+        assert first is second
+
+
+def test_loops_over_lists_are_pipelined_and_take_one_softmax():
+    forward, *others = compiled(with_functions(), "sm90")
+    for kernel in (forward, *(x for x in others if x.runner.name.startswith("differentiate"))):
+        code = kernel.runner.asm["ttgir"]
+        assert len(re.findall(rf"local_alloc : \(\) -> !ttg.memdesc<{kernel.tiles.stages}x\d+x64xbf16", code)) == 2
+        assert len(re.findall(r"math.exp2 .* tensor<\d+x\d+x", code)) == 1
+
+
+@pytest.mark.parametrize("arch", ["sm90", "gfx942"])
+def test_every_operation_compiles(arch):
+    groups = {"x": (printed.OF_FLOATS, "float", "double"), "i": (printed.OF_INTEGERS, "short", "long")}
+    terms = [
+        f"(lambda {name}: {' + '.join(f'({each}).float()' for each in expressions)})(values[q, kv].{conversion}())"
+        for name, (expressions, *conversions) in groups.items()
+        for conversion in conversions
+    ]
+    function = function_of(f"lambda score, b, h, q, kv: {' + '.join(terms)}", {"values": torch.zeros(9, 9).double()})
+    kernel, _ = printed.build("score_mod", function, printed.Tile(range(8), range(16)), gpu(arch))
+    assert kernel.runner.kernel
 
 
 def test_hopper_gets_tensor_cores_and_pipelined_vector_loads():
@@ -101,10 +147,22 @@ def test_old_gpus_and_oversized_calls_are_refused():
     assert "for each KV head" in Triton().refusals(huge, gpu("sm90"), backward=False)[0]
 
 
+def test_functions_are_refused_with_their_reasons():
+    qkv, learned = [torch.zeros(1, 9, 1, 64, dtype=BF16)] * 3, with_functions()._replace(deterministic=True)
+    other = problem_of(*qkv, score_mod=lambda score, b, h, q, kv: score.atan())
+    assert Triton().refusals(other, gpu("sm90"), backward=False) == other.mods.refusals != []
+    assert Triton().refusals(learned, gpu("sm90"), backward=False) == []
+    assert "atomics" in Triton().refusals(learned, gpu("sm90"), backward=True)[0]
+
+
 @pytest.mark.parametrize(
     "selection",
-    [["tests/kernels/triton/test_kernels.py"], ["tests/conformance/test_conformance.py", "--one-in=8"]],
-    ids=["paths", "conformance"],
+    [
+        ["tests/kernels/triton/test_kernels.py"],
+        ["tests/kernels/triton/test_printed.py", "tests/kernels/triton/test_skipping.py"],
+        ["tests/conformance/test_conformance.py", "--one-in=8"],
+    ],
+    ids=["paths", "functions", "conformance"],
 )
 def test_under_the_interpreter(selection):
     command = [
