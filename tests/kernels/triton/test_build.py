@@ -34,14 +34,15 @@ def gpu(arch):
 
 
 def with_functions(tokens=1024):
-    ids, blocks = torch.zeros(tokens, dtype=torch.int64), torch.ones(-(-tokens // 128), 1, dtype=torch.bool)
+    ids, blocks = torch.zeros(tokens, dtype=torch.int64), torch.ones(-(-tokens // 64), 1, dtype=torch.bool)
     table, pair = torch.zeros(8, 9, requires_grad=True), torch.zeros(tokens, tokens, dtype=BF16, requires_grad=True)
+    unread = torch.zeros(tokens, dtype=torch.complex64)
     return problem_of(
         *[torch.zeros(1, tokens, 8, 64, dtype=BF16)] * 3,
         score_mod=lambda score, b, h, q, kv: score.tanh() + table[h, (q - kv).clamp(-4, 4)] + pair[q, kv],
-        mask_mod=lambda b, h, q, kv: ids[q] == ids[kv],
+        mask_mod=lambda b, h, q, kv: (unread[q], ids[q] == ids[kv])[1],
         block_mask=blocks,
-        block_size=128,
+        block_size=64,
         attn_mask=torch.ones(tokens, tokens, dtype=torch.bool),
     )
 
@@ -77,6 +78,11 @@ def test_functions_compile_once_for_every_length(arch):
     assert [kernel.runner.name for kernel in kernels].count("find_tiles") == 3
     for first, second in zip(kernels, compiled(with_functions(48), arch), strict=True):
         assert first is second
+
+
+def test_blocks_of_64_get_tiles_that_fit_them():
+    kernels = compiled(with_functions(), "sm80")
+    assert max(max(x.tiles.queries, x.tiles.keys) for x in kernels if x.runner.name == "find_tiles") == 64
 
 
 def test_loops_over_lists_are_pipelined_and_take_one_softmax():

@@ -67,6 +67,7 @@ def test_hidden_tiles_are_never_read(name):
 @pytest.mark.parametrize("form", ["mask_mod", "attn_mask"])
 def test_lists_hold_just_the_visible_tiles_and_know_the_full_ones(form, launches):
     def mask_mod(b, h, q, kv):
+        POSITIONS[q]  # a capture that no kernel reads
         return (ids[q] == ids[kv]) | ((q * kv + h) % (SIDE * SIDE) == 1) | (kv < SIDE)
 
     ids, heads = POSITIONS // (2 * SIDE + 3), torch.arange(3, device=DEVICE)[:, None, None]

@@ -4,6 +4,9 @@ On the host, `passes` launches what `loader` compiles for a `variant` with a siz
 crosses to the device. There, `forward` and the three `backward_*` kernels share `sequences`, `rows`, `scores` and
 `dropout`.
 
+`functions` prints a call's score and mask functions, which call `mod_operations` and `backward_captures`. Where a mask
+may hide whole tiles, `skipping` launches the `finder`, whose `lists` the kernels then loop over.
+
 The kernels of `neighborhood` share `rows` and `scores` too. Their tiles are boxes, which `boxes` shapes on the host
 and `windows` loops over and masks on the device.
 """

@@ -2,15 +2,12 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import torch
 
 from unattn.device import Device
+from unattn.kernels.triton.variant import Variant
 from unattn.problem import Problem
-
-if TYPE_CHECKING:  # it imports Triton, which the backend's limits must do without
-    from unattn.kernels.triton.variant import Variant
 
 MAX_HEAD_DIM = 576
 LARGEST_TILE = 256
@@ -110,7 +107,7 @@ def multiprocessors(device: Device) -> int:
     return device.multiprocessors or _INTERPRETED_MULTIPROCESSORS
 
 
-def candidates(kernel: str, variant: "Variant", device: Device) -> Iterator[Tiles]:
+def candidates(kernel: str, variant: Variant, device: Device) -> Iterator[Tiles]:
     """The table's entry, then ever smaller tiles for the calls whose options need more shared memory."""
     tiles = _first_choice(kernel, variant, device)
     yield tiles
@@ -124,7 +121,7 @@ def candidates(kernel: str, variant: "Variant", device: Device) -> Iterator[Tile
         yield tiles
 
 
-def _first_choice(kernel: str, variant: "Variant", device: Device) -> Tiles:
+def _first_choice(kernel: str, variant: Variant, device: Device) -> Tiles:
     dim = max(variant.dim, variant.dim_v)
     if kernel == "grad_mask":
         side = 64 if dim * variant.out_dtype.itemsize <= 256 and variant.out_dtype != torch.float32 else SMALLEST_TILE
@@ -159,7 +156,7 @@ def _within_small_blocks(kernel: str, tiles: Tiles) -> Tiles:
     return Tiles(queries, min(tiles.keys, _SMALL_BLOCK), 4, tiles.stages)
 
 
-def _family(variant: "Variant", device: Device) -> str:
+def _family(variant: Variant, device: Device) -> str:
     if not device.vendor:
         return "interpreter"
     if variant.out_dtype == torch.float32:
