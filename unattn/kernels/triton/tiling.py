@@ -90,6 +90,8 @@ _FOR_NEIGHBORHOODS: dict[tuple[str, tuple[int, ...]], tuple[int, ...]] = {
     ("grad_keys", (64, 128, 8, 3)): (32, 128, 8, 3),
 }
 _NVIDIA_FAMILIES = {"sm80": "ampere", "sm90": "hopper", "sm100": "blackwell", "sm103": "blackwell"}
+_INTERPRETED_MULTIPROCESSORS = 32
+_SMALL_BLOCK = 64
 
 
 def is_decode(problem: Problem) -> bool:
@@ -99,6 +101,10 @@ def is_decode(problem: Problem) -> bool:
 
 def shared_memory(device: Device) -> int:
     return SHARED_MEMORY.get(device.arch, SHARED_MEMORY["gfx942" if device.vendor == "amd" else "sm86"])
+
+
+def multiprocessors(device: Device) -> int:
+    return device.multiprocessors or _INTERPRETED_MULTIPROCESSORS
 
 
 def candidates(kernel: str, variant: Variant, device: Device) -> Iterator[Tiles]:
@@ -123,10 +129,13 @@ def _first_choice(kernel: str, variant: Variant, device: Device) -> Tiles:
     entries = TABLE[_family(variant, device)][kernel]
     entry = entries[min(largest for largest in entries if largest >= dim)]
     tiles = Tiles(*_FOR_NEIGHBORHOODS.get((kernel, entry), entry) if variant.neighborhood else entry)
-    if variant.mask != "none" or variant.dropout or variant.page_size or not variant.defers_scale:
+    sides = variant.functions.block_sides if variant.functions else ()
+    if dim <= 128 and any(side % (2 * _SMALL_BLOCK) == _SMALL_BLOCK for side in sides):
+        tiles = _within_small_blocks(kernel, tiles)
+    if variant.mask != "none" or variant.functions or variant.dropout or variant.page_size or not variant.defers_scale:
         tiles = dataclasses.replace(tiles, registers=None)
     # These take registers for every score, so the tile that the loop steps by is narrower.
-    is_hungry = variant.mask == "strided" or variant.dropout or variant.alibi
+    is_hungry = variant.mask == "strided" or variant.dropout or variant.alibi or variant.score_mod
     if kernel == "grad_keys" and (is_hungry or (variant.mask == "aligned" and tiles.warps < 8)):
         tiles = dataclasses.replace(tiles, queries=min(tiles.queries, 32))
     elif kernel != "grad_keys" and (is_hungry or variant.mask == "aligned"):
@@ -137,6 +146,14 @@ def _first_choice(kernel: str, variant: Variant, device: Device) -> Tiles:
         # Triton shares the stages between the page table and the loads that depend on it.
         tiles = dataclasses.replace(tiles, stages=2 * tiles.stages - 1)
     return tiles
+
+
+def _within_small_blocks(kernel: str, tiles: Tiles) -> Tiles:
+    """A tile that spanned several blocks of a block mask would seldom be hidden or full."""
+    if max(tiles.queries, tiles.keys) <= _SMALL_BLOCK:
+        return tiles
+    queries = min(tiles.queries, _SMALL_BLOCK // 2 if kernel == "grad_keys" else _SMALL_BLOCK)
+    return Tiles(queries, min(tiles.keys, _SMALL_BLOCK), 4, tiles.stages)
 
 
 def _family(variant: Variant, device: Device) -> str:
