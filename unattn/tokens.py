@@ -24,7 +24,7 @@ def locate_packed(token: Tensor, offsets: Tensor, lens: Tensor | None) -> tuple[
     """For these indices into a packed row: the sequence, the position in it, and whether that lies inside it."""
     sequence = torch.bucketize(token, offsets[1:-1], right=True)
     position = token - offsets[sequence]
-    return sequence, (position >= 0) & (position < (offsets.diff() if lens is None else lens)[sequence])
+    return sequence, position, (position >= 0) & (position < (offsets.diff() if lens is None else lens)[sequence])
 
 
 def keys_seen(problem: Problem, inputs: Inputs) -> tuple[Tensor, Tensor]:
@@ -41,6 +41,3 @@ def keys_seen(problem: Problem, inputs: Inputs) -> tuple[Tensor, Tensor]:
     else:
         first, end = torch.zeros_like(end), torch.minimum(end, q_lens + problem.right)
     return first[:, None], torch.where(q_lens > 0, end, first)[:, None]
-
-
-    return sequence, position, (position >= 0) & (position < (offsets.diff() if lens is None else lens)[sequence])
