@@ -9,6 +9,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake as is_fake
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_map_only as tree_map_only
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _C: Any = torch._C

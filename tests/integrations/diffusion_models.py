@@ -38,6 +38,33 @@ def wan(device="cpu"):
     return model, inputs
 
 
+def cosmos():
+    model = diffusers.CosmosTransformer3DModel(
+        in_channels=4, out_channels=4, num_attention_heads=2, attention_head_dim=12, num_layers=1, text_embed_dim=16,
+        adaln_lora_dim=4, max_size=(4, 8, 8), concat_padding_mask=False,
+    )  # fmt: skip
+    text = torch.randn(1, 6, 16)
+    return model, dict(hidden_states=torch.randn(1, 4, 1, 8, 8), timestep=torch.ones(1), encoder_hidden_states=text)
+
+
+def dit():
+    model = diffusers.DiTTransformer2DModel(num_attention_heads=2, attention_head_dim=8, num_layers=1, sample_size=8)
+    return model.eval(), dict(
+        hidden_states=torch.randn(1, 4, 8, 8), timestep=torch.ones(1), class_labels=torch.tensor([1])
+    )
+
+
+def unet():
+    model = diffusers.UNet2DModel(
+        block_out_channels=(32,), down_block_types=("AttnDownBlock2D",), up_block_types=("AttnUpBlock2D",)
+    )
+    return model, dict(sample=torch.randn(1, 3, 8, 8), timestep=1)
+
+
+def vae():
+    return diffusers.AutoencoderKL(block_out_channels=(32,)), dict(sample=torch.randn(1, 3, 8, 8))
+
+
 def output_and_gradients(model, inputs):
     (out,) = model(**inputs, return_dict=False)
     model.zero_grad()

@@ -29,14 +29,27 @@ _SETTINGS = {
     "modernbert": dict(local_attention=4, global_attn_every_n_layers=2, cls_token_id=1, sep_token_id=2),
     "t5": dict(d_kv=8, d_ff=32, num_decoder_layers=2, dropout_rate=0.0, decoder_start_token_id=0),
     "doge": dict(keep_window_size=6),
+    "gemma4_text": _MIXED | dict(
+        num_hidden_layers=4, layer_types=_MIXED["layer_types"] * 2, num_kv_shared_layers=2, global_head_dim=8,
+        vocab_size_per_layer_input=VOCABULARY, hidden_size_per_layer_input=8,
+    ),
+    "persimmon": dict(num_key_value_heads=4),
+    "qwen2_vl_text": dict(rope_parameters=dict(rope_type="default", mrope_section=[1, 1, 2])),
+    "lfm2": dict(layer_types=["conv", "full_attention"]),
+    "layoutlm": dict(hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0),
     "bloom": {},
     "gpt_neo": dict(attention_types=[[["global"], 2]]),
 }  # fmt: skip
-_HEADS = {"modernbert": transformers.AutoModelForMaskedLM, "t5": transformers.AutoModelForSeq2SeqLM}
+_HEADS = {
+    "modernbert": transformers.AutoModelForMaskedLM,
+    "layoutlm": transformers.AutoModelForMaskedLM,
+    "t5": transformers.AutoModelForSeq2SeqLM,
+    "qwen2_vl_text": transformers.AutoModel,
+}
 
 
-def tiny(kind, implementation="unattn"):
-    config = transformers.AutoConfig.for_model(kind, **copy.deepcopy(_COMMON | _SETTINGS[kind]))
+def tiny(kind, implementation="unattn", **settings):
+    config = transformers.AutoConfig.for_model(kind, **copy.deepcopy(_COMMON | _SETTINGS[kind] | settings))
     torch.manual_seed(1)
     head = _HEADS.get(kind, transformers.AutoModelForCausalLM)
     return head.from_config(config, attn_implementation=implementation).to(DEVICE)
@@ -50,6 +63,36 @@ def padding(kind, length=12):
     """A mask for three rows, or None."""
     keep = (torch.arange(length) < torch.tensor([[length], [length - 5], [2]])).long().to(DEVICE)
     return {"none": None, "right": keep, "left": keep.flip(1), "holes": keep.roll(3, 1)}[kind]
+
+
+def positions_of(rows):
+    """For rows that are lists of the documents' lengths."""
+    return torch.stack([torch.cat([torch.arange(length) for length in row]) for row in rows]).to(DEVICE)
+
+
+def offsets_of(rows):
+    lengths = [length for row in rows for length in row]
+    offsets = torch.tensor([0, *lengths], device=DEVICE).cumsum(0).int()
+    return dict(cu_seq_lens_q=offsets, cu_seq_lens_k=offsets, max_length_q=max(lengths), max_length_k=max(lengths))
+
+
+def each_alone(model, ids, rows, keep=None):
+    """The logits of the tokens that `keep` marks, with each document run by itself."""
+    keep = torch.ones_like(ids) if keep is None else keep
+    logits = []
+    for row, lengths in enumerate(rows):
+        for part, positions, kept in zip(
+            *(x[row].split(lengths) for x in (ids, positions_of(rows), keep)), strict=True
+        ):
+            if kept.any():
+                result = model(part[None], position_ids=positions[None], attention_mask=kept[None])
+                logits.append(result.logits[0, kept.bool()])
+    return torch.cat(logits)
+
+
+def has_dense_mask(calls):
+    assert calls
+    return any(call["attn_mask"] is not None and call["attn_mask"].shape[2] > 1 for call in calls)
 
 
 def logits_and_gradients(model, keep=None, **inputs):

@@ -2,22 +2,25 @@
 
 import importlib
 import sys
+import warnings
 
 import pytest
 import torch
 
 import unattn
 from tests.harness.targets import DEVICE, ON_GPU, problem_of
+from tests.integrations.libraries import import_diffusers
 
-diffusers = pytest.importorskip("diffusers")
+diffusers = import_diffusers()
 unattn.integrations.diffusers.register()
 
 from diffusers.models.attention_dispatch import dispatch_attention_fn  # noqa: E402
 
-from tests.integrations.diffusion_models import assert_close, flux, output_and_gradients, wan  # noqa: E402
+from tests.integrations.diffusion_models import assert_close, cosmos, dit, flux, output_and_gradients, unet, vae, wan  # noqa: E402
 
 
 @pytest.mark.parametrize("build", [flux, wan])
+@pytest.mark.filterwarnings("error:.*unattn")
 def test_both_ways_to_choose_it(build, record):
     calls, (model, inputs) = record("diffusers.backend"), build(DEVICE)
     expected = output_and_gradients(model, inputs)
@@ -96,6 +99,60 @@ def test_the_lse_and_the_keywords_of_other_backends():
     x, keywords = torch.randn(2, 9, 4, 8, device=DEVICE), dict(return_lse=True, window_size=(2, 1), softcap=2.0)
     out, lse = unattn.attention(x, x, x, **keywords)
     assert_close(dispatch_attention_fn(x, x, x, attention_kwargs=keywords, backend="unattn"), (out, lse[..., 0]))
+
+
+def test_fp8_is_honoured():
+    x = torch.randn(2, 16, 4, 64, device=DEVICE, dtype=torch.bfloat16)
+    out = dispatch_attention_fn(x, x, x, attention_kwargs={"fp8": unattn.Fp8()}, backend="unattn")
+    assert torch.equal(out, unattn.attention(x, x, x, fp8=unattn.Fp8()))
+    assert not torch.equal(out, unattn.attention(x, x, x))
+
+
+@pytest.mark.parametrize("name", ["sinks", "alibi_slopes", "misspelt"])
+def test_other_keywords_are_refused(name):
+    x = torch.randn(2, 9, 4, 8, device=DEVICE)
+    with pytest.raises(unattn.UnsupportedError, match=f"cannot honour {name}"):
+        dispatch_attention_fn(x, x, x, attention_kwargs={name: torch.ones(4, device=DEVICE)}, backend="unattn")
+
+
+@pytest.mark.parametrize(("build", "argument"), [(wan, "attention_kwargs"), (flux, "joint_attention_kwargs")])
+def test_options_that_a_model_would_drop_are_refused(build, argument):
+    model, inputs = build(DEVICE)
+    expected = model(**inputs, **{argument: {"fp8": unattn.Fp8()}}).sample  # not our affair on another backend
+    model.set_attention_backend("unattn")
+    assert_close(model(**inputs, **{argument: {"scale": 1.0}}).sample, expected)  # LoRA's
+    with pytest.raises(unattn.UnsupportedError, match=f"cannot honour fp8 in {argument}"):
+        model(**inputs, **{argument: {"fp8": unattn.Fp8()}})
+
+
+@pytest.mark.parametrize("build", [cosmos, dit, unet, vae])
+def test_a_switch_without_effect_says_so(build, record):
+    calls, (model, inputs) = record("diffusers.backend"), build()
+    advice = "inside `with diffusers.attention_backend" if build is cosmos else "write a processor"
+    with pytest.warns(UserWarning, match=f"no effect on {type(model).__name__}.*{advice}"):
+        model.set_attention_backend("unattn")
+    expected = model(**inputs, return_dict=False)
+    assert not calls
+    with warnings.catch_warnings(record=True) as caught, diffusers.attention_backend("unattn"):
+        warnings.simplefilter("always")
+        for _ in range(2):
+            assert_close(model(**inputs, return_dict=False), expected)
+    assert bool(calls) == (build is cosmos)
+    assert sum("has no effect" in str(each.message) for each in caught) == (build is not cosmos)
+
+
+def test_decoding_in_a_block_says_so():
+    with pytest.warns(UserWarning, match="no effect on AutoencoderKL"), diffusers.attention_backend("unattn"):
+        vae()[0].decode(torch.randn(1, 4, 4, 4))
+
+
+def test_a_switch_that_misses_some_layers_says_so():
+    model, _ = wan()
+    model.blocks[0].attn2.set_processor(diffusers.models.attention_processor.AttnProcessor2_0())
+    with pytest.warns(UserWarning, match="only 1 of 2 attention layers .* AttnProcessor2_0"):
+        model.set_attention_backend("unattn")
+    with pytest.warns(UserWarning, match="no effect on WanAttention"):
+        model.blocks[0].attn2.set_attention_backend("unattn")
 
 
 def test_an_old_or_missing_library_is_refused(monkeypatch):

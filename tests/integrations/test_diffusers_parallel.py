@@ -10,8 +10,9 @@ import torch
 import torch.distributed as dist
 
 import unattn
+from tests.integrations.libraries import import_diffusers
 
-diffusers = pytest.importorskip("diffusers")
+diffusers = import_diffusers()
 
 from diffusers.models.attention_dispatch import dispatch_attention_fn  # noqa: E402
 
@@ -91,6 +92,7 @@ def check_dispatcher(config, rank):
         assert_close(mine(actual, 2), mine(torch.autograd.grad(out, whole, grad)[0], 2))
 
     refused = {"dropout_p": dict(dropout_p=0.1), "gradient of the LSE": dict(return_lse=True)}
+    refused["fp8"] = dict(fp8=unattn.Fp8())
     refused["ring" if is_ring else "gradient of attn_mask"] = dict(mask=torch.zeros(2, 8, requires_grad=not is_ring))
     for reason, call in refused.items():
         with pytest.raises(unattn.UnsupportedError, match=reason):

@@ -2,14 +2,24 @@
 
 import pytest
 import torch
+import transformers
 
 import unattn
 from tests.harness.targets import DEVICE
+from tests.integrations.language_models import (
+    assert_close,
+    each_alone,
+    has_dense_mask,
+    logits_and_gradients,
+    offsets_of,
+    padding,
+    positions_of,
+    tiny,
+    tokens,
+)
+from tests.integrations.sweep import Positional
 
-transformers = pytest.importorskip("transformers")
 unattn.integrations.transformers.register()
-
-from tests.integrations.language_models import assert_close, logits_and_gradients, padding, tiny, tokens  # noqa: E402
 
 DECODERS = ["mistral", "gemma2", "gemma3_text", "gpt_oss", "deepseek_v3"]
 DOCUMENTS = [[5, 1, 6], [9, 3]]
@@ -18,21 +28,6 @@ DOCUMENTS = [[5, 1, 6], [9, 3]]
 @pytest.fixture
 def calls(record):
     return record("transformers.forward")
-
-
-def has_dense_mask(calls):
-    assert calls
-    return any(call["attn_mask"] is not None and call["attn_mask"].shape[2] > 1 for call in calls)
-
-
-def positions_of(rows):
-    return torch.stack([torch.cat([torch.arange(length) for length in row]) for row in rows]).to(DEVICE)
-
-
-def offsets_of(rows):
-    lengths = [length for row in rows for length in row]
-    offsets = torch.tensor([0, *lengths], device=DEVICE).cumsum(0).int()
-    return dict(cu_seq_lens_q=offsets, cu_seq_lens_k=offsets, max_length_q=max(lengths), max_length_k=max(lengths))
 
 
 def compare(kind, keep=None, **inputs):
@@ -149,7 +144,8 @@ def test_fullgraph_training(case):
     model.compile(fullgraph=True, backend=keep_graph)
     for rows, side in (([*DOCUMENTS, [12]], "left"), ([[12], [2, 2, 8], [4, 4, 3, 1]], "right")):
         keep = padding(side) if case == "padded" else None
-        inputs = dict(input_ids=tokens(3, 12), attention_mask=keep, position_ids=positions_of(rows), use_cache=False)
+        positions = positions_of([[12]] * 3 if case == "padded" else rows)
+        inputs = dict(input_ids=tokens(3, 12), attention_mask=keep, position_ids=positions, use_cache=False)
         expected = logits_and_gradients(tiny("gemma2", "eager"), keep, **inputs)
         assert_close(logits_and_gradients(model, keep, **inputs), expected)
     (graph,) = graphs
@@ -158,14 +154,21 @@ def test_fullgraph_training(case):
     assert "[3, 12, 4, 8]" in shapes and "[3, 1, 12, 12]" not in shapes
 
 
-@pytest.mark.skipif(torch.device(DEVICE).type != "cpu", reason="a failed assertion would end the GPU's context")
-def test_compiled_packing_with_a_cache_is_refused():
-    torch.compiler.reset()
-    model = torch.compile(tiny("llama"), fullgraph=True, backend="aot_eager")
-    ids = tokens(2, 12)
-    assert_close(model(ids, position_ids=positions_of([[12]] * 2)).logits, tiny("llama", "eager")(ids).logits)
-    with pytest.raises(RuntimeError, match="need use_cache=False"):
-        model(ids, position_ids=positions_of(DOCUMENTS))
+@pytest.mark.parametrize("kind", ["llama", "mistral", "modernbert"])
+@pytest.mark.parametrize("names", [(), ("attention_mask",), ("attention_mask", "position_ids")], ids=len)
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*jit.trace.*:DeprecationWarning")
+@torch.no_grad()
+def test_a_traced_model_takes_other_lengths_padding_and_documents(kind, names):
+    def inputs(rows, side):
+        length = sum(rows[0])
+        given = dict(attention_mask=padding(side, length), position_ids=positions_of(rows))
+        return tokens(3, length), *(given[name] for name in names)
+
+    traced = torch.jit.trace(Positional(tiny(kind), ["input_ids", *names]), inputs([[9]] * 3, "left"))
+    rows = [*DOCUMENTS, [12]] if "position_ids" in names else [[12]] * 3
+    ids, *rest = inputs(rows, "right")
+    keep = rest[0] if rest else torch.ones_like(ids)
+    assert_close(traced(ids, *rest)[keep.bool()], each_alone(tiny(kind, "eager"), ids, rows, keep))
 
 
 def test_compiled_decoding_from_a_static_cache():
@@ -185,6 +188,23 @@ def test_without_a_mask_the_layers_settings_count(is_causal, window):
     distance = torch.arange(9, device=DEVICE)[:, None] - torch.arange(9, device=DEVICE)
     visible = (distance.abs() < (window or 9)) & ((distance >= 0) | (is_causal is False))
     out, _ = transformers.AttentionInterface()["unattn"](layer, x, x, x, is_causal=is_causal, sliding_window=window)
+    assert_close(out.transpose(1, 2), torch.nn.functional.scaled_dot_product_attention(x, x, x, visible))
+
+
+def test_a_window_is_not_applied_again_over_a_cache_without_a_mask():
+    """As in DiffusionGemma's decoder."""
+    layer, x = tiny("llama").model.layers[0].self_attn, torch.randn(2, 4, 9, 8, device=DEVICE)
+    out, _ = transformers.AttentionInterface()["unattn"](layer, x[:, :, 3:], x, x, is_causal=False, sliding_window=4)
+    assert_close(out.transpose(1, 2), torch.nn.functional.scaled_dot_product_attention(x[:, :, 3:], x, x))
+
+
+def test_indices_select_keys():
+    """As in DeepSeek V3.2."""
+    layer, x = tiny("llama").model.layers[0].self_attn, torch.randn(2, 4, 9, 8, device=DEVICE)
+    own = torch.arange(9, device=DEVICE)
+    indices = torch.stack([own - 2, own, own + 1], 1).expand(2, -1, -1)
+    visible = (own[:, None] == own) | (own[:, None] - 2 == own)  # the layer is causal
+    out, _ = transformers.AttentionInterface()["unattn"](layer, x, x, x, indices=indices)
     assert_close(out.transpose(1, 2), torch.nn.functional.scaled_dot_product_attention(x, x, x, visible))
 
 

@@ -2,12 +2,12 @@
 
 import pytest
 import torch
+import transformers
 
 import unattn
 from tests.harness.hub import skip_if_offline
 from tests.harness.targets import DEVICE
 
-transformers = pytest.importorskip("transformers")
 unattn.integrations.transformers.register()
 
 PROMPTS = [

@@ -8,6 +8,7 @@ __all__ = ["register"]
 def register() -> None:
     """Make `set_attention_backend("unattn")` and `attention_backend("unattn")` valid. Calling it again does nothing."""
     require("diffusers", "0.43")
-    from unattn.integrations.diffusers import backend, private
+    from unattn.integrations.diffusers import backend, guard, private
 
-    private.add_backend("unattn", backend.attention_forward)
+    private.add_backend(backend.NAME, backend.attention_forward)
+    guard.install()

@@ -4,8 +4,12 @@ from typing import Any
 
 from torch import Tensor
 
+from unattn.errors import UnsupportedError
 from unattn.frontend.attention import attention
 from unattn.integrations.diffusers.parallel import attend_in_parallel
+
+NAME = "unattn"
+OPTIONS = ("return_lse", "window_size", "softcap", "deterministic", "fp8")  # what attention_kwargs may add
 
 
 def attention_forward(
@@ -21,9 +25,16 @@ def attention_forward(
     window_size: tuple[int, int] | None = None,
     softcap: float | None = None,
     deterministic: bool | None = None,
+    fp8: Any = None,
     _parallel_config: Any = None,
+    **others: Any,
 ) -> Any:
-    """Takes and returns [B, S, H, D], and the LSE as [B, S, H]. The dispatcher drops keywords not named here."""
+    """Takes and returns [B, S, H, D], and the LSE as [B, S, H]."""
+    if refused := [name for name, setting in others.items() if setting is not None]:
+        raise UnsupportedError(
+            f"unattn cannot honour {', '.join(refused)} in attention_kwargs, which may hold {', '.join(OPTIONS)}; "
+            "for other options, call unattn.attention"
+        )
     batch = query.shape[0]
     if key.shape[0] == 1 and batch != 1:  # the native backend broadcasts
         key, value = key.expand(batch, -1, -1, -1), value.expand(batch, -1, -1, -1)
@@ -35,10 +46,10 @@ def attention_forward(
 
     if is_parallel:
         options = {"scale": scale, "softcap": softcap, "deterministic": deterministic}
-        unparallel = {"dropout_p": dropout_p, "is_causal": is_causal, "window_size": window_size}
+        unparallel = {"dropout_p": dropout_p, "is_causal": is_causal, "window_size": window_size, "fp8": fp8}
         return attend_in_parallel(query, key, value, attn_mask, return_lse, options, unparallel, _parallel_config)
     result = attention(
         query, key, value, is_causal, "top_left", return_lse=return_lse, attn_mask=attn_mask, dropout_p=dropout_p,
-        window_size=window_size, scale=scale, softcap=softcap, deterministic=deterministic,
+        window_size=window_size, scale=scale, softcap=softcap, deterministic=deterministic, fp8=fp8,
     )  # fmt: skip
-    return (result[0], result[1].squeeze(3)) if return_lse else result
+    return (result[0], result[1].squeeze(3), *result[2:]) if return_lse else result

@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import diffusers
@@ -17,7 +17,8 @@ _PARALLEL_ARGUMENTS = [
 
 try:
     _names: Any = attention_dispatch.AttentionBackendName
-    _register = attention_dispatch._AttentionBackendRegistry.register
+    _registry = attention_dispatch._AttentionBackendRegistry
+    _register, _keywords, _active = _registry.register, _registry._supported_arg_names, _registry.get_active_backend
     run_in_parallel = attention_dispatch._templated_context_parallel_attention
     _arguments = list(inspect.signature(run_in_parallel).parameters)
 except AttributeError:
@@ -27,6 +28,23 @@ if _arguments != _PARALLEL_ARGUMENTS:
         f"diffusers {diffusers.__version__} has changed the private API that unattn registers through; "
         "upgrade unattn, or install diffusers {}.{}".format(*_NEWEST_TESTED)
     )
+
+
+class _EveryName:
+    """Stands for a backend's keywords. The dispatcher drops the others, which we would rather refuse."""
+
+    def __init__(self, names: set[str]) -> None:
+        self.names = names
+
+    def __contains__(self, name: str) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.names)
+
+
+def active_backend() -> str:
+    return _active()[0]
 
 
 def add_backend(name: str, function: Callable[..., Any]) -> None:
@@ -45,3 +63,4 @@ def add_backend(name: str, function: Callable[..., Any]) -> None:
     _names._member_map_[member._name_] = _names._value2member_map_[name] = member
     _names._member_names_.append(member._name_)
     _register(member, supports_context_parallel=True)(function)
+    _keywords[member] = _EveryName(_keywords[member])

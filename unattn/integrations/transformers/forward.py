@@ -4,14 +4,13 @@ import math
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers.utils.import_utils import is_tracing
 
 from unattn.errors import UnsupportedError
 from unattn.frontend.attention import attention
+from unattn.integrations.transformers.guard import is_eager_only
 from unattn.integrations.transformers.lazy import LazyMask
-from unattn.integrations.transformers.masks import band_options, packing_options
+from unattn.integrations.transformers.masks import band_options
 from unattn.integrations.transformers.patterns import Pattern
 from unattn.problem import lse_dtype
 
@@ -19,8 +18,7 @@ from unattn.problem import lse_dtype
 _REFUSED = {
     "output_attentions": "it never forms the attention weights",
     "head_mask": "it never forms the attention weights",
-    "indices": "it has no sparse selection of keys",
-    "block_indices": "it has no sparse selection of keys",
+    "block_indices": "it has no sparse selection of blocks",
     "sinks": "it takes one sink for each head, not for each token",
 }
 
@@ -36,33 +34,39 @@ def attention_forward(
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     position_bias: Tensor | None = None,
+    indices: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     """Takes [B, H, S, D] and returns [B, S, H, Dv]."""
     for name in kwargs.keys() & _REFUSED.keys():
         if kwargs[name] is not None and kwargs[name] is not False:
-            raise UnsupportedError(
-                f"unattn cannot honour {name}, which {type(module).__name__} passed: {_REFUSED[name]}. "
-                "Use attn_implementation='eager'"
-            )
+            raise _refusal(module, name, _REFUSED[name])
     batch, _, q_length, _ = query.shape
     shape = (batch, 1, q_length, key.shape[2])
 
     has_offsets = kwargs.get("cu_seq_lens_q") is not None or kwargs.get("cu_seq_lens_k") is not None
+    is_joined = False
     if isinstance(attention_mask, LazyMask):
-        options = _read_lazy_mask(attention_mask, shape, None if has_offsets else kwargs.get("position_ids"))
+        options = attention_mask.options
+        is_joined = "cumulative_seqlen_Q" in options
+        is_combined = has_offsets or position_bias is not None or indices is not None
+        # Another shape may still broadcast. A mask that is indexed by document combines with nothing.
+        if attention_mask.shape != shape or (is_joined and is_combined and "attn_mask" in options):
+            options, is_joined = {"attn_mask": attention_mask.visible()}, False
     elif attention_mask is None:
         options = _read_layer(module, shape, kwargs.get("is_causal"), kwargs.get("sliding_window"))
     else:
         options = {"attn_mask": attention_mask}
     if has_offsets:
+        is_joined = "attn_mask" not in options and "seqlens_KV" not in options
         options = options | _read_offsets(kwargs, shape)
 
-    if "cumulative_seqlen_Q" in options:
-        if position_bias is None and "attn_mask" not in options and "seqlens_KV" not in options:
-            query, key, value = (x.transpose(1, 2).flatten(0, 1)[None].transpose(1, 2) for x in (query, key, value))
-        else:
-            options = _unpack(options, shape)
+    if is_joined and position_bias is None and indices is None:
+        query, key, value = (x.transpose(1, 2).flatten(0, 1)[None].transpose(1, 2) for x in (query, key, value))
+    elif "cumulative_seqlen_Q" in options:
+        options = _unpack(options, shape)
+    if indices is not None:
+        options = options | {"attn_mask": _combine(_read_indices(module, indices, shape), options.get("attn_mask"))}
     if position_bias is not None:
         options = options | {"attn_mask": _combine(position_bias, options.get("attn_mask"))}
 
@@ -78,7 +82,13 @@ def attention_forward(
         deterministic=kwargs.get("deterministic") or None,
         **options,
     ).transpose(1, 2)
-    return out if out.shape[0] == batch else out.view(batch, q_length, *out.shape[2:]), None
+    return out.view(batch, q_length, *out.shape[2:]) if is_joined else out, None
+
+
+def _refusal(module: nn.Module, name: str, reason: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"unattn cannot honour {name}, which {type(module).__name__} passed: {reason}. Use attn_implementation='eager'"
+    )
 
 
 def _read_layer(module: nn.Module, shape: tuple[int, ...], is_causal: bool | None, window: Any) -> dict[str, Any]:
@@ -86,32 +96,24 @@ def _read_layer(module: nn.Module, shape: tuple[int, ...], is_causal: bool | Non
     is_causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
     if window is not None and not isinstance(window, int):
         raise TypeError(f"sliding_window must be a number of keys or None, got {window!r}")
+    if (is_causal or window is not None) and is_eager_only(type(module).__module__):  # so nothing has read them
+        is_causal, window = False, None
+    if not is_causal and window is not None and 1 < shape[2] != shape[3]:  # a cache has already applied the window
+        window = None
     reach = None if window is None else window - 1
     options = band_options(Pattern(reach, 0 if is_causal else reach))
     # As for transformers' sdpa: one query is the latest token, and several start at the first key.
     return options if shape[2] == 1 else options | {"causal_type": "top_left"}
 
 
-def _read_lazy_mask(mask: LazyMask, shape: tuple[int, ...], positions: Any) -> dict[str, Any]:
-    if mask.shape != shape:  # it may still broadcast
-        return {"attn_mask": mask.visible()}
-    pattern, (batch, _, tokens, _) = mask.pattern, shape
-    if pattern is None or pattern.right != 0 or pattern.documents is not None or tokens < 2:
-        return mask.options
-    if not isinstance(positions, Tensor) or positions.shape not in ((1, tokens), (batch, tokens)):
-        return mask.options
-    # transformers looks for packed documents only when there is no cache, and by default there is one.
-    if mask.by_positions is not None and mask.by_positions[0] is positions:
-        return mask.by_positions[1]
-    restarts = positions[:, 1:] == positions.amin(1, keepdim=True)
-    if is_tracing(positions):
-        torch._assert_async(~restarts.any(), "packed position_ids need use_cache=False when compiled or captured")
-        return mask.options
-    options = mask.options
-    if restarts.any():
-        options = options | packing_options(F.pad(restarts, (1, 0), value=True).expand(batch, -1))
-    mask.by_positions = positions, options
-    return options
+def _read_indices(module: nn.Module, indices: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """The keys that each query may see, as a mask. An index that is out of range is unused."""
+    batch, _, q_length, kv_length = shape
+    if indices.ndim != 3 or indices.shape[:2] != (batch, q_length) or indices.is_floating_point():
+        raise _refusal(module, "indices", f"it takes [batch, queries, n] integers, got shape {tuple(indices.shape)}")
+    columns = torch.where((indices >= 0) & (indices < kv_length), indices, kv_length).long()
+    visible = columns.new_zeros(batch, q_length, kv_length + 1, dtype=torch.bool).scatter(2, columns, True)
+    return visible[:, None, :, :-1]
 
 
 def _read_offsets(kwargs: dict[str, Any], shape: tuple[int, ...]) -> dict[str, Any]:
@@ -141,7 +143,8 @@ def _unpack(options: dict[str, Any], shape: tuple[int, ...]) -> dict[str, Any]:
     tokens = torch.arange(batch * q_length, device=q_offsets.device).view(batch, 1, q_length)
     rows, columns = (torch.searchsorted(offsets, tokens, right=True) for offsets in (q_offsets, kv_offsets))
     together = rows[..., None] == columns[..., None, :]
-    options["max_seqlen_Q"], options["max_seqlen_KV"] = q_length, kv_length  # these bounded documents, not rows
+    # These bounded documents, not rows.
+    options["max_seqlen_Q"], options["max_seqlen_KV"] = None, kv_length if "seqlens_KV" in options else None
     return options | {"attn_mask": together if mask is None else _combine(mask, together)}
 
 
@@ -149,5 +152,5 @@ def _combine(scores: Tensor, mask: Tensor | None) -> Tensor:
     if mask is None:
         return scores
     if scores.dtype == torch.bool:
-        return scores & mask
+        return scores & mask if mask.dtype == torch.bool else _combine(mask, scores)
     return torch.where(mask, scores, -math.inf) if mask.dtype == torch.bool else scores + mask

@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
-from unattn.integrations.transformers.patterns import Pattern
+from unattn import _torch
 
 
 def _on_tensor(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -31,13 +30,10 @@ class LazyMask:
         device: torch.device,
         build: Callable[[], Tensor],
         options: dict[str, Any],
-        pattern: Pattern | None = None,
     ) -> None:
         self.shape, self.dtype, self.device = shape, dtype, device
         self.build = build  # makes the dense bool mask
-        self.options = options  # keywords of `attention` that mean the same
-        self.pattern = pattern  # given only where no padding mask was, and queries and keys are the same tokens
-        self.by_positions: tuple[Tensor, dict[str, Any]] | None = None  # position_ids, and the options that they gave
+        self.options = options  # keywords of `attention` that mean the same; with offsets, for the rows joined as one
 
     def visible(self) -> Tensor:
         return self.build().to(self.device)
@@ -61,7 +57,13 @@ class LazyMask:
         if target.device == self.device:
             return self
         options = {name: x.to(target.device) if isinstance(x, Tensor) else x for name, x in self.options.items()}
-        return LazyMask(self.shape, self.dtype, target.device, self.build, options, self.pattern)
+        return LazyMask(self.shape, self.dtype, target.device, self.build, options)
+
+    def __getitem__(self, index: Any) -> "LazyMask | Tensor":
+        parts = index if isinstance(index, tuple) else (index,)
+        if all(isinstance(x, slice) and not x.start and x.stop is None and x.step is None for x in parts):
+            return self
+        return self.additive()[index]
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(Tensor, name):
@@ -70,10 +72,10 @@ class LazyMask:
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = tree_map_only(cls, cls.additive, (args, kwargs or {}))
+        args, kwargs = _torch.tree_map_only(cls, cls.additive, (args, kwargs or {}))
         return function(*args, **kwargs)
 
-    __getitem__, __neg__ = _on_tensor(operator.getitem), _on_tensor(operator.neg)
+    __neg__ = _on_tensor(operator.neg)
     __add__ = __radd__ = _on_tensor(operator.add)
     __mul__ = __rmul__ = _on_tensor(operator.mul)
     __sub__, __rsub__ = _on_tensor(operator.sub), _on_tensor(Tensor.__rsub__)

@@ -11,11 +11,12 @@ from torch.overrides import TorchFunctionMode
 
 
 class Pattern(NamedTuple):
-    """How far a query sees on each side, None being all the way, and within which document."""
+    """How far a query sees on each side, None being all the way, and within which document and chunk."""
 
     left: int | None = None
     right: int | None = None
     documents: Tensor | None = None  # [batch, tokens], equal along each document
+    chunks: tuple[Tensor, int] | None = None  # where each row's first chunk starts, and their size
 
 
 def recognise(mask_function: Callable[..., Any]) -> Pattern | None:
@@ -26,7 +27,7 @@ def recognise(mask_function: Callable[..., Any]) -> Pattern | None:
         return None
     if not isinstance(formula, _Term):
         return None
-    left = right = documents = None
+    left = right = documents = chunks = None
     uses_positions = False
     for clause in formula.clauses():
         text, values = clause.text, clause.values
@@ -34,7 +35,7 @@ def recognise(mask_function: Callable[..., Any]) -> Pattern | None:
             documents = values[0]
             continue
         # Within a document, positions are as far apart as indices.
-        uses_positions = uses_positions or "T" in text
+        uses_positions = uses_positions or "T[b," in text
         text = text.replace("T[b,q]", "q").replace("T[b,k]", "k")
         if text == "(k<=q)":
             right = 0
@@ -42,9 +43,11 @@ def recognise(mask_function: Callable[..., Any]) -> Pattern | None:
             left = values[-1] - 1
         elif text == "(abs(q-k)<=N)" and left is None and right is None and values[-1] >= 0:
             left = right = values[-1]
+        elif text == "(((k-T[b])//N)==((q-T[b])//N))" and chunks is None and not uses_positions:
+            chunks = values[0], values[1]
         elif text != "true" and not (text == "(q>=N)" and values[-1] == 0):
             return None
-    return None if uses_positions and documents is None else Pattern(left, right, documents)
+    return None if uses_positions and documents is None else Pattern(left, right, documents, chunks)
 
 
 def _operator(symbol: str) -> Callable[..., Any]:
