@@ -31,6 +31,7 @@ def catalogue(tile, dtype):
         "mask": _masks(cross, ragged),
         "function": _functions(t, dense, cross, ragged),
         "inference": _inference(t, dense, cross, ragged),
+        "serving": _serving(t, dense, ragged),
         "data": _hard_data(t, dense),
         "pitfall": _pitfalls(dense),
     }
@@ -244,6 +245,37 @@ def _inference(t, dense, cross, ragged):
         narrow = cross.but(q_lens=(queries,) * 3, kv_lens=(370,) * 3, heads_kv=2, dim=dim, dim_v=dim_v)
         yield f"fp8-dim{dim}x{dim_v}", narrow.but(fp8="kv")
     yield "fp8-paged", decode.but(fp8="kv", kv_form="paged", descale="heads")
+
+
+def _serving(t, dense, ragged):
+    paged = ragged.but(kv_form="paged", causal=True, heads_kv=2, dim=128, grad=False)
+    decode = paged.but(q_lens=(1,) * 5, q_form="dense", kv_lens=(9 * t + 5, 3 * t, 0, 4 * t, 4 * t - 1), heads=8)
+    mixed = decode.but(q_lens=(t + 3, 1, 0, 4, 1), q_form="packed")
+    prefixed = {
+        "decode": decode.but(shared_prefix=3 * t),
+        "within-a-page": decode.but(shared_prefix=2 * t + 5, lengths_as="list", lse=False),
+        "pages-of-1": decode.but(shared_prefix=2 * t + 5, page_size=1),
+        "none": decode.but(shared_prefix=0),
+        "mixed": mixed.but(shared_prefix=2 * t, sinks=True),
+        "queries-inside-it": mixed.but(shared_prefix=3 * t, q_lens=(1, t + 3, 0, 2 * t, 1)),
+        "window": mixed.but(shared_prefix=3 * t, window=(2 * t, 0)),
+        "scores": mixed.but(shared_prefix=2 * t, dim=64, softcap=3.0, alibi="bh", max_logit=True),
+        "fp8": decode.but(shared_prefix=3 * t, fp8="kv", descale="heads"),
+    }
+    invariant = {
+        "training": dense.but(causal=True, heads_kv=2, lse_grad=True),
+        "ragged": ragged.but(window=(t, 2), sinks=True, max_logit=True),
+        "peaked": dense.but(data="peaked", causal=True),
+        "very-negative": dense.but(data="very_negative", grad=False),
+        "float64": ragged.but(dtype=torch.float64),
+        "scores": ragged.but(softcap=4.0, alibi="bh", mask="float", grad=False),
+        "functions": dense.but(mask_mod="streaming", score_mod="relative", grad=False),
+        "decode": decode,
+        "shared-prefix": prefixed["mixed"],
+        "fp8": mixed.but(fp8="kv", descale="heads"),
+    }
+    yield from ((f"prefix-{name}", case) for name, case in prefixed.items())
+    yield from ((f"invariant-{name}", case.but(batch_invariant=True)) for name, case in invariant.items())
 
 
 def _hard_data(t, dense):

@@ -5,6 +5,7 @@ import unattn
 from tests.harness.case import Case
 from tests.harness.targets import DEVICE, DTYPE, ON_GPU, TILE
 from tests.serving.batching import attend_somehow, attend_whole, make_requests
+from unattn.backends.math import invariant
 
 HEADS = 8 if ON_GPU else 4
 PER_HEAD = torch.linspace(0.01, 0.3, HEADS, device=DEVICE)
@@ -15,6 +16,13 @@ KINDS = {
     "softcap and ALiBi": ({"is_causal": True, "softcap": 30.0, "alibi_slopes": PER_HEAD}, 100),
     "float8 cache": ({"is_causal": True, "descale": (None, 0.7, 1.3)}, 100),
 }
+
+
+def assert_same_bits(requests, wholes, ways, options):
+    for seed in range(ways):
+        for number, chunk, *results in attend_somehow(requests, seed, options):
+            for result, whole in zip(results, wholes[number], strict=True):
+                assert torch.equal(result, whole[chunk]), f"seed {seed}, request {number}, queries {chunk}"
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -29,10 +37,34 @@ def test_the_same_tokens_give_the_same_bits_however_they_are_batched(target, kin
         wholes = [attend_whole(request, options) for request in requests]
         plain = unattn.attention(*(x[None] for x in requests[0]), **options | {"backend": "math"})
         torch.testing.assert_close(wholes[0][0], plain[0], atol=0.05, rtol=0.02)
-        for seed in range(ways if is_fast else ways // 50):
-            for number, chunk, *results in attend_somehow(requests, seed, options):
-                for result, whole in zip(results, wholes[number], strict=True):
-                    assert torch.equal(result, whole[chunk]), f"seed {seed}, request {number}, queries {chunk}"
+        assert_same_bits(requests, wholes, ways if is_fast else ways // 50, options)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32], ids=str)
+def test_math_keeps_the_last_bit_across_tiles_and_through_functions(dtype, monkeypatch):
+    monkeypatch.setattr(invariant, "WIDTH", 32)
+    options = {
+        "window_size": (70, 0),
+        "score_mod": lambda score, b, h, q, kv: torch.exp2(score.tanh()) * (score.abs() + 1) ** 0.37,
+        "mask_mod": lambda b, h, q, kv: kv % 7 != 3,
+        "backend": "math",
+    }
+    requests = make_requests([150, 33, 2], 6, 3, 19, dtype, DEVICE)
+    assert_same_bits(requests, [attend_whole(request, options) for request in requests], 10, options)
+
+
+def test_on_math_a_hidden_value_has_no_effect_whatever_it_holds():
+    (request,), options = make_requests([40], 2, 1, 8, torch.float32, DEVICE), {"is_causal": True, "backend": "math"}
+    before, _ = attend_whole(request, options)
+    request.value[30], request.value[35] = 1e30, torch.nan
+    after, _ = attend_whole(request, options)
+    assert torch.equal(before[:30], after[:30]) and after[30:35].isfinite().all() and after[35:].isnan().any()
+
+
+def test_a_function_with_an_unknown_operation_is_refused():
+    query = torch.randn(1, 4, 2, 8)
+    with pytest.raises(unattn.UnsupportedError, match=r"cannot promise batch_invariant for .*atan"):
+        unattn.attention(query, query, query, score_mod=lambda score, b, h, q, kv: score.atan(), batch_invariant=True)
 
 
 def test_the_environment_sets_the_default(monkeypatch):

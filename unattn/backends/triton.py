@@ -24,11 +24,11 @@ class Triton(Backend):
     name = "triton"
     dtypes: tuple[torch.dtype, ...] = (torch.float16, torch.bfloat16, torch.float32)
     device_types: tuple[str, ...] = ("cuda",)
-    features = (*FEATURES, "score_mod", "mask_mod", "capture_grad")
+    features = (*FEATURES, "score_mod", "mask_mod", "capture_grad", "batch_invariant")
     forward_only_features = ("paged", "fp8")
     head_dim_multiple = 8
     max_head_dim = MAX_HEAD_DIM
-    _judges_by_kind = True
+    _judges_by_kind = _skips_unseen_pages = True
 
     def __init__(self) -> None:
         self.is_interpreted = env.interprets_triton()

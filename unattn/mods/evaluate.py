@@ -9,7 +9,10 @@ from unattn.mods.graph import Node, in_order
 from unattn.mods.operations import OPERATIONS
 
 
-def evaluate(results: Sequence[Node], inputs: Mapping[str, Tensor], captures: Sequence[Tensor]) -> list[Tensor]:
+def evaluate(
+    results: Sequence[Node], inputs: Mapping[str, Tensor], captures: Sequence[Tensor], is_invariant: bool = False
+) -> list[Tensor]:
+    """If `is_invariant`, an element's bits do not depend on where in a tensor it lies."""
     device, ordered = next(iter(inputs.values())).device, in_order(results)
     last_uses = {operand: each for each in ordered for operand in each.operands if operand not in results}
     values: dict[Node, Tensor] = {}
@@ -26,6 +29,10 @@ def evaluate(results: Sequence[Node], inputs: Mapping[str, Tensor], captures: Se
                 value = gather(captures[each.value], operands)
             case "cast":
                 (value,) = operands
+            case "exp2" | "power" if is_invariant and device.type == "cpu":
+                # torch rounds these one way in whole vectors and another in the tail. With a stride, all is tail.
+                spaced = (torch.stack([x, x], -1)[..., 0] for x in torch.broadcast_tensors(*operands))
+                value = OPERATIONS[each.operation].torch(*spaced)
             case name:
                 value = OPERATIONS[name].torch(*operands)
         values[each] = value.to(each.dtype)

@@ -127,6 +127,13 @@ def test_lengths_counts_forms_and_bands_share_one_kernel():
         assert first is second
 
 
+def test_batch_invariance_has_one_tile_for_decoding_prefill_and_every_option():
+    decode = PAGED_FP8._replace(key_dtype=BF16, value_dtype=BF16)
+    masked = PLAIN._replace(alibi=True, mask=Mask(BF16, (1, 8, 1024, 1024)))
+    kernels = [x for each in (decode, masked) for x in compiled(each._replace(batch_invariant=True), "sm90", False)]
+    assert [(x.tiles.queries, x.tiles.keys, x.tiles.warps) for x in kernels] == [(64, 64, 4)] * 2
+
+
 def test_tiles_shrink_to_fit_and_then_are_refused(monkeypatch):
     small = PLAIN._replace(dim=16, dim_v=16)
     monkeypatch.setitem(tiling.TABLE["rtx"], "forward", {16: (32, 16, 4, 1)})
@@ -167,8 +174,9 @@ def test_functions_are_refused_with_their_reasons():
         ["tests/kernels/triton/test_kernels.py"],
         ["tests/kernels/triton/test_printed.py", "tests/kernels/triton/test_skipping.py"],
         ["tests/conformance/test_conformance.py", "--one-in=8"],
+        ["tests/serving/test_invariance.py", "tests/serving/test_pages.py", "-k", "triton and (sinks or wild)"],
     ],
-    ids=["paths", "functions", "conformance"],
+    ids=["paths", "functions", "conformance", "serving"],
 )
 def test_under_the_interpreter(selection):
     command = [

@@ -11,8 +11,10 @@ from unattn.backends.base import Backend
 from unattn.backends.common.precision import rounds_float32_matmul
 from unattn.backends.math.dropout import Dropout, DropoutSource
 from unattn.backends.math.groups import Group, Result, split_into_groups
+from unattn.backends.math.invariant import InvariantTiles
 from unattn.backends.math.neighborhood import NeighborhoodTiles
 from unattn.backends.math.scores import ScoreTiles
+from unattn.device import Device
 from unattn.kernels.captures import zero_capture_gradients
 from unattn.problem import FEATURES, Gradients, Inputs, Outputs, Problem
 
@@ -20,7 +22,7 @@ from unattn.problem import FEATURES, Gradients, Inputs, Outputs, Problem
 class Math(Backend):
     name = "math"
     dtypes = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-    features = (*FEATURES, "score_mod", "mask_mod", "capture_grad")
+    features = (*FEATURES, "score_mod", "mask_mod", "capture_grad", "batch_invariant")
     _judges_by_kind = _skips_unseen_pages = True
 
     def __init__(self, dropout: DropoutSource = Dropout) -> None:
@@ -29,14 +31,29 @@ class Math(Backend):
     def version(self) -> str:
         return f"torch {torch.__version__}"
 
+    def refusals(self, problem: Problem, device: Device, backward: bool) -> list[str]:
+        reasons = super().refusals(problem, device, backward)
+        if problem.batch_invariant and not backward:
+            if device.type == "mps":
+                reasons.append("needs float64 for batch_invariant, which mps lacks")
+            for function in (problem.mods.score, problem.mods.mask) if problem.mods else ():
+                if function and function.unsupported:
+                    reasons.append(f"cannot promise batch_invariant for {function.unsupported} in {function.argument}")
+        return reasons
+
     def forward(self, problem: Problem, inputs: Inputs) -> Outputs:
-        dtype, device, rows = _arithmetic_dtype(problem), problem.device, inputs.query.shape[:3]
+        device, rows = problem.device, inputs.query.shape[:3]
+        dtype = torch.float64 if problem.batch_invariant else _arithmetic_dtype(problem)
         out = Result((*rows, problem.dim_v), problem.out_dtype, device)
         lse = Result((*rows, 1), problem.lse_dtype, device, -math.inf)
         max_logit = torch.full((problem.heads,), -math.inf, dtype=dtype, device=device) if problem.max_logit else None
         with _torch.without_autocast():
             for group in split_into_groups(problem, inputs):
-                group_out, group_lse = _attend(self._tiles(problem, inputs, group, dtype), inputs.sinks, max_logit)
+                if problem.batch_invariant:
+                    tiles: ScoreTiles = InvariantTiles(problem, inputs, group, self._dropout)
+                else:
+                    tiles = self._tiles(problem, inputs, group, dtype)
+                group_out, group_lse = _attend(tiles, inputs.sinks, max_logit)
                 group.q.scatter(out, group_out)
                 group.q.scatter(lse, group_lse)
         return Outputs(out.tensor, lse.tensor[..., 0].mT, None if max_logit is None else max_logit.float())
@@ -115,10 +132,10 @@ def _attend(tiles: ScoreTiles, sinks: Tensor | None, max_logit: Tensor | None) -
             decay = torch.exp(block_peak - new_peak)
             block_peak.copy_(new_peak)
             weights = scores.sub_(new_peak).exp_()
-            block_total.mul_(decay).add_(weights.sum(-1, keepdim=True))
+            block_total.mul_(decay).add_(tiles.total(weights))
             if dropout is not None:
                 weights.mul_(dropout)
-            block_out.mul_(decay).add_(tiles.by_head(tiles.by_kv_head(weights) @ tiles.value[:, :, keys]))
+            block_out.mul_(decay).add_(tiles.weighted_values(weights, keys))
         if isinstance(queries, Tensor):  # which gave copies, not views
             out[:, :, queries], peak[:, :, queries], total[:, :, queries] = block_out, block_peak, block_total
     return out.div_(total).masked_fill_(total == 0, 0), peak + total.log()

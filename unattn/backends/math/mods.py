@@ -14,9 +14,9 @@ _INDICES = ("b", "h", "q", "kv")
 
 
 class TileMods:
-    def __init__(self, mods: Mods, captures: Sequence[Tensor], *indices: Tensor) -> None:
+    def __init__(self, mods: Mods, captures: Sequence[Tensor], *indices: Tensor, is_invariant: bool = False) -> None:
         """`indices` hold the tile's sequences, heads, queries and keys."""
-        self._mods, self._captures = mods, captures
+        self._mods, self._captures, self._is_invariant = mods, captures, is_invariant
         self._inputs: dict[str, Tensor] = {}
         self._indices = {
             name: index.view([-1 if axis == own else 1 for axis in range(4)])
@@ -76,7 +76,7 @@ class TileMods:
 
     def _run(self, function: Function, inputs: dict[str, Tensor], captures: Sequence[Tensor]) -> Tensor:
         if function.graph is not None:
-            return evaluate([function.graph], inputs, captures)[0]
+            return evaluate([function.graph], inputs, captures, self._is_invariant)[0]
 
         def on_scalars(*scalars: Tensor) -> Tensor:
             result = replay(self._mods.steps, function.result, dict(zip(inputs, scalars, strict=True)), captures)

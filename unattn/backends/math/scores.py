@@ -76,6 +76,12 @@ class ScoreTiles:
     def by_head(self, tensor: Tensor) -> Tensor:
         return tensor.view(self._group.size, self._problem.heads, -1, tensor.shape[-1])
 
+    def total(self, weights: Tensor) -> Tensor:
+        return weights.sum(-1, keepdim=True)
+
+    def weighted_values(self, weights: Tensor, keys: Index) -> Tensor:
+        return self.by_head(self.by_kv_head(weights) @ self.value[:, :, keys])
+
     def mask_index(self, queries: Index, keys: Index) -> tuple[Any, ...]:
         """Picks a tile from the mask or its gradient, leaving the axes that broadcast."""
         assert self._mask is not None
@@ -90,19 +96,19 @@ class ScoreTiles:
         if problem.right != UNBOUNDED:
             end = min(end, queries.stop + self._shifts[1] + problem.right)
         query = self.by_kv_head(self.scaled_query[:, :, queries])
-        for keys in blocks(first, end, self._width):
+        for keys in self._key_blocks(first, end):
             mask = None if self._mask is None else self._mask[self.mask_index(queries, keys)]
             mods = self._mods_of(queries, keys)
             hidden = self._hidden(queries, keys, mask, mods)
             # Only a CPU can look at the mask without waiting.
             if (mask is not None or mods) and query.is_cpu and hidden is not None and hidden.all():
                 continue
-            scores, tanh = self.by_head(query @ self.key[:, :, keys].mT), None
+            scores, tanh = self.by_head(self._products(query, keys)), None
             if problem.softcap:
                 tanh = scores.div_(problem.softcap).tanh_()
                 scores = tanh * problem.softcap
             if self._slopes is not None:
-                scores.addcmul_(self._slopes, self._distance(queries, keys).abs().to(self._dtype), value=-1)
+                self._add_alibi(scores, self._slopes, self._distance(queries, keys).abs().to(self._dtype))
             if mask is not None and mask.dtype != torch.bool:
                 scores.add_(mask)
             if mods is not None:
@@ -112,12 +118,21 @@ class ScoreTiles:
             dropout = None if self._dropout is None else self._dropout.factors(queries, keys, self._dtype)
             yield ScoreTile(keys, scores, tanh, dropout, mods)
 
+    def _key_blocks(self, first: int, end: int) -> Iterator[slice]:
+        return blocks(first, end, self._width)
+
+    def _products(self, query: Tensor, keys: slice) -> Tensor:
+        return query @ self.key[:, :, keys].mT
+
+    def _add_alibi(self, scores: Tensor, slopes: Tensor, distance: Tensor) -> None:
+        scores.addcmul_(slopes, distance, value=-1)
+
     def _mods_of(self, queries: slice, keys: slice) -> TileMods | None:
         if self._problem.mods is None:
             return None
         heads = torch.arange(self._problem.heads, device=self._problem.device)
         indices = self._sequences, heads, self._positions[queries], self._positions[keys]
-        return TileMods(self._problem.mods, self._captures, *indices)
+        return TileMods(self._problem.mods, self._captures, *indices, is_invariant=self._problem.batch_invariant)
 
     def _distance(self, queries: slice, keys: slice) -> Tensor:
         """How far right of the diagonal each key lies."""

@@ -27,7 +27,10 @@ from unattn.kernels.triton.scores import (
     true_weight,
 )
 from unattn.kernels.triton.sequences import (
+    clamp,
     find_tile,
+    held_band,
+    held_positions,
     is_edge,
     is_given,
     keys_in_reach,
@@ -72,6 +75,8 @@ def attend(
     q = load_rows(query_pointers(query, sequence, queries), queries.live, V.dim, dtype)
     own = find_list(call, call.q, lists, number, head_kv, tile, call.group, T.queries, V)
     steps = steps_of(keys_in_reach(call, lists, sequence, tile, programs.splits, V, T), lists, own, programs.splits, V)
+    if V.page_size:
+        seen = held_band(call, sequence, held_positions(call, sequence, tile, False, T), False)
     seed = load_seed(call, V)
     to_base_2 = tl.full((), LOG2_E, tl.float32) * score_unit(sequence, V)
 
@@ -83,13 +88,16 @@ def attend(
         visited, is_partial = read_entry(entry, step, V)
         entry = load_entry(lists, own, step + 1, V)
         position = visited * T.keys + tl.arange(0, T.keys)[None, :]
-        loaded = positions_to_load(sequence.kv, visited * T.keys, T.keys)
+        if V.page_size:  # a page outside the band may hold NaN, like padding
+            loaded = clamp(visited * T.keys + tl.arange(0, T.keys), seen.start, seen.end - 1)
+        else:
+            loaded = positions_to_load(sequence.kv, visited * T.keys, T.keys)
         k = load_keys(key, call, sequence, loaded, dtype, V.dim, V.page_size)
         prefetched = prefetch_mask(call, sequence, head, token, position, is_partial, V)
         scores = score(all_products(q, k), call, sequence, head, token, position, is_partial, V)[0]
         if is_partial | is_edge(steps, step):
             scores = tl.where(is_visible(call, sequence, head, token, position, prefetched, V), scores, -INF)
-        weights, decay, peak, total = advance_softmax(scores, peak, total, to_base_2, value_dtype)
+        weights, decay, peak, total = advance_softmax(scores, peak, total, to_base_2, value_dtype, V.batch_invariant)
         if V.dropout:
             weights = tl.where(is_kept(call, sequence, seed, head, token, position), weights, 0.0)
         v = load_keys(value, call, sequence, loaded, value_dtype, V.dim_v, V.page_size)

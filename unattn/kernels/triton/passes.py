@@ -48,7 +48,7 @@ def kernels_for(problem: Problem, device: Device, backward: bool) -> list[Compil
     kernels = list(looping.values())
     if backward and problem.mask_grad:
         kernels.append(load("grad_mask", variant, device, index))
-    if not backward and not problem.neighborhood:
+    if not backward and not problem.neighborhood and not problem.batch_invariant:
         kernels.append(load_merge(problem.out_dtype, problem.dim_v, device, index))
     if variant.skips_tiles:
         kernels += [load_finder(variant, x.tiles, name == "grad_keys", device, index) for name, x in looping.items()]
@@ -83,7 +83,8 @@ class ForwardLaunch(Launch):
         self._problem, self._call = problem, CallArguments(problem, inputs, variant)
         self._gpu, self._kernel = index, load(name, variant, device, index)
         programs = _map_programs(problem, q, heads // problem.heads_kv, self._kernel.tiles.queries, problem.kv.longest)
-        self._programs = _split(programs, problem, problem.kv.longest, _wanted_programs(name, device))
+        wanted_programs = 0 if problem.batch_invariant else _wanted_programs(name, device)
+        self._programs = _split(programs, problem, problem.kv.longest, wanted_programs)
         self.splits, self._has_aligned_mask = self._programs.splits, variant.mask == "aligned"
         self._finder = (
             Finder(problem, variant, device, self._kernel.tiles, programs, False) if variant.skips_tiles else None
@@ -202,7 +203,7 @@ def _launch_on_grid(name: str, problem: Problem, variant: Variant, device: Devic
 
 
 def _forward_kernel(problem: Problem) -> str:
-    return "decode" if is_decode(problem) and not problem.neighborhood else "forward"
+    return "decode" if is_decode(problem) and not problem.neighborhood and not problem.batch_invariant else "forward"
 
 
 def _map_programs(problem: Problem, side: Side, rows_per_token: int, tile: int, rows_visited: int) -> ProgramMap:

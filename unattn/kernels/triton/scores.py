@@ -137,7 +137,12 @@ def finite_or_zero(peak: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def advance_softmax(
-    scores: tl.tensor, peak: tl.tensor, total: tl.tensor, to_base_2: tl.tensor, dtype: tl.constexpr
+    scores: tl.tensor,
+    peak: tl.tensor,
+    total: tl.tensor,
+    to_base_2: tl.tensor,
+    dtype: tl.constexpr,
+    IN_HALVES: tl.constexpr = False,
 ) -> tl.tuple:
     """One tile of an online softmax: its weights for `dtype`, the earlier ones' decay, the peak and the total."""
     new_peak = tl.maximum(peak, tl.max(scores, 1))
@@ -145,7 +150,16 @@ def advance_softmax(
     weights = tl.exp2(tl.fma(scores, factor[:, None], -offset[:, None]))
     shift = excess - _exponent_from(peak, to_base_2, dtype)[2]
     decay = tl.exp2(tl.fma(peak - finite_or_zero(new_peak), to_base_2, shift))
-    return weights, decay, new_peak, tl.fma(total, decay, tl.sum(weights, 1))
+    return weights, decay, new_peak, tl.fma(total, decay, _sum_in_halves(weights) if IN_HALVES else tl.sum(weights, 1))
+
+
+@triton.jit
+def _sum_in_halves(tile: tl.tensor) -> tl.tensor:
+    """tl.sum adds in the order of the tile's layout, which the compiler may choose anew for each variant."""
+    if tile.shape[1] == 2:
+        return tl.sum(tile, 1)
+    else:
+        return _sum_in_halves(tl.sum(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), 1))
 
 
 @triton.jit

@@ -109,6 +109,10 @@ def multiprocessors(device: Device) -> int:
 
 def candidates(kernel: str, variant: Variant, device: Device) -> Iterator[Tiles]:
     """The table's entry, then ever smaller tiles for the calls whose options need more shared memory."""
+    if variant.batch_invariant:
+        tiles = _invariant_choice(variant, device)
+        yield from (dataclasses.replace(tiles, stages=stages) for stages in range(tiles.stages, 0, -1))
+        return
     tiles = _first_choice(kernel, variant, device)
     yield tiles
     while tiles.stages > 1 or max(tiles.queries, tiles.keys) > SMALLEST_TILE:
@@ -126,8 +130,7 @@ def _first_choice(kernel: str, variant: Variant, device: Device) -> Tiles:
     if kernel == "grad_mask":
         side = 64 if dim * variant.out_dtype.itemsize <= 256 and variant.out_dtype != torch.float32 else SMALLEST_TILE
         return Tiles(side, side, 4, 1)
-    entries = TABLE[_family(variant, device)][kernel]
-    entry = entries[min(largest for largest in entries if largest >= dim)]
+    entry = _entry(kernel, variant, device)
     tiles = Tiles(*_FOR_NEIGHBORHOODS.get((kernel, entry), entry) if variant.neighborhood else entry)
     sides = variant.functions.block_sides if variant.functions else ()
     if dim <= 128 and any(side % (2 * _SMALL_BLOCK) == _SMALL_BLOCK for side in sides):
@@ -146,6 +149,24 @@ def _first_choice(kernel: str, variant: Variant, device: Device) -> Tiles:
         # Triton shares the stages between the page table and the loads that depend on it.
         tiles = dataclasses.replace(tiles, stages=2 * tiles.stages - 1)
     return tiles
+
+
+def _invariant_choice(variant: Variant, device: Device) -> Tiles:
+    """The sides and warps decide the order of every sum, so only the dtypes and head dims may choose them.
+
+    They suit decoding and prefill alike, and leave room for any option.
+    """
+    tiles, dim = Tiles(*_entry("forward", variant, device)), variant.dim
+    # Widened operands of different widths would meet miscompilation.py, which tiles below WGMMA's size never do.
+    side = _SMALL_BLOCK // 2 if variant.fp8 and (dim != variant.dim_v or dim & (dim - 1)) else _SMALL_BLOCK
+    warps = 4 if tiles.queries > side else tiles.warps
+    stages = 2 * tiles.stages - 1 if variant.page_size else tiles.stages
+    return Tiles(min(tiles.queries, side), min(tiles.keys, side), warps, stages)
+
+
+def _entry(kernel: str, variant: Variant, device: Device) -> tuple[int, ...]:
+    entries = TABLE[_family(variant, device)][kernel]
+    return entries[min(largest for largest in entries if largest >= max(variant.dim, variant.dim_v))]
 
 
 def _within_small_blocks(kernel: str, tiles: Tiles) -> Tiles:

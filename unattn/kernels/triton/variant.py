@@ -41,6 +41,7 @@ class Variant:
     mask_mod: bool
     capture_grad: bool
     searches_mask: bool  # the finder reads the mask, which is any but a bias for each head
+    batch_invariant: bool
 
     @property
     def skips_tiles(self) -> bool:
@@ -88,6 +89,7 @@ def variant_of(problem: Problem, device: Device, mask_is_aligned: bool, backward
         functions is not None and functions.is_visible is not None,
         functions is not None and functions.add_gradients is not None,
         mask is not None and (not additive_mask or mask.shape[1] == 1),
+        problem.batch_invariant and not backward,
     )
 
 
