@@ -39,13 +39,25 @@ class Band {
 
   // Each of the first lanes also works out the share of the warpgroup with its number.
   static DEVICE void plan(const Params& p, Tile& tile) {
-    const int first = tile.first, last = tile.last, shift = tile.shift, split = tile.split;
+    const int first = tile.first, last = tile.last, shift = tile.shift;
+    const int split = BALANCES && p.splits == 1 ? 0 : tile.split;  // a piece is a range of keys instead
     const int loop_len = IS_BACKWARD ? tile.q.len : tile.kv.len;
     const auto [behind, ahead] = Reach(p, shift);
     int begin = max(first + behind, 0);
-    const int end = tile.end = clamp(last + ahead + 1, 0, loop_len);
+    int end = clamp(last + ahead + 1, 0, loop_len);
+#if !IS_BACKWARD
+    tile.first_seen = begin;
+#endif
+#if BALANCES
+    begin = max(begin, tile.keys_from), end = min(end, tile.keys_to);
+    const int next_split = (begin / SPLIT_UNIT + 1) * SPLIT_UNIT;
+    tile.continues = FOLDS_SPLITS && last >= first && next_split < end;
+    if (FOLDS_SPLITS) end = min(end, next_split);
+#endif
+    tile.end = end;
     const bool sees_any = last >= first && end > begin;
-    if (IS_BACKWARD || HAS_LISTS || MASK == FULL_MASK || p.page_table) begin -= u32(begin) % LOOP_BLOCK;
+    constexpr bool IS_ALIGNED = IS_BACKWARD || HAS_LISTS || MASK == FULL_MASK || BALANCES || IS_INVARIANT;
+    if (IS_ALIGNED || p.page_table) begin -= u32(begin) % LOOP_BLOCK;
     const u32 all_blocks = sees_any ? u32(end - begin + LOOP_BLOCK - 1) / LOOP_BLOCK : 0;
     u32 from = all_blocks * split / p.splits, to = all_blocks * (split + 1) / p.splits;
     tile.stream_k.narrow(p, from, to);
@@ -106,7 +118,7 @@ using BlockRange = Band;
 // The warp that loads a step's block tells the consumers which it is. It is never this many steps ahead of them.
 struct BlockChannel {
   static constexpr int DEPTH = 16;
-  static_assert(STAGES < DEPTH);
+  static_assert(STAGES + STORED_STAGES < DEPTH);
   BlockRange::Block blocks[HAS_LISTS ? DEPTH : 1];
 
   DEVICE void send(u32 step, BlockRange::Block block) {

@@ -6,6 +6,7 @@
 
 enum MaskKind { NO_MASK, KEY_MASK, FULL_MASK };
 enum DqOrder { UNORDERED, ARRIVAL_ORDER, KEY_ORDER };  // see sm90/backward/dq.cuh
+enum CacheFormat { AS_QUERY, E4M3, E5M2 };                // if WIDENS, the format of keys and values
 using MaskElement = MASK_ELEMENT;
 
 // With a bias, scores are scaled before the softmax. Without, the scale is folded into the exponent.
@@ -13,8 +14,9 @@ constexpr bool HAS_FLOAT_MASK = MASK != NO_MASK && sizeof(MaskElement) > 1,
                HAS_BOOL_MASK = MASK != NO_MASK && !HAS_FLOAT_MASK;
 constexpr bool HAS_BIAS = HAS_ALIBI || HAS_FLOAT_MASK || HAS_SCORE_MOD;
 constexpr int CONSUMER_WARPS = 4 * CONSUMERS;
-constexpr int THREADS = 128 * (1 + CONSUMERS);
-constexpr int PRODUCER_REGISTERS = 65536 / THREADS / 8 * 8 * (1 + CONSUMERS) - CONSUMERS * CONSUMER_REGISTERS;
+constexpr int WARPGROUPS = 1 + CONSUMERS + WIDENS, THREADS = 128 * WARPGROUPS;
+constexpr int PRODUCER_REGISTERS =
+    (65536 / THREADS / 8 * 8 * WARPGROUPS - CONSUMERS * CONSUMER_REGISTERS) / (1 + WIDENS) / 8 * 8;
 constexpr int LOOKAHEAD = HAS_LISTS ? 3 : 2;  // blocks still to load when the next tile is claimed
 
 // Of the tiles that add to one block of dQ, how many have taken a turn and how many are done.
@@ -30,6 +32,9 @@ struct Queue {
 
 struct Entry;
 struct ListHead;
+struct Piece;
+struct Merge;
+struct BalanceCounts;
 
 // Written from unattn/kernels/cuda/sm90/params.py, which says what each field means.
 #include "generated/params.cuh"

@@ -44,16 +44,22 @@ class Scheduler {
   DEVICE bool publish(u32 n) {
     int index = blockIdx.x;
     if (n > 0) channel.wanted.wait(n - 1);
+#if BALANCES
+    if (FOLDS_SPLITS && n > 0 && uniform(channel[n - 1].continues)) return publish_next_split(n);
+#endif
     // Where tiles wait for one another, none may belong to a block that has not started.
     const u32 assigned = IS_BACKWARD || p.stream_k_tiles ? 0 : gridDim.x;
     if (n > 0 || !assigned) {
       if (lane_id() == 0) index = p.queue ? assigned + atomicAdd(&p.queue->claims, 1) : 0x7fffffff;
       index = uniform(index);
     }
-    if (HAS_LISTS && n == 0 && p.lists.entries) wait_for_previous_kernel();
+    const bool is_balanced = BALANCES && p.balance.pieces;
+    if (n == 0 && (is_balanced || (HAS_LISTS && p.lists.entries))) wait_for_previous_kernel();
     Place place;
     place.stream_k.part = WHOLE;
-    const bool found = own_side(p).offsets ? find_packed(index, place) : find_in_rows(index, place);
+    const bool found = is_balanced           ? find_piece(index, place)
+                       : own_side(p).offsets ? find_packed(index, place)
+                                             : find_in_rows(index, place);
     if (n > 0) channel.ring.acquire(n);
     Tile& tile = channel.tiles[channel.ring.slot(n)];
     // These pass their results on through the tile, because this warp has few registers.
@@ -77,6 +83,27 @@ class Scheduler {
     u32 pack, rank, ranks;  // which pack of heads, and which of its tiles, longest first
     StreamK stream_k;
   };
+
+#if BALANCES
+  DEVICE bool publish_next_split(u32 n) {
+    channel.ring.acquire(n);
+    Tile& tile = channel.tiles[channel.ring.slot(n)];
+    for (int word = lane_id(); word < sizeof(Tile) / 4; word += 32)
+      reinterpret_cast<u32*>(&tile)[word] = reinterpret_cast<const u32*>(&channel[n - 1])[word];
+    __syncwarp();
+    tile.keys_from = channel[n - 1].end, tile.is_continued = true;
+    __syncwarp(), BlockRange::plan(p, tile), __syncwarp();
+    channel.ring.full[channel.ring.slot(n)].arrive_as_warp();
+    return true;
+  }
+#endif
+
+  // `rank` is then the number of the piece.
+  DEVICE bool find_piece(u32 index, Place& place) const {
+    place.rank = index / p.packs, place.pack = index % p.packs;
+    prefetch_to_l1(p.balance.pieces + min(place.rank, p.balance.most_pieces - 1));
+    return place.rank < p.balance.counts->pieces;
+  }
 
   DEVICE bool find_in_rows(u32 index, Place& place) const {
     place.stream_k = StreamK(p, index);
@@ -127,12 +154,22 @@ class Scheduler {
     u32 position = IS_BACKWARD ? place.rank : place.ranks - 1 - place.rank;
     if (HAS_LISTS && p.lists.order)
       position = p.lists.order[list_unit(p, place.sequence, place.pack) * place.ranks + place.rank];
-    tile.nominal_first = position / p.splits * p.tile_tokens, tile.split = position % p.splits;
+    int own = place.sequence, split = position % p.splits;
+    position = position / p.splits;
+#if BALANCES
+    Piece piece = {own, int(position), split, -1, 0, 0x7fffffff};
+    if (p.balance.pieces) piece = p.balance.pieces[place.rank];
+    own = piece.sequence, position = piece.position, split = piece.split;
+    tile.keys_from = piece.keys_from, tile.keys_to = piece.keys_to;
+    tile.partial = piece.partial, tile.is_continued = false;
+#endif
+    tile.nominal_first = position * p.tile_tokens, tile.split = split;
     tile.stream_k = place.stream_k, tile.pack = place.pack;
     tile.head = place.pack * p.pack, tile.head_kv = place.pack * p.pack / p.group;
-    tile.sequence = clamp(place.sequence, 0, p.sequences - 1);
-    tile.q = find_sequence(p, p.q, place.sequence), tile.kv = find_sequence(p, p.kv, place.sequence);
-#if IS_FLOAT8
+    tile.sequence = clamp(own, 0, p.sequences - 1);
+    tile.q = find_sequence(p, p.q, own), tile.kv = find_sequence(p, p.kv, own);
+    if (BALANCES && split == PREFIX_SPLIT) tile.q = {0, 0, p.batch * p.q.tokens, p.batch * p.q.tokens};
+#if IS_FLOAT8 || WIDENS
     const int sequence = tile.sequence, head = tile.head_kv;
     tile.dot_descale = load_descale(p.query_descale, sequence, head) * load_descale(p.key_descale, sequence, head);
     tile.value_descale = load_descale(p.value_descale, sequence, head);
@@ -148,11 +185,15 @@ class Scheduler {
     const int live = max(min(limit, own.len) - first, 0), written = min(limit, own.span) - first;
     tile.last = first + live - 1;
     tile.shift = p.bottom_right ? tile.kv.len - tile.q.len : 0;
+    if (BALANCES && tile.split == PREFIX_SPLIT) tile.shift = tile.kv.len;  // every query sees all of it
     if (IS_BACKWARD) {
       tile.rows = {(own.first(p.kv) + first) * p.heads_kv + tile.head_kv, live, written};
     } else {
-      const i64 earlier_splits = i64(tile.split) * p.batch * p.q.tokens;
-      tile.rows = {(earlier_splits + own.first(p.q) + first) * p.heads + tile.head, live * p.pack, written * p.pack};
+      i64 origin = i64(tile.split) * p.batch * p.q.tokens + own.first(p.q);
+#if BALANCES
+      if (tile.partial >= 0) origin = tile.partial;
+#endif
+      tile.rows = {(origin + first) * p.heads + tile.head, live * p.pack, written * p.pack};
       tile.lse_origin = (i64(own.row) * p.heads + tile.head) * p.q.tokens + own.start + first;
     }
   }

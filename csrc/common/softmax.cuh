@@ -17,10 +17,21 @@ struct RowTotals {
     UNROLL for (int half = 0; half < 2; ++half) reference[half] = peak[half] = -INF, sum[half] = 0;
   }
 
+  DEVICE SoftmaxState state(const Params& p, int half) const {
+    return {natural(p, reference[half]), sum_lanes<4>(sum[half]) * (1 / REFERENCE_WEIGHT)};
+  }
+
+  // Adds a sink to the state of all of a row's keys, and gives its output's factor.
+  static DEVICE float normalise(SoftmaxState& keys, float sink) {
+    float factor, share;
+    keys.add({sink, 1}, factor, share);
+    return factor * (1 / REFERENCE_WEIGHT);
+  }
+
   // Adds each row's keys to its softmax state. Sets its output's factor, and the share of what the state had before.
   DEVICE void finish(const Params& p, SoftmaxState (&states)[2], float (&factor)[2], float (&share)[2]) const {
     UNROLL for (int half = 0; half < 2; ++half) {
-      SoftmaxState keys = {natural(p, reference[half]), sum_lanes<4>(sum[half]) * (1 / REFERENCE_WEIGHT)};
+      SoftmaxState keys = state(p, half);
       keys.add(states[half], factor[half], share[half]);
       states[half] = keys, factor[half] *= 1 / REFERENCE_WEIGHT;
     }
@@ -48,6 +59,9 @@ struct RowTotals {
 //
 // e4m3 spans only 18 doublings, so there the reference's weight is lifted to 2^4 and the sum must not be too low
 // either. A warp that has to redo a block looks for maxima in the rest of its tile, and lifts them to 2^8.
+//
+// Under batch invariance no row may sway another. A redo then moves only the references of the rows that asked for
+// it, and gives the others the weights that they had.
 struct Softmax : RowTotals {
   static constexpr float LARGEST_SUM = IS_FLOAT8 ? 448.f : 65280.f;
   static constexpr bool SUMS_AS_ROUNDED = IS_BFLOAT16 && !IS_FLOAT8;
@@ -55,6 +69,7 @@ struct Softmax : RowTotals {
   static constexpr float SMALLEST_SUM = 0x1p-3f, LAZY_LIFT = 4, EXACT_LIFT = 8;
 
   bool is_wary;  // some row of the warp has seen no key yet, or has a huge reference
+  bool strayed[2];  // under batch invariance: this thread asks to redo its row
   float unit, lift;  // for float8; a score is `unit` times an entry of s
 
   DEVICE void clear() { RowTotals::clear(), unit = lift = 1; }
@@ -87,7 +102,9 @@ struct Softmax : RowTotals {
       const bool fades = IS_FLOAT8 & (added[half] < SMALLEST_SUM) & (added[half] > 0);
       const bool dominates =
           SUMS_AS_ROUNDED & (fmaf(sum[half], -DOMINANCE, added[half]) > DOMINANCE * REFERENCE_WEIGHT);
-      strays |= counts[half] & (!(added[half] < LARGEST_SUM) | dominates | fades);
+      strayed[half] = !(added[half] < LARGEST_SUM) | dominates | fades;
+      if (IS_INVARIANT) strayed[half] |= is_huge(p, reference[half]);
+      strays |= counts[half] & strayed[half];
       sum[half] += added[half];
     }
     return !strays;
@@ -97,7 +114,7 @@ struct Softmax : RowTotals {
   DEVICE void mend_block(const Params& p, Fragment<N>& s, Packed<N>& weights, const float (&sum_before)[2],
                          Fragment<D>& out, const bool (&counts)[2]) {
     const bool overflows = (counts[0] & !(sum[0] < LARGEST_SUM)) | (counts[1] & !(sum[1] < LARGEST_SUM));
-    if (SUMS_AS_ROUNDED && !is_wary && !__any_sync(ALL_LANES, overflows)) {
+    if (SUMS_AS_ROUNDED && !IS_INVARIANT && !is_wary && !__any_sync(ALL_LANES, overflows)) {
       UNROLL for (int half = 0; half < 2; ++half)
         if (__any_sync(ALL_LANES, counts[half] & (sum[half] > DOMINANCE * sum_before[half])))
           sum_as_rounded<N>(p, weights, half, sum_before[half]);
@@ -112,7 +129,8 @@ struct Softmax : RowTotals {
                          Fragment<D>& out, const bool (&counts)[2]) {
     float factor[2], added[2];
     UNROLL for (int half = 0; half < 2; ++half) {
-      const float top = max_lanes<4>(row_max(s, half));
+      float top = max_lanes<4>(row_max(s, half));
+      if (IS_INVARIANT && !(__ballot_sync(ALL_LANES, strayed[half]) >> lane_id() / 4 * 4 & 15)) top = -INF;
       factor[half] = top > reference[half] ? fast_exp2((reference[half] - top) * scale(p)) : 1.f;
       if (IS_FLOAT8) factor[half] *= lift == LAZY_LIFT ? 1 << int(EXACT_LIFT - LAZY_LIFT) : 1;
       reference[half] = fmaxf(reference[half], top);
@@ -130,6 +148,7 @@ struct Softmax : RowTotals {
 
  private:
   DEVICE float scale(const Params& p) const { return IS_FLOAT8 ? unit * LOG2E : p.exponent_scale; }
+  DEVICE bool is_huge(const Params& p, float base) const { return fabsf(base) * scale(p) > 1024.f; }
 
   // The reference moves by as much as the row's sum does, which keeps the LSE exact.
   template <int N>
@@ -171,15 +190,19 @@ struct Softmax : RowTotals {
     bool huge = false, blind = false;
     UNROLL for (int half = 0; half < 2; ++half) {
       base[half] = reference[half] == -INF ? 0.f : reference[half];
-      huge |= counts[half] && fabsf(base[half]) * scale(p) > 1024.f;
+      huge |= counts[half] && is_huge(p, base[half]);
       blind |= counts[half] && reference[half] == -INF;
     }
     is_wary = __any_sync(ALL_LANES, huge || blind || (IS_FLOAT8 && lift == EXACT_LIFT));
     // Rounding base * scale would lose too much, so subtract first.
     if (__builtin_expect(is_wary && __any_sync(ALL_LANES, huge), false)) {
-      UNROLL for (int i = 0; i < s.SIZE; ++i) s[i] -= base[s.half(i)];
-      base[0] = base[1] = 0;
+      UNROLL for (int half = 0; half < 2; ++half) {
+        const float taken = !IS_INVARIANT || is_huge(p, base[half]) ? base[half] : 0.f;
+        UNROLL for (int i = 2 * half; i < s.SIZE; i += 4) s[i] -= taken, s[i + 1] -= taken;
+        base[half] = IS_INVARIANT ? base[half] - taken : 0.f;
+      }
     }
+    if (IS_INVARIANT) is_wary = false;  // such rows stray by themselves
     weigh(p, s, base, weights, added);
   }
 };

@@ -2,6 +2,7 @@
 // over blocks of the other.
 #pragma once
 #include "common/block_list.cuh"
+#include "common/piece.cuh"
 #include "common/stream_k.cuh"
 #include "sm90/store.cuh"
 
@@ -32,5 +33,11 @@ struct Tile {
   int stagger;          // steps of the mainloop that are put off to its end
 #else
   float dot_descale, value_descale;  // of float8 operands
+  int first_seen;                    // of the keys; pages before it may hold anything
+#endif
+#if BALANCES
+  int keys_from, keys_to;        // of its piece
+  int partial;                   // as in Piece
+  bool is_continued, continues;  // it is folded with the tile before it, and with the one after
 #endif
 };

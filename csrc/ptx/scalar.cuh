@@ -160,6 +160,7 @@ DEVICE uint4 load_if(bool wanted, const void* source) {
   return x;
 }
 
+DEVICE void prefetch_to_l1(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
 DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // A counter through which one block's writes become visible to another.

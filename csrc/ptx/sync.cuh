@@ -17,6 +17,10 @@ struct Barrier {
                  : "r"(shared_address(this))
                  : "memory");
   }
+  // Counts as this thread's arrival once its calls of copy_async have landed.
+  DEVICE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+  }
   // The phase then completes only once that many bytes have been copied in.
   DEVICE void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
@@ -75,6 +79,12 @@ struct Ring {
   DEVICE bool holds(Item item) { return full[item.slot].has_completed(item.lap); }
   DEVICE void release(Item item) { empty[item.slot].arrive_as_warp(); }
 };
+
+// 16 bytes, or zeros, from global to shared memory.
+DEVICE void copy_async(u32 target, const void* source, bool is_wanted) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(16 * is_wanted)
+               : "memory");
+}
 
 // Orders this thread's ordinary accesses to shared memory before those of TMA and the tensor cores.
 DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }

@@ -28,7 +28,7 @@ DEVICE void store_matrices(const u32* x, u32 row) {
 // Rows x Columns, cut into panels whose rows are 128 bytes long.
 template <int Rows, int Columns, class T = Operand>
 struct alignas(1024) Matrix {
-  static constexpr int PANEL_COLUMNS = ROW_BYTES / sizeof(T);
+  static constexpr int ELEMENT_BYTES = sizeof(T), PANEL_COLUMNS = ROW_BYTES / sizeof(T);
   static constexpr int PANELS = ceil_div(Columns, PANEL_COLUMNS);
   static constexpr int PANEL_BYTES = Rows * ROW_BYTES;
   static constexpr int BYTES = PANELS * PANEL_BYTES;

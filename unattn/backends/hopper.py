@@ -12,7 +12,7 @@ from torch import Tensor
 from unattn.backends.base import Backend
 from unattn.device import Device
 from unattn.kernels.cuda.sm90.params import LONGEST
-from unattn.kernels.cuda.sm90.variants import FLOAT8_TILE_DIMS, MASK_ELEMENTS, backward_tilings, work_of
+from unattn.kernels.cuda.sm90.variants import CACHE_FORMATS, FLOAT8_TILE_DIMS, MASK_ELEMENTS, backward_tilings, work_of
 from unattn.kernels.launch import Launch
 from unattn.problem import Inputs, Outputs, Problem
 
@@ -26,11 +26,11 @@ class Hopper(Backend):
     features: Collection[str] = (
         *("causal", "window", "top_left", "bottom_right", "padded", "packed", "gapped", "paged", "gqa", "dim_v"),
         *("softcap", "alibi", "mask", "sinks", "max_logit", "lse_grad", "deterministic"),
-        *("score_mod", "mask_mod", "capture_grad"),
+        *("score_mod", "mask_mod", "capture_grad", "batch_invariant"),
     )
     head_dim_multiple = 8
     max_head_dim = 256
-    _judges_by_kind = True
+    _judges_by_kind = _skips_unseen_pages = True
 
     def probe(self, device: Device) -> str | None:
         if device.arch != "sm90":
@@ -87,27 +87,46 @@ class Hopper(Backend):
         return device.arch == "sm90"
 
 
-class HopperFp8(Hopper):
+class _Float8(Hopper):
+    has_backward = False
+    head_dim_multiple = 16
+    max_head_dim, max_dim_v = FLOAT8_TILE_DIMS[-1]
+
+    def refusals(self, problem: Problem, device: Device, backward: bool) -> list[str]:
+        reasons = super().refusals(problem, device, backward)
+        if problem.dim_v > self.max_dim_v:
+            reasons.append(f"takes value head dims up to {self.max_dim_v}, not {problem.dim_v}")
+        return reasons
+
+
+class HopperFp8(_Float8):
     kernel = "fp8"
     fp8_products = True
-    has_backward = False
-    features = (*Hopper.features, "fp8")
-    head_dim_multiple = 16
-    max_head_dim = 192
+    features = tuple(name for name in (*Hopper.features, "fp8") if name != "batch_invariant")
 
     def refusals(self, problem: Problem, device: Device, backward: bool) -> list[str]:
         reasons = super().refusals(problem, device, backward)
         if {problem.dtype, problem.key_dtype, problem.value_dtype} != {torch.float8_e4m3fn}:
             reasons.append("takes only a query, key and value that are all float8_e4m3fn")
-        if problem.dim_v > (widest := FLOAT8_TILE_DIMS[-1][1]):
-            reasons.append(f"takes value head dims up to {widest}, not {problem.dim_v}")
+        return reasons
+
+
+class HopperFp8Cache(_Float8):
+    """It widens the cache on chip, so the queries are not rounded."""
+
+    kernel = "fp8-cache"
+    features = (*Hopper.features, "fp8")
+
+    def refusals(self, problem: Problem, device: Device, backward: bool) -> list[str]:
+        reasons = super().refusals(problem, device, backward)
+        is_float8_cache = problem.key_dtype == problem.value_dtype and problem.key_dtype in CACHE_FORMATS
+        if problem.dtype.itemsize != 2 or not is_float8_cache:
+            reasons.append("takes only a 16-bit query with a key and a value of one float8 dtype")
         return reasons
 
 
 def _shape_refusals(problem: Problem) -> list[str]:
     mask, kv, reasons = problem.mask, problem.kv, []
-    if kv.form == "paged" and kv.tokens % 8:
-        reasons.append(f"takes page sizes that are multiples of 8, not {kv.tokens}")
     if (longest := max(problem.q.tokens, kv.tokens, kv.longest)) >= LONGEST:
         reasons.append(f"takes fewer than {LONGEST} tokens in a row, not {longest}")
     if mask is not None and mask.dtype not in MASK_ELEMENTS:

@@ -6,6 +6,9 @@
 #include "common/softmax.cuh"
 #include "common/split_combine.cuh"
 #include "sm90/forward/loads.cuh"
+#if BALANCES
+#include "common/balance.cuh"
+#endif
 #if HAS_LISTS
 #include "common/find_blocks.cuh"
 #endif
@@ -75,8 +78,8 @@ class Consumer {
   static DEVICE bool has_output(u32 done) { return IS_FLOAT8 ? done % STRETCH_BLOCKS != 1 : done > 1; }
 
   // Four warpgroups use no ping-pong, and reverse their order in every other tile. So those that a short sequence
-  // or a causal mask leaves idle get on with the next.
-  DEVICE int place_in(u32 n) const { return CONSUMERS == 4 ? own_warp ^ n % 2 * 12 : own_warp; }
+  // or a causal mask leaves idle get on with the next. Splits that are folded must stay with their threads.
+  DEVICE int place_in(u32 n) const { return CONSUMERS == 4 && !FOLDS_SPLITS ? own_warp ^ n % 2 * 12 : own_warp; }
   DEVICE void take_place(u32 n) {
     warp = place_in(n);
     UNROLL for (int half = 0; half < 2; ++half) counts[half] = row_of(half) < p.tile_tokens * p.pack;
@@ -137,6 +140,7 @@ class Consumer {
 
   DEVICE void last_step(bool accumulate) {
     shared.value_ring.wait(previous);
+    order_gathers();
     start_output(accumulate);
     wait_mmas<0>(out, weights);
     shared.value_ring.release(previous);
@@ -186,7 +190,13 @@ class Consumer {
     shared.query_ring.wait(n);
   }
 
+  // The tensor cores read what TMA wrote without a fence, but not what cp.async did.
+  static DEVICE void order_gathers() {
+    if (GATHERS && !WIDENS) fence_async_proxy();
+  }
+
   DEVICE void start_scores(u32 n) {
+    order_gathers();
     wait_for_turn();
     start_dots(scores, shared.queries[query_slot], warp / 4 * 64, shared.keys[current.slot]);
   }
@@ -211,7 +221,7 @@ class Consumer {
     prepare_masks(tile);
     wait_mmas<Pending>(scores);
     shared.key_ring.release(current);
-    if (IS_FLOAT8 && !DEFERS_DESCALE) scale_scores(tile.dot_descale);
+    if (WIDENS || (IS_FLOAT8 && !DEFERS_DESCALE)) scale_scores(tile.dot_descale);
     float unused_slope = 1;
     UNROLL for (int i = 0; i < scores.SIZE; ++i) scores[i] = Score::before_bias(p, scores[i], unused_slope);
     if (HAS_BIAS) add_biases(tile);
@@ -285,7 +295,7 @@ class Consumer {
   }
 
   DEVICE void add_biases(const Tile& tile) {
-    if (HAS_FLOAT_MASK && MASK == FULL_MASK) {
+    if (HAS_FLOAT_MASK && MASK == FULL_MASK && !IS_INVARIANT) {  // one query's mask is a key mask
       for_mask(true, [&](int i, float bias) { scores[i] = fmaf(scores[i], p.unit, bias); });
     } else {
       scale_scores(p.unit);
@@ -311,6 +321,48 @@ class Consumer {
     totals.finish(p, states, factor, share);
   }
 
+  DEVICE bool writes_partial(const Tile& tile) const {
+#if BALANCES
+    if (uniform(tile.partial >= 0)) return true;
+#endif
+    return p.splits > 1;
+  }
+
+#if IS_INVARIANT && BALANCES
+  // Folds this split into those before it, as fold_parts does. False if more follow; the result then waits in this
+  // thread's own place in p.carries.
+  DEVICE bool fold_rows(const Tile& tile, SoftmaxState (&states)[2], float (&factor)[2]) {
+    constexpr int WORDS = DIM_V / 8, LANES = 32;
+    float4* const carry = p.carries + (blockIdx.x * CONSUMER_WARPS + warp) * (WORDS + 1) * LANES + lane_id();
+    states[0] = ended.state(p, 0), states[1] = ended.state(p, 1);
+    if (uniform(tile.is_continued)) {
+      const float4 both = carry[WORDS * LANES];
+      SoftmaxState earlier[2] = {{both.x, both.y}, {both.z, both.w}};
+      const Fold folds[2] = {earlier[0].fold(states[0]), earlier[1].fold(states[1])};
+      states[0] = earlier[0], states[1] = earlier[1];
+      UNROLL for (int word = 0; word < WORDS; ++word) {
+        const float4 x = carry[word * LANES];
+        float* const own = out.at + 4 * word;
+        own[0] = folds[0](x.x, own[0]), own[1] = folds[0](x.y, own[1]);
+        own[2] = folds[1](x.z, own[2]), own[3] = folds[1](x.w, own[3]);
+      }
+    }
+    if (uniform(tile.continues)) {
+      carry[WORDS * LANES] = {states[0].top, states[0].total, states[1].top, states[1].total};
+      UNROLL for (int word = 0; word < WORDS; ++word)
+        carry[word * LANES] = {out[4 * word], out[4 * word + 1], out[4 * word + 2], out[4 * word + 3]};
+      return false;
+    }
+    factor[0] = factor[1] = 1;
+    if (writes_partial(tile)) return true;
+    UNROLL for (int half = 0; half < 2; ++half) {
+      factor[half] = RowTotals::normalise(states[half], p.sinks.data ? load(p.sinks, 0, head_of(tile, half)) : -INF);
+      if (WIDENS) factor[half] *= tile.value_descale;
+    }
+    return true;
+  }
+#endif
+
   DEVICE void write_tile(u32 n, int done) {
     const Tile& tile = shared.tiles[n];
     const Rows rows = tile.rows;
@@ -319,17 +371,27 @@ class Consumer {
     if (is_second_part) tile.stream_k.wait_for_first_part(p);
     if (uniform(16 * warp < rows.written)) {
       SoftmaxState states[2];
-      float factor[2], share[2];
+      float factor[2];
+#if IS_INVARIANT && BALANCES
+      const bool is_ready = fold_rows(tile, states, factor);
+#else
+      constexpr bool is_ready = true;
+      float share[2];
       finish_rows(tile, ended, done, states, factor, share);
 #if IS_FLOAT8
       if (done > STRETCH_BLOCKS) shared.carries[warp].merge_into(out, factor, share), factor[0] = factor[1] = 1;
-      factor[0] *= tile.value_descale, factor[1] *= tile.value_descale;
+#endif
+      if (IS_FLOAT8 || WIDENS) factor[0] *= tile.value_descale, factor[1] *= tile.value_descale;
 #endif
       Staging& own_queries = *reinterpret_cast<Staging*>(shared.queries[shared.query_ring.slot(n)].row(16 * warp));
       if (is_second_part) merge_first_part(tile, rows, states, factor, own_queries);
-      write_statistics(tile, rows, states, is_first_part);
-      if (p.splits > 1) store_float_rows<false>(p.partial_out, shape(), rows, 16 * warp, out, factor);
-      else store_rows(p.out, shape(), rows, 16 * warp, out, factor, own_queries);
+      if (HAS_MAX_LOGIT) raise_max_logit(tile, rows);
+      if (is_ready) {
+        const bool is_partial_result = writes_partial(tile);
+        write_statistics(tile, rows, states, is_first_part, is_partial_result);
+        if (is_partial_result) store_float_rows<false>(p.partial_out, shape(), rows, 16 * warp, out, factor);
+        else store_rows(p.out, shape(), rows, 16 * warp, out, factor, own_queries);
+      }
     }
     if (is_first_part) tile.stream_k.announce_first_part(p);
     shared.tiles.release(n);
@@ -356,21 +418,22 @@ class Consumer {
 
   // Of the four lanes that share two rows, the first speaks for one and the second for the other.
   DEVICE void write_statistics(const Tile& tile, const Rows& rows, const SoftmaxState (&states)[2],
-                               bool is_first_part) {
+                               bool is_first_part, bool is_partial_result) {
     const int half = lane_id() % 2, row = row_of(half);
-    const bool speaks = lane_id() % 4 < 2;
-    if ((p.lse || p.softmax_states) && speaks && row < rows.written) {
+    if ((p.lse || p.softmax_states) && lane_id() % 4 < 2 && row < rows.written) {
       const SoftmaxState own = row >= rows.live ? SoftmaxState{-INF, 0} : half ? states[1] : states[0];
       if (is_first_part) *first_part_state(tile, row) = own;
-      else if (p.splits > 1) p.softmax_states[rows.origin + shape().rows_before(row)] = own;
+      else if (is_partial_result) p.softmax_states[rows.origin + shape().rows_before(row)] = own;
       else if (p.lse) p.lse[tile.lse_origin + i64(shape().head(row)) * p.q.tokens + shape().token(row)] = own.lse();
     }
-    if (HAS_MAX_LOGIT) {
-      const float peaks[2] = {max_lanes<4>(ended.peak[0]), max_lanes<4>(ended.peak[1])};
-      const float peak = RowTotals::natural(p, half ? peaks[1] : peaks[0]);
-      float* const highest = p.max_logit + head_of(tile, half);
-      if (speaks && row < rows.live && peak > __ldcg(highest)) atomic_max(highest, peak);
-    }
+  }
+
+  DEVICE void raise_max_logit(const Tile& tile, const Rows& rows) {
+    const int half = lane_id() % 2;
+    const float peaks[2] = {max_lanes<4>(ended.peak[0]), max_lanes<4>(ended.peak[1])};
+    const float peak = RowTotals::natural(p, half ? peaks[1] : peaks[0]);
+    float* const highest = p.max_logit + head_of(tile, half);
+    if (lane_id() % 4 < 2 && row_of(half) < rows.live && peak > __ldcg(highest)) atomic_max(highest, peak);
   }
 };
 
@@ -383,9 +446,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) unattn_forward(const __
     shrink_registers<PRODUCER_REGISTERS>();
     if (warp > 0) wait_for_init();
     if (warp == 0) schedule_and_load_queries(p, shared);
-    if (warp == 1) load_keys_and_values(p, shared);
+    if (warp >= 1 && warp <= LOADING_WARPS) load_keys_and_values(p, shared, LOADING_WARPS > 1 ? warp - 1 : 0);
 #if IS_FLOAT8
     if (warp >= 2) transpose_all_values(shared, warp - 2);
+#elif WIDENS
+  } else if (warp >= 4 + CONSUMER_WARPS) {
+    shrink_registers<PRODUCER_REGISTERS>();
+    wait_for_init();
+    widen_keys_and_values(shared);
 #endif
   } else {
     if (threadIdx.x == 128) shared.init(), fence_async_proxy();

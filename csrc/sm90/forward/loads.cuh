@@ -1,11 +1,16 @@
 // The forward pass's shared memory, and the warps that fill it.
 #pragma once
 #include "common/scheduler.cuh"
+#include "sm90/forward/cache.cuh"
 #include "sm90/forward/float8.cuh"
 
 using QueryBlock = Matrix<BLOCK_Q, DIM>;
 using KeyBlock = Matrix<BLOCK_KV, DIM>;
 using ValueBlock = Matrix<BLOCK_KV, DIM_V>;
+
+// A gather keeps two warps busy, if there are two to spare. Each of their lanes arrives for its own copies.
+constexpr int LOADING_WARPS = GATHERS && !IS_FLOAT8 ? 2 : 1, LOAD_ARRIVALS = GATHERS ? 32 * LOADING_WARPS : 1;
+constexpr int WIDENING_WARPS = 4;
 
 struct Shared {
   QueryBlock queries[TILE_STAGES];
@@ -14,13 +19,20 @@ struct Shared {
   ValueBlock stored_values[STAGES];
   Matrix<DIM_V, BLOCK_KV> values[STAGES];
   Carry carries[CONSUMER_WARPS];
-  Ring<STAGES> stored_ring;
+  Ring<STAGES> stored_value_ring;
 #else
   ValueBlock values[STAGES];
+#endif
+#if WIDENS
+  Matrix<BLOCK_KV, DIM, u8> stored_keys[STORED_STAGES];
+  Matrix<BLOCK_KV, DIM_V, u8> stored_values[STORED_STAGES];
 #endif
 #if MASK_STAGES
   MaskBlock masks[MASK_STAGES];
   Ring<MASK_STAGES> mask_ring;
+#endif
+#if WIDENS
+  Ring<STORED_STAGES> stored_key_ring, stored_value_ring;
 #endif
   Ring<TILE_STAGES> query_ring;
   Ring<STAGES> key_ring, value_ring;
@@ -28,16 +40,17 @@ struct Shared {
   BlockChannel blocks;
 
   DEVICE void init() {
-    query_ring.init(CONSUMER_WARPS), key_ring.init(CONSUMER_WARPS);
+    query_ring.init(CONSUMER_WARPS), key_ring.init(CONSUMER_WARPS, WIDENS ? WIDENING_WARPS : LOAD_ARRIVALS);
+    value_ring.init(CONSUMER_WARPS, WIDENS ? WIDENING_WARPS : IS_FLOAT8 ? TRANSPOSING_WARPS : LOAD_ARRIVALS);
 #if IS_FLOAT8
-    stored_ring.init(TRANSPOSING_WARPS), value_ring.init(CONSUMER_WARPS, TRANSPOSING_WARPS);
-#else
-    value_ring.init(CONSUMER_WARPS);
+    stored_value_ring.init(TRANSPOSING_WARPS, LOAD_ARRIVALS);
+#elif WIDENS
+    stored_key_ring.init(WIDENING_WARPS, LOAD_ARRIVALS), stored_value_ring.init(WIDENING_WARPS, LOAD_ARRIVALS);
 #endif
 #if MASK_STAGES
     mask_ring.init(CONSUMER_WARPS);
 #endif
-    tiles.init(1, IS_FLOAT8 * TRANSPOSING_WARPS);
+    tiles.init(LOADING_WARPS, IS_FLOAT8 * TRANSPOSING_WARPS + WIDENS * WIDENING_WARPS);
   }
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
@@ -56,9 +69,17 @@ DEVICE void schedule_and_load_queries(const Params& p, Shared& shared) {
 }
 
 // Loads the keys, or values, from `key` on as item `step` of their ring. From a paged cache, each lane copies a box.
-template <class Block>
-DEVICE void load_block(const Params& p, const Tile& tile, const TokenMap& map, int key, Block* blocks,
-                       Ring<STAGES>& ring, u32 step) {
+template <class Block, int Stages>
+DEVICE void load_block(const Params& p, const Tile& tile, const TokenMap& map, int dim, int key, Block* blocks,
+                       Ring<Stages>& ring, u32 step, int warp) {
+  if (GATHERS) {
+    constexpr int ROWS = BLOCK_KV / LOADING_WARPS;
+    const Gather<ROWS> gather(p, tile, map, key + warp * ROWS);
+    Barrier& arrived = ring.acquire(step);
+    gather.copy(map, tile.head_kv, dim, blocks[ring.slot(step)], warp * ROWS);
+    arrived.arrive_after_copies();
+    return;
+  }
   if (!p.page_table) {
     const Corner corner = clipped_corner(map, tile.kv.row, tile.kv.start, tile.head_kv, key, tile.end);
     Barrier& arrived = ring.acquire(step, Block::BYTES);
@@ -67,22 +88,40 @@ DEVICE void load_block(const Params& p, const Tile& tile, const TokenMap& map, i
   }
   const int row = lane_id() * p.box_tokens;
   key += row;
-  const u32 entry = u32(key) / p.kv.tokens;
-  const int page = row < BLOCK_KV && key < tile.end ? p.page_table[i64(tile.sequence) * p.table_width + entry] : 0;
-  const int page_start = entry * p.kv.tokens, used = clamp(tile.end - page_start, 0, p.kv.tokens);
+  const u32 entry = u32(key) / p.page_tokens;
+  const bool is_seen = row < BLOCK_KV && key < tile.end && key + p.box_tokens > tile.first_seen;
+  const int page = is_seen ? p.page_table[i64(tile.sequence) * p.table_width + entry] : 0;
+  const int page_start = entry * p.page_tokens, used = is_seen ? min(tile.end - page_start, p.kv.tokens) : 0;
   const Corner corner = clipped_corner(map, clamp(page, 0, p.pages - 1), 0, tile.head_kv, key - page_start, used);
   Barrier& arrived = ring.acquire(step, Block::BYTES);
   if (row < BLOCK_KV) blocks[ring.slot(step)].load(map.map, corner, arrived, row);
   __syncwarp();
 }
 
-DEVICE void load_keys_and_values(const Params& p, Shared& shared) {
-#if IS_FLOAT8
-  ValueBlock* values = shared.stored_values;
-  Ring<STAGES>& value_ring = shared.stored_ring;
+#if MASK_STAGES
+DEVICE void load_mask(const Params& p, Shared& shared, const Tile& tile, BlockRange::Block block, u32 step) {
+  const bool is_needed = HAS_FLOAT_MASK || block.is_partial();
+  Barrier& arrived = shared.mask_ring.acquire(step, is_needed * MaskBlock::PANELS * p.tile_tokens * ROW_BYTES);
+  MaskBlock& mask = shared.masks[shared.mask_ring.slot(step)];
+  if (is_needed && elect_one()) mask.load(p.mask, mask_corner(p, tile, tile.head, tile.first, block.token()), arrived);
+}
+#endif
+
+// `warp` counts the loading warps.
+DEVICE void load_keys_and_values(const Params& p, Shared& shared, int warp) {
+#if WIDENS
+  auto& keys = shared.stored_keys;
+  auto& key_ring = shared.stored_key_ring;
 #else
-  ValueBlock* values = shared.values;
-  Ring<STAGES>& value_ring = shared.value_ring;
+  auto& keys = shared.keys;
+  auto& key_ring = shared.key_ring;
+#endif
+#if WIDENS || IS_FLOAT8
+  auto& values = shared.stored_values;
+  auto& value_ring = shared.stored_value_ring;
+#else
+  auto& values = shared.values;
+  auto& value_ring = shared.value_ring;
 #endif
   u32 step = 0;
   for (u32 n = 0;; ++n) {
@@ -96,17 +135,13 @@ DEVICE void load_keys_and_values(const Params& p, Shared& shared) {
       if (block < blocks) {
         const BlockRange::Block own = BlockRange::at(tile, block);
         key = own.token();
-        shared.blocks.send(step + block, own);
-        load_block(p, tile, p.key, key, shared.keys, shared.key_ring, step + block);
+        if (warp == 0) shared.blocks.send(step + block, own);
+        load_block(p, tile, p.key, p.dim, key, keys, key_ring, step + block, warp);
 #if MASK_STAGES
-        const bool is_needed = HAS_FLOAT_MASK || own.is_partial();
-        Barrier& arrived =
-            shared.mask_ring.acquire(step + block, is_needed * MaskBlock::PANELS * p.tile_tokens * ROW_BYTES);
-        MaskBlock& mask = shared.masks[shared.mask_ring.slot(step + block)];
-        if (is_needed && elect_one()) mask.load(p.mask, mask_corner(p, tile, tile.head, tile.first, key), arrived);
+        if (warp == 0) load_mask(p, shared, tile, own, step + block);
 #endif
       }
-      if (block > 0) load_block(p, tile, p.value, previous_key, values, value_ring, step + block - 1);
+      if (block > 0) load_block(p, tile, p.value, p.dim_v, previous_key, values, value_ring, step + block - 1, warp);
     }
     step += blocks;
     shared.tiles.release(n);
@@ -122,14 +157,44 @@ DEVICE void transpose_all_values(Shared& shared, int warp) {
     shared.tiles.release(n);
     for (int block = 0; block < blocks; ++block, ++step) {
       const u32 slot = shared.value_ring.slot(step);
-      shared.stored_ring.wait(step);
+      shared.stored_value_ring.wait(step);
       Barrier& transposed = shared.value_ring.acquire(step);
       transpose_values(shared.stored_values[slot], shared.values[slot], warp);
       fence_async_proxy();
       __syncwarp();
       transposed.arrive_as_warp();
-      shared.stored_ring.release(step);
+      shared.stored_value_ring.release(step);
     }
+  }
+}
+#endif
+
+#if WIDENS
+template <class Stored, class Wide>
+DEVICE void widen_item(Stored* stored, Ring<STORED_STAGES>& stored_ring, Wide* wide, Ring<STAGES>& ring, u32 step) {
+  stored_ring.wait(step);
+  Barrier& widened = ring.acquire(step);
+  widen_block(stored[stored_ring.slot(step)], wide[ring.slot(step)]);
+  fence_async_proxy();
+  __syncwarp();
+  widened.arrive_as_warp();
+  stored_ring.release(step);
+}
+
+// In the order in which they are loaded.
+DEVICE void widen_keys_and_values(Shared& shared) {
+  u32 step = 0;
+  for (u32 n = 0;; ++n) {
+    const int blocks = shared.tiles.receive(n);
+    if (blocks < 0) return;
+    shared.tiles.release(n);
+    for (int block = 0; block <= blocks; ++block) {
+      if (block < blocks)
+        widen_item(shared.stored_keys, shared.stored_key_ring, shared.keys, shared.key_ring, step + block);
+      if (block > 0)
+        widen_item(shared.stored_values, shared.stored_value_ring, shared.values, shared.value_ring, step + block - 1);
+    }
+    step += blocks;
   }
 }
 #endif

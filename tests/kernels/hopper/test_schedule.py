@@ -1,4 +1,4 @@
-"""How the host stream_k_tiles a call of the Hopper kernels into tiles. None of this needs a GPU."""
+"""How the host cuts a call of the Hopper kernels into tiles. None of this needs a GPU."""
 
 import random
 

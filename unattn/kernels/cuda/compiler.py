@@ -70,7 +70,8 @@ def _read(name: str) -> bytes:
 
 
 def _flags(source: Source) -> list[str]:
-    return [f"--gpu-architecture={source.architecture}", *_FLAGS, *(f"-D{x}={value}" for x, value in source.switches)]
+    own = [f"--gpu-architecture={source.architecture}", f"--fmad={str(source.fuses_multiply_add).lower()}"]
+    return [*own, *_FLAGS, *(f"-D{name}={value}" for name, value in source.switches)]
 
 
 def _fetch(program: Any, get_size: Any, get_bytes: Any) -> bytes:

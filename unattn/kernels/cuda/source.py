@@ -13,6 +13,7 @@ class Source(NamedTuple):
     architecture: str  # such as "sm_90a"
     switches: tuple[tuple[str, int | str], ...] = ()  # macros
     headers: tuple[tuple[str, str], ...] = ()  # the names and texts of generated files that it may include
+    fuses_multiply_add: bool = True  # where the compiler likes, so that one formula may round in two ways
 
 
 _SCALARS: dict[str, Any] = {

@@ -22,19 +22,17 @@ from unattn.kernels.cuda.sm90.operands import (
     layout_of,
     made_addressable,
 )
-from unattn.kernels.cuda.sm90.params import scheduled_params, word_of
+from unattn.kernels.cuda.sm90.params import LONGEST, Params, scheduled_params, word_of
 from unattn.kernels.cuda.sm90.program import Program, load_programs
-from unattn.kernels.cuda.sm90.schedule import free_sides, plan_forward, with_rounded_lengths
+from unattn.kernels.cuda.sm90.schedule import free_sides, plan_forward, reads_prefix_once, with_rounded_lengths
+from unattn.kernels.cuda.sm90.scratch import Scratch, plan_scratch
 from unattn.kernels.cuda.sm90.variants import forward_tilings, work_of
 from unattn.kernels.cuda.source import Words
 from unattn.kernels.launch import Launch
 from unattn.problem import Inputs, Problem
-from unattn.rounding import ceil_div
 
-_ROWS_PER_COMBINING_BLOCK = 4
 _QUERY, _KEY, _VALUE, _MASK = map(word_of, ("query", "key", "value", "mask"))
 _OUT, _LSE, _MAX_LOGIT, _QUEUE = map(word_of, ("out", "lse", "max_logit", "queue"))
-_PARTIAL_OUT, _SOFTMAX_STATES = map(word_of, ("partial_out", "softmax_states"))
 
 
 class _Setup(NamedTuple):
@@ -45,9 +43,8 @@ class _Setup(NamedTuple):
     words: Words
     blocks: int
     needs_queue: bool
-    scratch_floats: int
-    partial_floats: int  # the first part of the scratch
-    combining_blocks: int
+    is_balanced: bool
+    scratch: Scratch
     finder: ListFinder | None
 
 
@@ -72,11 +69,14 @@ def prepare(problem: Problem) -> None:
 @functools.lru_cache(maxsize=1024)
 def bind(problem: Problem, layout: Layout) -> "_Launch | None":
     """None if a tensor with these strides must be copied."""
-    setup = _setup(with_rounded_lengths(problem, backward=False))
+    rounded = with_rounded_lengths(problem, backward=False)
+    setup = _setup(rounded)
     words = setup.words[:]
     captures = describe_captures(words, problem, layout, backward=False)
     if captures is None or not describe_inputs(words, problem, layout, setup.boxes):
         return None
+    if setup.is_balanced and reads_prefix_once(rounded):
+        Params.from_buffer(words).balance.prefix = min(problem.shared_prefix or 0, LONGEST)
     return _Launch(problem, setup, address_places(tuple([strides is not None for strides in layout])), captures, words)
 
 
@@ -116,17 +116,22 @@ class _Launch(Launch):
             words[_LSE] = lse.data_ptr()
         if max_logit is not None:
             words[_MAX_LOGIT] = max_logit.data_ptr()
-        program, _, _, blocks, needs_queue, scratch_floats, partial_floats, combining_blocks, finder = self._setup
+        program, _, _, blocks, needs_queue, is_balanced, (places, size, combining_blocks), finder = self._setup
         stream = _torch.current_stream(program.device)
         if needs_queue:
             words[_QUEUE], _queue = program.queue(stream)
-        if scratch_floats:
-            scratch = allocate(self._problem.device, (scratch_floats,), (1,), torch.float32)
-            words[_PARTIAL_OUT] = address = scratch.data_ptr()
-            words[_SOFTMAX_STATES] = address + 4 * partial_floats
+        if size or finder:
+            scratch = allocate(
+                self._problem.device, (size + finder.scratch_bytes if finder else size,), (1,), torch.uint8
+            )
+            address = scratch.data_ptr()
+            for word, start in places:
+                words[word] = address + start
             if finder:
-                finder.launch(words, address + 4 * scratch_floats - finder.scratch_bytes, stream)
-        program.main.launch(blocks, words, stream, early=finder is not None)
+                finder.launch(words, address + size, stream)
+            if is_balanced:
+                program.before.launch(1, words, stream)
+        program.main.launch(blocks, words, stream, early=is_balanced or finder is not None)
         if combining_blocks:
             program.after.launch(combining_blocks, words, stream, early=True)
         return True
@@ -140,19 +145,15 @@ def _setup(problem: Problem) -> _Setup:
     tiling, schedule = plan_forward(problem, tilings, processors)
     keys = math.gcd(kv.tokens, tiling.block_kv) if kv.form == "paged" else tiling.block_kv
     tiles, processors = schedule.most_tiles(problem, q), processors - schedule.idle_processors
-    rows = q.batch * q.tokens * problem.heads
-    partial_rows = schedule.splits * rows if schedule.splits > 1 else 0
-    softmax_states = partial_rows or schedule.stream_k_tiles * tiling.block_q
     program, words = load_programs(work, tilings, device)[tiling], scheduled_params(problem, work, schedule, q)
     finder = plan_lists(words, problem, program, tiling, schedule, processors)
     return _Setup(
         program=program,
         boxes=Boxes(schedule.tile_tokens, schedule.pack, keys, schedule.tile_tokens),
         words=words,
-        blocks=min(tiles, processors),
-        needs_queue=tiles > processors,
-        scratch_floats=partial_rows * problem.dim_v + 2 * softmax_states + (finder.scratch_bytes // 4 if finder else 0),
-        partial_floats=partial_rows * problem.dim_v,
-        combining_blocks=partial_rows and ceil_div(rows, _ROWS_PER_COMBINING_BLOCK),
+        blocks=processors if schedule.is_balanced else min(tiles, processors),
+        needs_queue=tiles > processors and not schedule.is_balanced,
+        is_balanced=schedule.is_balanced,
+        scratch=plan_scratch(words, problem, work, tiling, schedule, processors),
         finder=finder,
     )

@@ -20,6 +20,7 @@ from unattn.kernels.cuda.sm90.params import (
     Params,
     TensorMap,
     TokenMap,
+    divisor,
     params_with,
     token_map_words,
     words_of,
@@ -59,13 +60,13 @@ def layout_of(inputs: Inputs) -> Layout:
 
 def describe_inputs(words: Words, problem: Problem, layout: Layout, boxes: Boxes) -> bool:
     """Sets all that Params says of the inputs but their addresses. False if one of them must be copied."""
-    size, mask, kv, (mask_strides, sink_strides) = problem.dtype.itemsize, problem.mask, problem.kv, layout[3:5]
+    size, mask, kv, (mask_strides, sink_strides) = problem.key_dtype.itemsize, problem.mask, problem.kv, layout[3:5]
     if not describe_tokens(words, problem, problem.q.tokens, kv.tokens, layout[:3], boxes):
         return False
     p = Params.from_buffer(words)
     p.sequences = problem.sequences
     if kv.form == "paged":
-        p.pages, p.table_width, p.box_tokens = kv.batch, layout[-1], boxes.keys
+        p.pages, p.table_width, p.box_tokens, p.page_tokens = kv.batch, layout[-1], boxes.keys, divisor(kv.tokens)
         p.kv.tokens, p.kv.limit = kv.tokens, min(kv.tokens * layout[-1], LONGEST - 1)
     if p.lists.tiles:  # which have no room for more
         p.q.limit, p.kv.limit = min(p.q.limit, problem.q.longest), min(p.kv.limit, kv.longest)
@@ -83,11 +84,11 @@ def describe_tokens(
 ) -> bool:
     """The part of `describe_inputs` that follows from the lengths and strides of query, key and value."""
     device, size, (q_strides, k_strides, v_strides) = problem.device.index, problem.dtype.itemsize, strides
-    kv_shape = (problem.kv.batch, kv_tokens, problem.heads_kv)
+    kv_shape, kv_size = (problem.kv.batch, kv_tokens, problem.heads_kv), problem.key_dtype.itemsize
     query = token_map(device, (problem.q.batch, q_tokens, problem.heads, problem.dim), q_strides, size, *boxes[:2])
-    key = value = token_map(device, (*kv_shape, problem.dim), k_strides, size, boxes.keys)
+    key = value = token_map(device, (*kv_shape, problem.dim), k_strides, kv_size, boxes.keys)
     if v_strides != k_strides or problem.dim_v != problem.dim:
-        value = token_map(device, (*kv_shape, problem.dim_v), v_strides, size, boxes.keys)
+        value = token_map(device, (*kv_shape, problem.dim_v), v_strides, kv_size, boxes.keys)
     if query is None or key is None or value is None:
         return False
     words[_QUERY], words[_KEY], words[_VALUE], words[Q_SIZES] = query, key, value, q_tokens << 32 | q_tokens
@@ -182,7 +183,7 @@ def _token_map(
     axis_strides = (head_stride, token_stride, slide, _WRAPPING_STRIDE - token_stride)
     layout = map_layout(device, itemsize, sizes, axis_strides, (_PANEL_BYTES // itemsize, box_heads, box_tokens, 1, 1))
     steps = row_stride // slide, token_stride // slide
-    return words_of(TokenMap(TensorMap.from_buffer_copy(layout), *steps)), *steps
+    return words_of(TokenMap(TensorMap.from_buffer_copy(layout), *steps, slide, head_stride)), *steps
 
 
 def _describe_mask(p: Any, problem: Problem, shape: Sequence[int], itemsize: int, strides: Strides, rows: int) -> bool:

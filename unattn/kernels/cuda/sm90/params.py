@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from unattn.kernels.cuda.mods import header_for
-from unattn.kernels.cuda.sm90.schedule import MOST_STREAM_K_TILES, Schedule
+from unattn.kernels.cuda.sm90.schedule import INVARIANT_SPLIT_KEYS, MOST_SPLITS, MOST_STREAM_K_TILES, Schedule
 from unattn.kernels.cuda.sm90.variants import MASK_ELEMENTS, BackwardTiling, Tiling, Work
 from unattn.kernels.cuda.source import Source, Words, header_of, struct
 from unattn.mods.lower import MOST_AXES
@@ -35,7 +35,9 @@ TokenMap = struct(
     (TensorMap, "map"),
     ("int", "row_step"),  # along its sliding axis
     ("int", "token_step"),
-    ("int", "padding", 14),
+    ("u64", "slide_bytes"),  # the stride of that axis
+    ("u64", "head_bytes"),
+    ("int", "padding", 10),
 )
 _Side = struct(
     "Side",
@@ -57,6 +59,16 @@ Lists = struct(
     ("i64", "mask_strides", 3),  # of a full mask, in bytes: sequence, head, query
     *[("int", name) for name in ("sequences", "packs")],  # the units; either is 1 if the mask is the same along it
     *[("int", name) for name in ("tiles", "blocks", "tiles_at_once", "processors")],
+)
+# See csrc/common/balance.cuh. The pointers are null in a call that the host has scheduled.
+Balance = struct(
+    "Balance",
+    ("Piece*", "pieces"),
+    ("Merge*", "merges"),  # with room for every token
+    ("BalanceCounts*", "counts"),
+    *[("u32", name) for name in ("most_pieces", "most_partials")],
+    ("int", "processors"),
+    ("int", "prefix"),  # keys that are in the same pages for every sequence
 )
 Capture = struct(
     "Capture",
@@ -122,6 +134,9 @@ _FIELDS = (
     ("int", "heads_outermost"),  # in the queue, so that sequences share a bias while it is in L2
     (Lists, "lists"),
     ("u32*", "dq_sharers"),  # for each slot, how many tiles list it
+    (Balance, "balance"),
+    ("float4*", "carries"),  # for each consumer warp, the splits that it has folded so far
+    (Divisor, "page_tokens"),
 )
 
 
@@ -185,13 +200,18 @@ def source_of(work: Work, tiling: Tiling) -> Source:
         "captures": count_captures(work),
         "queues": QUEUES,
         "most_sorted_tiles": MOST_SORTED_TILES,
+        "most_splits": MOST_SPLITS,
+        "invariant_split_keys": INVARIANT_SPLIT_KEYS,
+        "widens": work.widens,
+        "stored_stages": getattr(tiling, "stored_stages", 0),
         "most_stream_k_tiles": MOST_STREAM_K_TILES,
         "shared_bytes": tiling.shared_bytes(work),
     }
     switches = tuple((name.upper(), value if isinstance(value, str) else int(value)) for name, value in values.items())
     name = f"sm90/{'backward' if is_backward else 'forward'}/kernel.cu"
     params, mods = header_of(params_with(count_captures(work))), header_for(work.mods, is_backward)
-    return Source(name, "sm_90a", switches, (("generated/params.cuh", params), ("generated/mods.cuh", mods)))
+    headers = (("generated/params.cuh", params), ("generated/mods.cuh", mods))
+    return Source(name, "sm_90a", switches, headers, fuses_multiply_add=not work.is_invariant)
 
 
 def scheduled_params(problem: Problem, work: Work, schedule: Schedule, own: Side) -> Words:

@@ -17,7 +17,7 @@ from unattn.kernels.cuda.sm90.variants import BackwardTiling, Tiling, Work
 class Program:
     def __init__(self, cubin: bytes, work: Work, tiling: Tiling, device: int) -> None:
         module = Module(cubin, device)
-        threads = 128 * (1 + tiling.consumers)
+        threads = 128 * (1 + tiling.consumers + work.widens)
         if isinstance(tiling, BackwardTiling):
             self.before = Function(module, "unattn_prepare_backward", 2 * tiling.block_q)
             self.main = Function(module, "unattn_backward", threads, tiling.shared_bytes(work))
@@ -25,6 +25,8 @@ class Program:
         else:
             self.main = Function(module, "unattn_forward", threads, tiling.shared_bytes(work))
             self.after = Function(module, "unattn_combine", 128)
+            if work.balances:
+                self.before = Function(module, "unattn_balance", 256)
             self._first_queue = module.address_of("unattn_queues")
         if work.has_lists:
             self.find_blocks = Function(module, "unattn_find_blocks", 1024)

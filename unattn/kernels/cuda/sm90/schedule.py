@@ -4,15 +4,18 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from unattn.kernels.cuda.sm90.variants import BackwardTiling, ForwardTiling, Launches
+from unattn.kernels.cuda.sm90.variants import BackwardTiling, ForwardTiling, Launches, work_of
 from unattn.mods.graph import in_order
 from unattn.problem import UNBOUNDED, Mask, Problem, Side
 from unattn.rounding import FEW_TOKENS, ceil_div, rounded_length
 
 UNORDERED, ARRIVAL_ORDER, KEY_ORDER = range(3)  # see csrc/sm90/backward/dq.cuh
 MOST_STREAM_K_TILES = 144  # the processors of a whole Hopper chip
-_MOST_SPLITS = 128  # that the combine kernel takes
+MOST_SPLITS = 128  # that the combine kernel takes
+INVARIANT_SPLIT_KEYS = 4096  # shorter splits would spread decoding better, and cost prefill more
 _WARPGROUP_ROWS = 64
+_KEYS_WORTH_BALANCING, _SHORTEST_PREFIX = 1024, 256
+_LONG_PREFILL, _FEW_QUERIES = 1024, 32  # queries in an average sequence
 _LONG_CACHE = 1024
 _SHORT_LOOP_TOKENS = 1152  # of a backward tile under a window of 1024
 _TWO_BLOCKS, _LONG_FLOAT_MASK = 256, 2048  # keys
@@ -50,6 +53,7 @@ class Schedule(NamedTuple):
     stream_k_tiles: int = 0  # those that one block begins and another ends; see csrc/common/stream_k.cuh
     idle_processors: int = 0
     has_lists: bool = False  # of the blocks that a mask leaves visible; see csrc/common/find_blocks.cuh
+    is_balanced: bool = False  # the device cuts and orders the tiles; see csrc/common/balance.cuh
 
     def most_tiles(self, problem: Problem, own: Side) -> int:
         per_row = ceil_div(own.tokens, self.tile_tokens) + (problem.sequences + 1 if own.is_packed else 0)
@@ -80,7 +84,8 @@ def with_rounded_lengths(problem: Problem, backward: bool) -> Problem:
     elif q.form == "dense" and mask is None:
         return problem
     mask = mask and Mask(mask.dtype, tuple([min(size, 2) for size in mask.shape]))
-    return problem._replace(sequences=sequences, q=q, kv=kv, mask=mask)
+    prefix = _SHORTEST_PREFIX if (problem.shared_prefix or 0) >= _SHORTEST_PREFIX else None
+    return problem._replace(sequences=sequences, q=q, kv=kv, mask=mask, shared_prefix=prefix)
 
 
 def mask_varies(problem: Problem) -> tuple[bool, bool]:
@@ -114,8 +119,49 @@ def plan_forward(problem: Problem, tilings: Sequence[ForwardTiling], processors:
         for tiling in tilings
         for cost, schedule in _forward_options(problem, tiling, tilings[0], processors)
     ]
+    if problem.batch_invariant:
+        options = [(cost, tiling, x) for cost, tiling, x in options if x.splits == 1 and not x.stream_k_tiles]
     _, tiling, schedule = min(options, key=lambda option: option[0])
+    if work_of(problem, backward=False).balances and _needs_balancing(problem, schedule, processors):
+        tiling = tilings[-1]  # which has the most keys in flight
+        pack = _fullest_pack(problem, tiling.block_q)
+        return tiling, Schedule(pack, tiling.block_q // pack, 1, 0, is_balanced=True)
     return tiling, schedule._replace(has_lists=_needs_lists(problem, backward=False))
+
+
+def reads_prefix_once(problem: Problem) -> bool:
+    """The prefix's tiles take the queries of all sequences together, so nothing may depend on a query's position."""
+    is_plain = problem.left == UNBOUNDED and not (problem.alibi or problem.mask or problem.mods or problem.max_logit)
+    has_few_queries = problem.q.batch * problem.q.tokens <= _FEW_QUERIES * problem.sequences
+    return bool(problem.shared_prefix) and is_plain and has_few_queries and problem.sequences > 1
+
+
+def _needs_balancing(problem: Problem, schedule: Schedule, processors: int) -> bool:
+    """Whether the tiles of `schedule` could differ in length by more than another launch costs."""
+    keys = _likely_loop(problem, problem.kv, schedule.tile_tokens, 1)
+    if reads_prefix_once(problem):
+        return True
+    if problem.q.batch * problem.q.tokens >= _LONG_PREFILL * problem.sequences:
+        return (
+            problem.batch_invariant
+            and keys > INVARIANT_SPLIT_KEYS
+            and schedule.most_tiles(problem, problem.q) < processors
+        )
+    if problem.batch_invariant and keys > INVARIANT_SPLIT_KEYS:
+        return True
+    return (
+        problem.sequences > 1
+        and problem.kv.form in ("paged", "padded")
+        and keys > _KEYS_WORTH_BALANCING * schedule.splits
+    )
+
+
+def _fullest_pack(problem: Problem, rows: int) -> int:
+    packs = [1] if _takes_heads_apart(problem) else _divisors(problem.heads // problem.heads_kv)
+    return min(
+        (pack for pack in packs if pack <= _WARPGROUP_ROWS),
+        key=lambda pack: _likely_tiles(problem, problem.q, rows // pack) * (problem.heads // pack),
+    )
 
 
 def plan_backward(problem: Problem, tilings: Sequence[Launches], processors: int) -> tuple[Launches, Schedule]:
@@ -134,22 +180,17 @@ def _forward_options(
     full_step = block_q * block_kv / (unit.block_q * unit.block_kv)
     full_step *= 1 + _WARPGROUP_GAIN * (unit.consumers - tiling.consumers)
     overhead = _TILE_OVERHEAD * unit.block_kv / block_kv  # it does not grow with the block
-    packs = [1] if _takes_heads_apart(problem) else _divisors(problem.heads // problem.heads_kv)
     partial_bytes = 8 * problem.q.batch * problem.q.tokens * problem.heads * problem.dim_v
     is_triangular, loaded = _is_triangular(problem), _steps_to_load(problem)
     final_tiles = 3 * processors if is_triangular else 0
     for rows in range(block_q, 0, -_WARPGROUP_ROWS) if tiling is unit else [block_q]:
-        counts = {
-            pack: _likely_tiles(problem, problem.q, rows // pack) * (problem.heads // pack)
-            for pack in packs
-            if pack <= _WARPGROUP_ROWS
-        }
-        pack = min(counts, key=counts.__getitem__)
+        pack = _fullest_pack(problem, rows)
+        count = _likely_tiles(problem, problem.q, rows // pack) * (problem.heads // pack)
         loop = _likely_loop(problem, problem.kv, rows // pack, block_kv)
         step = full_step * (rows + _STEP_OVERHEAD_ROWS) / (block_q + _STEP_OVERHEAD_ROWS)
-        for splits in _splits_that_fill(counts[pack], loop, processors):
+        for splits in _splits_that_fill(count, loop, processors):
             merging = _LAUNCH_OVERHEAD + splits * partial_bytes / _BYTES_PER_STEP if splits > 1 else 0
-            tiles, steps = counts[pack] * splits, ceil_div(loop, splits)
+            tiles, steps = count * splits, ceil_div(loop, splits)
             computing = _duration(problem, tiles, steps, processors, overhead) * step
             is_decoding = loaded and splits == 1 and not is_triangular and problem.q.tokens * pack <= _WARPGROUP_ROWS
             busy = _even_wave(tiles, processors) if is_decoding else processors
@@ -158,7 +199,7 @@ def _forward_options(
             yield max(computing, loading) + merging, schedule
         is_cached = loop * block_kv * (problem.dim + problem.dim_v) * problem.key_dtype.itemsize <= _CACHED_BYTES
         lost = 0 if is_cached else _UNCACHED_STREAM_K * loop
-        computing = (_stream_k_duration(problem, counts[pack], loop, processors, overhead) + lost) * step
+        computing = (_stream_k_duration(problem, count, loop, processors, overhead) + lost) * step
         if rows == block_q and loaded < computing < math.inf:
             yield computing, Schedule(pack, rows // pack, 1, 0, stream_k_tiles=processors)
 
@@ -280,7 +321,7 @@ def _heads_in_flight(problem: Problem, schedule: Schedule, processors: int) -> i
 
 def _splits_that_fill(tiles: int, loop: int, processors: int) -> list[int]:
     """1, and the numbers of splits that come closest to filling a few whole waves of processors."""
-    return sorted({1, *(max(1, min(waves * processors // tiles, loop, _MOST_SPLITS)) for waves in (1, 2, 3, 4, 6, 8))})
+    return sorted({1, *(max(1, min(waves * processors // tiles, loop, MOST_SPLITS)) for waves in (1, 2, 3, 4, 6, 8))})
 
 
 def _duration(problem: Problem, tiles: int, loop: int, processors: int, overhead: float = _TILE_OVERHEAD) -> float:

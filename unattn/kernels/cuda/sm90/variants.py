@@ -11,10 +11,12 @@ from unattn.rounding import round_up
 
 SHARED_BYTES = 227 * 1024
 MASK_ELEMENTS = {torch.bool: "bool", torch.float16: "Float16", torch.bfloat16: "BFloat16", torch.float32: "float"}
+CACHE_FORMATS = {torch.float8_e4m3fn: "E4M3", torch.float8_e5m2: "E5M2"}
 # A call takes the first pair that holds its head dims.
 TILE_DIMS = ((64, 64), (80, 80), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256))
 FLOAT8_TILE_DIMS = ((64, 64), (96, 96), (128, 128), (192, 128))
 _BARRIER_BYTES = 2048
+_SWIZZLED_ROWS = 8  # TMA copies whole multiples of these
 
 
 class Work(NamedTuple):
@@ -31,6 +33,14 @@ class Work(NamedTuple):
     is_float8: bool = False  # query, key and value are e4m3
     has_lists: bool = False  # of the blocks that a mask leaves visible
     mods: Mods | None = None
+    cache: str = "AS_QUERY"  # or one of CACHE_FORMATS, which is widened on its way to the tensor cores
+    gathers: bool = False  # token by token, from pages too small for TMA
+    balances: bool = False  # it can take pieces that were cut on the device
+    is_invariant: bool = False
+
+    @property
+    def widens(self) -> bool:
+        return self.cache != "AS_QUERY"
 
     @property
     def modifies_scores(self) -> bool:
@@ -48,13 +58,14 @@ class ForwardTiling(NamedTuple):
     tile_stages: int  # buffers of queries
     stages: int  # buffers of keys, and of values
     mask_stages: int = 0
+    stored_stages: int = 0  # buffers of a cache that is yet to be widened
 
     @property
     def block_q(self) -> int:
         return 64 * self.consumers
 
     def consumer_registers(self, work: Work) -> int:
-        return {2: 232, 3: 160, 4: 112}[self.consumers]
+        return {2: 208 if work.widens else 232, 3: 160, 4: 112}[self.consumers]
 
     def shared_bytes(self, work: Work) -> int:
         size = 1 if work.is_float8 else 2
@@ -62,7 +73,9 @@ class ForwardTiling(NamedTuple):
         stage = _matrix_bytes(self.block_kv, work.dim, size) + _matrix_bytes(self.block_kv, work.dim_v, size)
         transposed = work.is_float8 * _matrix_bytes(work.dim_v, self.block_kv, size)
         carries = work.is_float8 * self.block_q * (2 * work.dim_v + 32)
-        return queries + self.stages * (stage + transposed) + carries + _mask_bytes(self, work) + _BARRIER_BYTES
+        stored = _matrix_bytes(self.block_kv, work.dim, 1) + _matrix_bytes(self.block_kv, work.dim_v, 1)
+        blocks = self.stages * (stage + transposed) + self.stored_stages * stored + _mask_bytes(self, work)
+        return queries + blocks + carries + _BARRIER_BYTES
 
 
 class BackwardTiling(NamedTuple):
@@ -128,6 +141,19 @@ _SECOND_BACKWARD = {(64, 64): BackwardTiling(128, 64, 2, 2)}
 
 
 def work_of(problem: Problem, backward: bool) -> Work:
+    work, kv = _work_of_both_passes(problem, backward), problem.kv
+    if backward:
+        return work
+    is_cache = kv.form == "paged" or (kv.form == "padded" and not problem.backward)
+    return work._replace(
+        cache="AS_QUERY" if work.is_float8 else CACHE_FORMATS.get(problem.key_dtype, "AS_QUERY"),
+        gathers=kv.form == "paged" and kv.tokens % _SWIZZLED_ROWS != 0,
+        balances=(is_cache or problem.batch_invariant) and not work.has_lists,
+        is_invariant=problem.batch_invariant,
+    )
+
+
+def _work_of_both_passes(problem: Problem, backward: bool) -> Work:
     is_float8, has_max_logit = problem.dtype.itemsize == 1, problem.max_logit and not backward
     sizes = FLOAT8_TILE_DIMS if is_float8 else TILE_DIMS
     dims = next(dims for dims in sizes if problem.dim <= dims[0] and problem.dim_v <= dims[1])
@@ -150,16 +176,32 @@ def forward_tilings(work: Work) -> tuple[ForwardTiling, ...]:
     """Those that a call chooses from."""
     dims = work.dim, work.dim_v
     tilings = (_FLOAT8_FORWARD if work.is_float8 else _FORWARD)[dims]
+    if work.is_invariant and work.mask == "KEY_MASK":  # as one query's row of a full mask is
+        return (forward_tilings(work._replace(mask="FULL_MASK"))[0]._replace(mask_stages=0),)
+    if work.widens:
+        return (_widening_tiling(work),)
     if work.mods or (work.has_lists and not work.modifies_scores):
         return (_masked_forward_tiling(work),)
     if not work.modifies_scores:
         has_second = dims in _SECOND_FORWARD and not work.is_float8
-        return (tilings[0], _SECOND_FORWARD[dims]) if has_second else (tilings[0],)
+        plain = (tilings[0], _SECOND_FORWARD[dims]) if has_second else (tilings[0],)
+        return plain[-1:] if work.is_invariant else plain
     if work.mask == "FULL_MASK":
         tilings = [tiling._replace(mask_stages=2) for tiling in tilings[1:]]
     elif tilings[0].consumers > 2:  # biases need the registers
         tilings = tilings[1:]
     return (next(tiling for tiling in tilings if tiling.shared_bytes(work) <= SHARED_BYTES),)
+
+
+def _widening_tiling(work: Work) -> ForwardTiling:
+    """Decoding waits for memory, so all the room that is left goes to blocks in flight."""
+    shapes = [(128, 2, 3)] * (work.dim <= 64) + [(64, 2, 3), (64, 1, 3), (32, 1, 2)]
+    tilings = (
+        ForwardTiling(2, block_kv, tile_stages, 2, 2 * (work.mask == "FULL_MASK"), stored_stages)
+        for block_kv, tile_stages, fewest in shapes
+        for stored_stages in range(6, fewest - 1, -1)
+    )
+    return next(tiling for tiling in tilings if tiling.shared_bytes(work) <= SHARED_BYTES)
 
 
 def _masked_forward_tiling(work: Work) -> ForwardTiling:
