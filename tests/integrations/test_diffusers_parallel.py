@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.nn.attention.flex_attention import create_block_mask, noop_mask
 
 import unattn
 from tests.integrations.libraries import import_diffusers
@@ -92,6 +93,7 @@ def check_dispatcher(config, rank):
         assert_close(mine(actual, 2), mine(torch.autograd.grad(out, whole, grad)[0], 2))
 
     refused = {"dropout_p": dict(dropout_p=0.1), "gradient of the LSE": dict(return_lse=True)}
+    refused["BlockMask"] = dict(mask=create_block_mask(noop_mask, None, None, 8, 8, "cpu"))
     refused["fp8"] = dict(fp8=unattn.Fp8())
     refused["ring" if is_ring else "gradient of attn_mask"] = dict(mask=torch.zeros(2, 8, requires_grad=not is_ring))
     for reason, call in refused.items():

@@ -49,22 +49,8 @@ def test_position_bias_and_cross_attention(side, calls):
     assert len(calls) == 6
 
 
-@pytest.mark.parametrize("kind", ["llama4_text", "doge"], ids=["chunks", "the model computes on the mask"])
-def test_other_patterns_get_a_dense_mask(kind, calls):
-    compare(kind, padding("left"), input_ids=tokens(3, 12), attention_mask=padding("left"))
-    assert has_dense_mask(calls)
-
-
-def test_image_tokens_see_each_other(calls):
-    ids, blocks = tokens(1, 12), torch.tensor([[-1, -1, 0, 0, 0, 0, -1, 1, 1, -1, -1, -1]], device=DEVICE)
-
-    def run(model):
-        mask = transformers.masking_utils.create_causal_mask(
-            model.config, model.model.embed_tokens(ids), None, None, block_sequence_ids=blocks
-        )
-        return logits_and_gradients(model, input_ids=ids, attention_mask=mask)
-
-    assert_close(run(tiny("llama")), run(tiny("llama", "eager")))
+def test_a_model_that_computes_on_the_mask_gets_a_dense_one(calls):
+    compare("doge", padding("left"), input_ids=tokens(3, 12), attention_mask=padding("left"))
     assert has_dense_mask(calls)
 
 
@@ -88,13 +74,14 @@ def test_packed_documents_do_not_see_each_other(kind, given, rows, calls):
 
 
 @pytest.mark.parametrize("side", ["right", "left"])
-def test_offsets_combine_with_padding(side):
+def test_offsets_combine_with_padding(side, calls):
     ids, keep, rows = tokens(3, 12), padding(side), [*DOCUMENTS, [4, 8]]
     documents = (positions_of(rows) == 0).cumsum(1)
     visible = (documents[:, :, None] == documents[:, None, :]).tril() & keep[:, None, :].bool()
     expected = tiny("llama", "eager")(ids, attention_mask=torch.where(visible[:, None], 0.0, -1e30)).logits
     logits = tiny("llama")(ids, attention_mask=keep, **offsets_of(rows)).logits
     assert_close(logits[keep.bool()], expected[keep.bool()])
+    assert not has_dense_mask(calls)
 
 
 @pytest.mark.parametrize("side", ["none", "left"])

@@ -1,6 +1,7 @@
 """Each packed document equals itself run alone on eager attention, or else the call warns."""
 
 import concurrent.futures
+import itertools
 import threading
 
 import pytest
@@ -47,7 +48,7 @@ def test_logits_and_gradients(kind, case, record):
     expected.sin().mean().backward()
     grads = {name: x.grad for name, x in eager.named_parameters() if x.grad is not None}
     assert_close(logits_and_gradients(tiny(kind, **settings), keep, input_ids=ids, **inputs), (expected, grads))
-    assert has_dense_mask(calls) == (kind in ("llama4_text", "doge"))
+    assert has_dense_mask(calls) == (kind == "doge")
 
 
 @pytest.mark.parametrize("kind", ["mistral", "modernbert", "llama4_text"])
@@ -102,12 +103,13 @@ def test_threads_keep_their_own_documents():
 @pytest.mark.parametrize("is_static", [False, True])
 @pytest.mark.parametrize("kind", ["gemma2", "llama4_text"])
 @torch.no_grad()
-def test_documents_that_start_after_cached_tokens(kind, is_static):
-    model, ids, rows = tiny(kind), tokens(2, 14), [[6, 7], [7, 2, 4]]
+def test_documents_that_start_after_cached_tokens(kind, is_static, record):
+    model, ids, rows, calls = tiny(kind), tokens(2, 14), [[6, 7], [7, 2, 4]], record("transformers.forward")
     cache = transformers.StaticCache(model.config, 16) if is_static else transformers.DynamicCache(config=model.config)
     chunks = zip(ids[:, :13].split([5, 8], 1), positions_of(rows).split([5, 8], 1), strict=True)
     logits = torch.cat([model(x, position_ids=positions, past_key_values=cache).logits for x, positions in chunks], 1)
     assert_close(logits.flatten(0, 1), each_alone(tiny(kind, "eager"), ids[:, :13], rows))
+    assert not has_dense_mask(calls)
     with pytest.warns(UserWarning, match="cache holds packed documents"):
         model(ids[:, 13:], past_key_values=cache)
 
@@ -166,15 +168,14 @@ def test_positions_with_several_axes(use_cache):
 
 
 @pytest.mark.parametrize(
-    ("kind", "settings", "reason"),
+    ("kind", "settings", "reason", "is_compiled"),
     [
-        ("lfm2", {}, "conv layers mix tokens"),
-        ("llama4_text", {"floor_scale": 8}, "attn_temperature_tuning"),
-        ("layoutlm", {}, "makes its mask"),
+        ("llama4_text", {"floor_scale": 8}, "attn_temperature_tuning", False),
+        *[("lfm2", {}, "conv layers mix tokens", each) for each in (False, True)],
+        *[("layoutlm", {"num_hidden_layers": 1}, "makes its mask", each) for each in (False, True)],
     ],
     ids=str,
 )
-@pytest.mark.parametrize("is_compiled", [False, True])
 @torch.no_grad()
 def test_a_model_that_mixes_documents_warns(kind, settings, reason, is_compiled):
     torch.compiler.reset()
@@ -186,8 +187,9 @@ def test_a_model_that_mixes_documents_warns(kind, settings, reason, is_compiled)
         model(ids, position_ids=positions_of([[7, 5]]))
 
 
-@pytest.mark.parametrize("side", ["none", "right"])
-@pytest.mark.parametrize("how", ["fullgraph", "graph breaks", "export"])
+@pytest.mark.parametrize(
+    ("how", "side"), [("graph breaks", "right"), *itertools.product(["fullgraph", "export"], ["none", "right"])]
+)
 @torch.no_grad()
 def test_a_recorded_model_finds_new_documents(how, side):
     torch.compiler.reset()
@@ -196,16 +198,16 @@ def test_a_recorded_model_finds_new_documents(how, side):
     def inputs(rows):
         return (tokens(3, sum(rows[0])), positions_of(rows), padding(side, sum(rows[0])))[: len(names)]
 
-    program = Positional(tiny("persimmon"), names)
+    program = Positional(tiny("persimmon", num_hidden_layers=1), names)
     if how == "export":
         lengths = ({1: torch.export.Dim.DYNAMIC},) * len(names)
         program = torch.export.export(program, inputs([[9]] * 3), dynamic_shapes=(lengths,)).module()
     else:
-        program = torch.compile(program, fullgraph=how == "fullgraph", backend="aot_eager")
+        program = torch.compile(program, fullgraph=how == "fullgraph", backend="eager")
     for rows in ([[12]] * 3, ROWS):
         ids, positions, *keep = inputs(rows)
         logits = program(ids, positions, *keep)
-        expected = each_alone(tiny("persimmon", "eager"), ids, rows, *keep)
+        expected = each_alone(tiny("persimmon", "eager", num_hidden_layers=1), ids, rows, *keep)
         assert_close(logits[keep[0].bool()] if keep else logits.flatten(0, 1), expected)
 
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask
 
 from unattn.errors import UnsupportedError
 from unattn.frontend.attention import attention
@@ -16,7 +17,7 @@ def attention_forward(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attn_mask: Tensor | None = None,
+    attn_mask: Tensor | BlockMask | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     scale: float | None = None,
@@ -39,7 +40,10 @@ def attention_forward(
     if key.shape[0] == 1 and batch != 1:  # the native backend broadcasts
         key, value = key.expand(batch, -1, -1, -1), value.expand(batch, -1, -1, -1)
     is_parallel = _parallel_config is not None and _parallel_config.context_parallel_config is not None
-    if isinstance(attn_mask, Tensor) and attn_mask.ndim == 2:
+    block_mask = None
+    if isinstance(attn_mask, BlockMask):
+        attn_mask, block_mask = None, attn_mask
+    elif isinstance(attn_mask, Tensor) and attn_mask.ndim == 2:
         rows, columns = attn_mask.shape
         if rows == batch and (columns == key.shape[1] or is_parallel):  # and reads [B, Skv] as padding
             attn_mask = attn_mask[:, None, None, :]
@@ -47,9 +51,12 @@ def attention_forward(
     if is_parallel:
         options = {"scale": scale, "softcap": softcap, "deterministic": deterministic}
         unparallel = {"dropout_p": dropout_p, "is_causal": is_causal, "window_size": window_size, "fp8": fp8}
+        if block_mask is not None:
+            raise UnsupportedError("diffusers' context parallelism cannot run this call: it does not take a BlockMask")
         return attend_in_parallel(query, key, value, attn_mask, return_lse, options, unparallel, _parallel_config)
     result = attention(
         query, key, value, is_causal, "top_left", return_lse=return_lse, attn_mask=attn_mask, dropout_p=dropout_p,
         window_size=window_size, scale=scale, softcap=softcap, deterministic=deterministic, fp8=fp8,
+        block_mask=block_mask,
     )  # fmt: skip
     return (result[0], result[1].squeeze(3), *result[2:]) if return_lse else result

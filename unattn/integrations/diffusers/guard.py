@@ -15,6 +15,7 @@ from torch import nn
 from unattn.errors import UnsupportedError
 from unattn.integrations.diffusers.backend import NAME, OPTIONS
 from unattn.integrations.diffusers.private import active_backend
+from unattn.integrations.diffusers.sparse import admit
 from unattn.integrations.libraries import wrap_methods
 
 _TORCH_ATTENTION = {"scaled_dot_product_attention", "multi_head_attention_forward"}
@@ -47,6 +48,7 @@ def _checked_switch(switch: Any) -> Any:
     def set_attention_backend(self: Any, backend: str) -> None:
         switch(self, backend)
         if backend.lower() == NAME:
+            admit(self)
             _warn_of_missed_layers(self, is_block=False)
 
     return set_attention_backend
@@ -61,6 +63,7 @@ def _warn_of_missed_layers(model: nn.Module, is_block: bool) -> None:
         dispatches = "dispatch_attention_fn" in names
         reads_switch = processor is not None and "_attention_backend" in names
         is_switched = reads_switch and getattr(processor, "_attention_backend", None) is not None
+        is_switched = is_switched and "FLEX" not in names  # or it names that backend for its sparse calls
         if is_switched or (is_block and (dispatches or reads_switch)):
             reached += 1
         elif processor is not None or dispatches or names & _TORCH_ATTENTION:
@@ -80,12 +83,13 @@ def _warn_of_missed_layers(model: nn.Module, is_block: bool) -> None:
 
 @functools.cache
 def _names_used(layer: type) -> frozenset[str]:
-    """The globals and attributes that a class's methods refer to."""
+    """The globals and attributes that a class's methods refer to. The string "flex" counts as the enum's member."""
     methods = [inspect.unwrap(x) for parent in layer.__mro__ for x in vars(parent).values() if inspect.isfunction(x)]
     codes = [method.__code__ for method in methods if inspect.isfunction(method)]
     for code in codes:
         codes.extend(filter(inspect.iscode, code.co_consts))
-    return frozenset(name for code in codes for name in code.co_names)
+    names = [name for code in codes for name in code.co_names]
+    return frozenset(names + ["FLEX" for code in codes if "flex" in code.co_consts])
 
 
 def _refuse_dropped_options(model: nn.Module, argument: str, options: dict[str, Any]) -> None:

@@ -19,6 +19,7 @@ try:
     _names: Any = attention_dispatch.AttentionBackendName
     _registry = attention_dispatch._AttentionBackendRegistry
     _register, _keywords, _active = _registry.register, _registry._supported_arg_names, _registry.get_active_backend
+    _functions = _registry._backends
     run_in_parallel = attention_dispatch._templated_context_parallel_attention
     _arguments = list(inspect.signature(run_in_parallel).parameters)
 except AttributeError:
@@ -45,6 +46,10 @@ class _EveryName:
 
 def active_backend() -> str:
     return _active()[0]
+
+
+def wrap_flex(wrap: Callable[[Any], Any]) -> None:
+    _functions[_names.FLEX] = wrap(_functions[_names.FLEX])
 
 
 def add_backend(name: str, function: Callable[..., Any]) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from unattn.errors import UnsupportedError
 from unattn.frontend.attention import attention
+from unattn.integrations.transformers.functions import within_labels
 from unattn.integrations.transformers.guard import is_eager_only
 from unattn.integrations.transformers.lazy import LazyMask
 from unattn.integrations.transformers.masks import band_options
@@ -58,7 +59,7 @@ def attention_forward(
     else:
         options = {"attn_mask": attention_mask}
     if has_offsets:
-        is_joined = "attn_mask" not in options and "seqlens_KV" not in options
+        is_joined = "attn_mask" not in options and "mask_mod" not in options and "seqlens_KV" not in options
         options = options | _read_offsets(kwargs, shape)
 
     if is_joined and position_bias is None and indices is None:
@@ -129,23 +130,25 @@ def _read_offsets(kwargs: dict[str, Any], shape: tuple[int, ...]) -> dict[str, A
 
 
 def _unpack(options: dict[str, Any], shape: tuple[int, ...]) -> dict[str, Any]:
-    """Moves the documents into a dense mask, because a mask or a bias is indexed by row, not by document."""
+    """Moves the documents into the mask, because a mask or a bias is indexed by row, not by document."""
     batch, _, q_length, kv_length = shape
     options = dict(options)
     q_offsets = options.pop("cumulative_seqlen_Q")
     kv_offsets = options.pop("cumulative_seqlen_KV", q_offsets)
     if q_length != kv_length:
         raise UnsupportedError(
-            "cu_seq_lens can be combined with padding, a static cache, a dense mask or a position bias only when "
+            "cu_seq_lens can be combined with padding, a static cache, another mask or a position bias only when "
             f"queries and keys are equal in number, got {q_length} and {kv_length}"
         )
-    mask = options.pop("attn_mask", None)
-    tokens = torch.arange(batch * q_length, device=q_offsets.device).view(batch, 1, q_length)
+    tokens = torch.arange(batch * q_length, device=q_offsets.device).view(batch, q_length)
     rows, columns = (torch.searchsorted(offsets, tokens, right=True) for offsets in (q_offsets, kv_offsets))
-    together = rows[..., None] == columns[..., None, :]
     # These bounded documents, not rows.
     options["max_seqlen_Q"], options["max_seqlen_KV"] = None, kv_length if "seqlens_KV" in options else None
-    return options | {"attn_mask": together if mask is None else _combine(mask, together)}
+    if (own := options.get("mask_mod")) is not None:
+        labels = [(rows.to(own.device), columns.to(own.device))]
+        return options | {"mask_mod": lambda b, h, q, kv: within_labels(own(b, h, q, kv), labels, b, q, kv)}
+    together = rows[:, None, :, None] == columns[:, None, None, :]
+    return options | {"attn_mask": _combine(together, options.get("attn_mask"))}
 
 
 def _combine(scores: Tensor, mask: Tensor | None) -> Tensor:

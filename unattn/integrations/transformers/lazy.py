@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from unattn import _torch
+from unattn.integrations.transformers.formulas import MaskMod
 
 
 def _on_tensor(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -56,7 +57,8 @@ class LazyMask:
             return self.additive().to(target)
         if target.device == self.device:
             return self
-        options = {name: x.to(target.device) if isinstance(x, Tensor) else x for name, x in self.options.items()}
+        movable = (Tensor, MaskMod)
+        options = {name: x.to(target.device) if isinstance(x, movable) else x for name, x in self.options.items()}
         return LazyMask(self.shape, self.dtype, target.device, self.build, options)
 
     def __getitem__(self, index: Any) -> "LazyMask | Tensor":

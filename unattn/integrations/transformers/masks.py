@@ -10,6 +10,7 @@ from transformers.masking_utils import causal_mask_function, sdpa_mask
 from transformers.utils.import_utils import is_tracing
 
 from unattn.integrations.transformers.documents import Documents
+from unattn.integrations.transformers.functions import Labels, as_mask_mod, within_labels
 from unattn.integrations.transformers.guard import is_eager_only
 from unattn.integrations.transformers.lazy import LazyMask
 from unattn.integrations.transformers.packing import take_documents
@@ -46,14 +47,17 @@ def _describe_mask(
     if isinstance(q_offset, Tensor):  # a static cache advances it in place
         q_offset = q_offset.clone()
     shape, device = (batch_size, 1, q_length, kv_length), torch.device(device)
-    # use_vmap marks a model's own overlay, which may be any code.
     if mask_function is causal_mask_function:
         pattern: Pattern | None = Pattern(right=0)
-    else:
+    else:  # use_vmap marks a model's own overlay, whose groups of tokens need not be runs, as documents are
         pattern = None if use_vmap else recognise(mask_function)
     chunks = None if pattern is None else pattern.chunks
     if documents is not None and chunks is not None:  # each document has chunks of its own
         mask_function = causal_mask_function
+    keys = None if attention_mask is None else _key_mask(attention_mask, kv_offset, kv_length)
+
+    def find_labels() -> Labels:
+        return [] if documents is None else _labels(documents.ids.to(device), chunks, q_offset, kv_offset, kv_length)
 
     def build() -> Tensor:
         visible = sdpa_mask(
@@ -63,10 +67,10 @@ def _describe_mask(
         )  # fmt: skip
         if documents is None:
             return visible
-        return visible & _together(documents.ids.to(device), chunks, q_offset, kv_offset, kv_length)
+        b, q, kv = (torch.arange(size, device=device) for size in (batch_size, q_length, kv_length))
+        return within_labels(visible, find_labels(), b[:, None, None, None], q[:, None], kv)
 
-    if pattern is not None and chunks is None:
-        keys = None if attention_mask is None else _key_mask(attention_mask, kv_offset, kv_length)
+    if pattern is not None and (chunks is None or _is_first_chunk(q_offset + q_length, chunks[1])):
         used = q_offset + (q_length - kv_offset)  # the keys up to the last query's own
         is_static = isinstance(q_offset, Tensor)
         # The pattern has documents if the model made up positions itself, and transformers cut those.
@@ -79,24 +83,31 @@ def _describe_mask(
             options = None
         if options is not None:
             return LazyMask(shape, dtype, device, build, options)
+    # One query's dense mask is only a row of keys, which every backend takes.
+    mask_mod = None if q_length == 1 else as_mask_mod(mask_function, q_offset, kv_offset, keys, find_labels(), device)
+    if mask_mod is not None:
+        return LazyMask(shape, dtype, device, build, {"mask_mod": mask_mod})
     visible = build()
     return LazyMask(shape, dtype, device, lambda: visible, {"attn_mask": visible})
 
 
-def _together(
+def _is_first_chunk(tokens: int | Tensor, size: int) -> bool:
+    """A recorded program may be run on more tokens."""
+    return not is_tracing() and isinstance(tokens, int) and tokens <= size
+
+
+def _labels(
     ids: Tensor, chunks: tuple[Tensor, int] | None, q_offset: int | Tensor, kv_offset: int, kv_length: int
-) -> Tensor:
-    """Whether a query and a key share a document, and a chunk of it."""
+) -> Labels:
+    """Each query's and key's document, and its chunk of that."""
     queries = torch.arange(ids.shape[1], device=ids.device)
     keys = torch.arange(kv_length, device=ids.device) + kv_offset - q_offset  # cached ones are negative
     nearest = keys.clamp(min=0).minimum(queries[-1])
-    together = ids[:, :, None] == ids[:, None, nearest]
-    if chunks is not None:
-        first, size = chunks
-        starts = torch.where(ids == ids[:, :1], first[:, None] - q_offset, torch.searchsorted(ids, ids))
-        q_chunks, kv_chunks = (queries - starts) // size, (keys - starts[:, nearest]) // size
-        together = together & (q_chunks[:, :, None] == kv_chunks[:, None, :])
-    return together[:, None]
+    if chunks is None:
+        return [(ids, ids[:, nearest])]
+    first, size = chunks
+    starts = torch.where(ids == ids[:, :1], first[:, None] - q_offset, torch.searchsorted(ids, ids))
+    return [(ids, ids[:, nearest]), ((queries - starts) // size, (keys - starts[:, nearest]) // size)]
 
 
 def _key_mask(padding: Tensor, start: int, length: int) -> Tensor:
@@ -108,7 +119,7 @@ def _key_mask(padding: Tensor, start: int, length: int) -> Tensor:
 def _options(
     pattern: Pattern, shape: tuple[int, ...], used: Any, is_static: bool, keys: Tensor | None, device: torch.device
 ) -> dict[str, Any] | None:
-    """None if only a dense mask will do."""
+    """None if it takes a function or a dense mask."""
     batch, _, q_length, kv_length = shape
     is_banded = pattern.left is not None or pattern.right is not None
     options = band_options(pattern)
@@ -133,7 +144,7 @@ def band_options(pattern: Pattern) -> dict[str, Any]:
 
 
 def _packed_options(pattern: Pattern, documents: Documents, keys: Tensor | None) -> dict[str, Any] | None:
-    """For the rows joined as one. None if only a dense mask will do."""
+    """For the rows joined as one. None if it takes a function or a dense mask."""
     ids, offsets, longest = documents
     is_compiling = torch.compiler.is_compiling()
     if keys is not None and not is_tracing(keys) and keys.all():
