@@ -22,7 +22,8 @@ def _yielding(flex: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(flex)
     def attend(**arguments: Any) -> Any:
         if active_backend() == NAME and isinstance(arguments.get("attn_mask"), BlockMask):
-            return attention_forward(**arguments | {"is_causal": False})  # flex ignores it beside a BlockMask
+            arguments["is_causal"] = False  # flex ignores it beside a BlockMask
+            return attention_forward(**arguments)
         return flex(**arguments)
 
     return attend
