@@ -117,3 +117,8 @@ def is_dynamo_watching() -> bool:
 def is_dynamo_propagating() -> bool:
     """Whether it is running one node of its graph on fake tensors, to learn the result's shape."""
     return torch._dynamo.utils.get_current_node() is not None
+
+
+def op_defaults(op: Any) -> dict[str, Any]:
+    """Each parameter of an op, with its default or None."""
+    return {argument.name: argument.default_value for argument in op.default._schema.arguments}

@@ -11,7 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from unattn import _torch
+from unattn.bench import paged_peers
 from unattn.bench.cudnn_peer import cudnn_forward
+from unattn.bench.pages import Pages
 from unattn.bench.patterns import relative_bias
 from unattn.bench.peer_masks import all_indices, block_mask, dense_mask, visibility_of
 from unattn.bench.workloads import Case
@@ -29,6 +31,7 @@ _PACKAGES = {
     "natten": "natten.libnatten",
     "cudnn": "cudnn",
 }
+_LIBRARIES = {"vllm-fa3": paged_peers.vllm_ops, "fa3-cascade": paged_peers.either_ops}
 
 
 class CannotRun(Exception):
@@ -38,9 +41,11 @@ class CannotRun(Exception):
 def make_forward(contender: str, case: Case) -> Forward:
     """`contender` is a key of PEERS, "unattn" for `backend="auto"`, or "unattn:NAME" for that backend."""
     if contender in PEERS:
+        if case.pages and contender not in ("fa3", *_LIBRARIES):
+            raise CannotRun("is not run on pages")
         return PEERS[contender](case)
     backend, options = contender.partition(":")[2] or "auto", unattn_options(case)
-    return functools.partial(attention, case.query, case.key, case.value, backend=backend, **options)
+    return functools.partial(attention, *case.operands, backend=backend, **options)
 
 
 def make_call(forward: Forward, case: Case, train: bool) -> Call:
@@ -57,7 +62,7 @@ def make_call(forward: Forward, case: Case, train: bool) -> Call:
 
 def forget_compiled(contenders: Sequence[str]) -> None:
     """Call it between workloads. Each compiles the same function for flex, and would reach the limit on recompiling."""
-    if {"flex", "flex-fa4"} & set(contenders):
+    if {"flex", "flex-fa4", "fa3-cascade"} & set(contenders):
         torch.compiler.reset()
 
 
@@ -69,6 +74,8 @@ def why_missing(contender: str, device: torch.device) -> str | None:
     os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")
     try:
         importlib.import_module(_PACKAGES.get(contender, "torch"))
+        if contender in _LIBRARIES:
+            _LIBRARIES[contender]()
     except Exception as error:
         return repr(error)
     return None
@@ -90,6 +97,17 @@ def unattn_options(case: Case) -> dict[str, Any]:
         "sinks": case.sinks,
         "score_mod": None if pattern.table is None else relative_bias(pattern.table),
         **(pattern.arguments or {"mask_mod": pattern.visibility}),
+        **({} if case.pages is None else _page_options(case.pages, workload.shared_prefix)),
+    }
+
+
+def _page_options(pages: Pages, shared_prefix: int) -> dict[str, Any]:
+    return {
+        "page_table": pages.table,
+        "cumulative_seqlen_KV": None,
+        "seqlens_KV": pages.lens,
+        "shared_prefix": shared_prefix or None,
+        "descale": None if pages.descale is None else (None, pages.descale, pages.descale),
     }
 
 
@@ -182,6 +200,8 @@ class _Flash3(torch.autograd.Function):
 
 
 def _flash3(case: Case) -> Forward:
+    if case.pages:
+        return _on_pages(paged_peers.whole_forward, paged_peers.flash3_ops, case)
     _refuse(case, "sinks", "bias", "mask")
     w = case.workload
     options = _flash_lengths(case) | {"softmax_scale": w.dim**-0.5, "is_causal": w.causal, "softcap": w.softcap}
@@ -197,6 +217,32 @@ def _flash3(case: Case) -> Forward:
     )
     operands = (case.query, case.key, case.value)
     return lambda: _Flash3.apply(*(x.flatten(0, 1) for x in operands), options, num_splits).unflatten(0, (w.batch, -1))
+
+
+def _vllm_flash3(case: Case) -> Forward:
+    return _on_pages(paged_peers.whole_forward, paged_peers.vllm_ops, case)
+
+
+def _cascade(case: Case) -> Forward:
+    _refuse(case, "window")
+    w = case.workload
+    if not w.shared_prefix or any(
+        kv - q < w.shared_prefix for q, kv in zip(w.lens_q or (), w.lens_kv or (), strict=True)
+    ):
+        raise CannotRun("is for queries that follow a shared prefix")
+    return _on_pages(paged_peers.cascade_forward, paged_peers.either_ops, case)
+
+
+def _on_pages(make: Callable[[Any, Case], Forward], load: Callable[[], Any], case: Case) -> Forward:
+    if case.pages is None:
+        raise CannotRun("is for workloads with pages")
+    _refuse(case, "sinks")
+    try:
+        return make(load(), case)
+    except RuntimeError as error:
+        if "build does not support" in str(error):
+            raise CannotRun(str(error).splitlines()[0]) from error
+        raise
 
 
 def _flash4(case: Case) -> Forward:
@@ -264,6 +310,8 @@ PEERS: dict[str, Callable[[Case], Forward]] = {
     "fa3": _flash3,
     "fa4": _flash4,
     "flex-fa4": _flex_on_flash4,
+    "vllm-fa3": _vllm_flash3,
+    "fa3-cascade": _cascade,
 }
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from unattn.bench.contenders import CannotRun, Forward, forget_compiled, make_call, make_forward, unattn_options
+from unattn.bench.contenders import PEERS, CannotRun, Forward, forget_compiled, make_call, make_forward, unattn_options
 from unattn.bench.reference import check, make_reference
 from unattn.bench.report import Measurement, Row
 from unattn.bench.workloads import Case
@@ -24,7 +24,7 @@ def measure(case: Case, contenders: Sequence[str], passes: Sequence[str], effort
             try:
                 forwards[name] = forwards.get(name) or make_forward(name, case)
                 call = make_call(forwards[name], case, which == "train")
-                measurement.error = check(call(), reference)
+                measurement.error = check(call(), reference, is_float8=case.workload.fp8_cache and name in PEERS)
                 measurement.peak_mib = peak_memory(call) if device.type == "cuda" else None
                 measurement.backend = chosen_backends(case, which == "train") if name == "unattn" else None
                 calls[name] = call
@@ -48,5 +48,5 @@ def peak_memory(call: Callable[[], object]) -> float:
 
 def chosen_backends(case: Case, train: bool) -> str:
     with torch.set_grad_enabled(train):
-        choice = explain(case.query, case.key, case.value, **unattn_options(case))
+        choice = explain(*case.operands, **unattn_options(case))
     return "+".join(dict.fromkeys(filter(None, (choice.backend, choice.backward_backend))))

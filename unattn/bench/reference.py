@@ -14,6 +14,7 @@ from unattn.dispatch.checks.accuracy import relative_errors
 _NAMES = ("out", "dq", "dk", "dv", "dtable")
 _SCORES_AT_ONCE = 1 << 27
 _TOLERANCE = 0.02  # of a whole sample; bfloat16 gives about 0.003
+_FLOAT8_TOLERANCE = 0.08  # for a peer that rounds its queries and weights too
 _ROW_TOLERANCE = 0.2  # of any one row, which the whole would hide
 
 
@@ -36,14 +37,14 @@ def make_reference(case: Case, gradients: bool) -> list[Sample]:
     return samples
 
 
-def check(results: Sequence[Tensor], reference: list[Sample]) -> float:
+def check(results: Sequence[Tensor], reference: list[Sample], is_float8: bool = False) -> float:
     """The largest relative error of the output and any gradients. Raises WrongResult if it is too large."""
-    errors = []
+    errors, tolerance = [], _FLOAT8_TOLERANCE if is_float8 else _TOLERANCE
     for sample in reference:
         for name, result, index, expected in zip(_NAMES, results, *sample, strict=False):
             misses = (result[index].float() - expected).norm(dim=-1)
             error, row_error = map(float, relative_errors(misses, expected.norm(dim=-1)))
-            if not (error <= _TOLERANCE and row_error <= _ROW_TOLERANCE):
+            if not (error <= tolerance and row_error <= _ROW_TOLERANCE):
                 raise WrongResult(f"{name} has a relative error of {error:.2g}, and {row_error:.2g} in its worst row")
             errors.append(error)
     return max(errors)

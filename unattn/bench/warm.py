@@ -9,10 +9,10 @@ from collections.abc import Sequence
 
 import torch
 
-from unattn.bench.contenders import forget_compiled, make_call, make_forward, why_missing
+from unattn.bench.contenders import PEERS, forget_compiled, make_call, make_forward, why_missing
 from unattn.bench.workloads import Workload, make_case
 
-_PRECOMPILED = ("sdpa", "fa2", "flash-attn", "natten", "cudnn", "fa3")
+_PRECOMPILED = ("sdpa", "fa2", "flash-attn", "natten", "cudnn", "fa3", "vllm-fa3")
 
 
 def warm_caches(
@@ -30,12 +30,18 @@ def warm_caches(
             for contender in contenders
             if contender not in _PRECOMPILED
             for workload in workloads
-            if contender != ("fa4" if workload.mask else "flex-fa4")  # which would skip it
+            if not _would_skip(contender, workload)
         }
         for job in concurrent.futures.as_completed(jobs):
             if failure := job.exception() or job.result():
                 print(f"not warmed: {jobs[job]}: {failure}", file=sys.stderr)
     print(f"warmed the caches in {time.perf_counter() - start:.0f} s", file=sys.stderr)
+
+
+def _would_skip(contender: str, workload: Workload) -> bool:
+    if contender == "fa3-cascade":
+        return not workload.shared_prefix
+    return contender in PEERS if workload.page_size else contender == ("fa4" if workload.mask else "flex-fa4")
 
 
 def _run_once(

@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from unattn.bench.pages import Pages, make_pages
 from unattn.bench.patterns import Pattern, Shape, find_fault, make_pattern
 
 STANDARD_FILE = Path(__file__).with_name("workloads.json")
-_MASKS_FILE = STANDARD_FILE.with_name("masks.json")
+_OTHER_FILES = [STANDARD_FILE.with_name(name) for name in ("masks.json", "serving.json")]
 PASSES = ("fwd", "train")
 
 
@@ -41,6 +42,9 @@ class Workload:
     bias: bool = False  # [1, heads, seq_q, seq_kv]
     backward: bool = True
     mask: dict[str, Any] | None = None  # a "kind" from patterns.py, and its parameters
+    page_size: int = 0  # if not 0, packed keys and values lie in shuffled pages, and there is no backward pass
+    shared_prefix: int = 0
+    fp8_cache: bool = False
 
     @property
     def band(self) -> tuple[int, int]:
@@ -78,6 +82,12 @@ class Case:
     bias: Tensor | None
     sinks: Tensor | None
     pattern: Pattern
+    pages: Pages | None = None  # what the contenders read in place of key and value
+
+    @property
+    def operands(self) -> tuple[Tensor, Tensor, Tensor]:
+        stored = self.pages or self
+        return self.query, stored.key, stored.value
 
     @property
     def learned(self) -> tuple[Tensor, ...]:
@@ -88,14 +98,15 @@ class Case:
 def load_workloads(patterns: Sequence[str] = ("*",), file: Path = STANDARD_FILE) -> list[Workload]:
     """The workloads whose name or group matches one of the shell-style `patterns`.
 
-    A pattern that matches no standard workload is tried on the masks.
+    A pattern that matches no standard workload is tried on those of masks and serving.
     """
-    workloads, masks = _read_file(file), _read_file(_MASKS_FILE) if file == STANDARD_FILE else []
+    workloads = _read_file(file)
+    others = [each for other in _OTHER_FILES if file == STANDARD_FILE for each in _read_file(other)]
     chosen = {}
     for pattern in patterns:
-        matches = _matching(workloads, pattern) or _matching(masks, pattern)
+        matches = _matching(workloads, pattern) or _matching(others, pattern)
         if not matches:
-            raise ValueError(f"{pattern!r} matches none of {[each.name for each in workloads + masks]}")
+            raise ValueError(f"{pattern!r} matches none of {[each.name for each in workloads + others]}")
         chosen.update(matches)
     return list(chosen.values())
 
@@ -134,11 +145,17 @@ def read_workload(entry: dict[str, Any]) -> Workload:
         require(totals | full == full | totals, f"packed lengths imply {totals}")
         require(not (full.get("bias") or full.get("key_lens")), "packed lengths exclude bias and key_lens")
         full |= totals
-    workload = Workload(**{"seq_kv": full["seq_q"]} | full)
+    workload = Workload(**{"seq_kv": full["seq_q"], "backward": "page_size" not in full} | full)
     require(workload.heads % workload.heads_kv == 0, f"heads_kv must divide {workload.heads}, got {workload.heads_kv}")
     require(workload.lens_q or not workload.lens_kv, "lens_kv needs lens_q")
     key_lens = workload.key_lens or [workload.seq_kv] * workload.batch
     require(len(key_lens) == workload.batch and max(key_lens) <= workload.seq_kv, "key_lens must fit batch and seq_kv")
+    if workload.page_size:
+        require(workload.lens_q and not workload.backward, "page_size needs lens_q, and has no backward pass")
+        require(workload.shared_prefix <= min(workload.lens_kv or [0]), "shared_prefix must fit every sequence")
+        require(workload.shared_prefix % workload.page_size == 0, "shared_prefix must be a multiple of page_size")
+    else:
+        require(not (workload.shared_prefix or workload.fp8_cache), "shared_prefix and fp8_cache need page_size")
     if workload.mask is not None:
         require(not (workload.lens_q or workload.key_lens or workload.bias), "mask excludes lens_q, key_lens and bias")
         require(workload.seq_q == workload.seq_kv, "mask needs seq_q and seq_kv to be equal")
@@ -158,8 +175,11 @@ def _are_counts(values: Any, least: int = 1) -> bool:
 _FIELDS: dict[str, tuple[str, Callable[[Any], bool]]] = {
     **dict.fromkeys(("name", "group"), ("a string", lambda x: isinstance(x, str))),
     **dict.fromkeys(("batch", "seq_q", "seq_kv", "heads", "heads_kv", "dim", "dim_v"), ("at least 1", _is_count)),
+    **dict.fromkeys(("page_size", "shared_prefix"), ("at least 1", _is_count)),
     **dict.fromkeys(("lens_q", "lens_kv", "key_lens"), ("a list of lengths, each at least 1", _are_counts)),
-    **dict.fromkeys(("causal", "sinks", "bias", "backward"), ("true or false", lambda x: isinstance(x, bool))),
+    **dict.fromkeys(
+        ("causal", "sinks", "bias", "backward", "fp8_cache"), ("true or false", lambda x: isinstance(x, bool))
+    ),
     "window": ("two bounds, each at least -1", lambda x: _are_counts(x, -1) and len(x) == 2),
     "softcap": ("a number, at least 0", lambda x: type(x) in (int, float) and 0 <= x < float("inf")),
     "mask": ('an object, such as {"kind": "documents"}', lambda x: isinstance(x, dict)),
@@ -177,7 +197,7 @@ def make_case(workload: Workload, device: torch.device | str = "cuda", dtype: to
 
     w = workload
     offsets_q, offsets_kv = (integers(lens and _offsets(lens)) for lens in (w.lens_q, w.lens_kv))
-    return Case(
+    case = Case(
         workload,
         normal(w.batch, w.seq_q, w.heads, w.dim).requires_grad_(),
         normal(w.batch, w.seq_kv, w.heads_kv, w.dim).requires_grad_(),
@@ -190,6 +210,10 @@ def make_case(workload: Workload, device: torch.device | str = "cuda", dtype: to
         normal(w.heads).float() if w.sinks else None,
         make_pattern(w.mask, Shape(w.batch, w.heads, w.seq_q, device)) if w.mask else Pattern(),
     )
+    if not (w.page_size and w.lens_kv):
+        return case
+    key, value = case.key.detach()[0], case.value.detach()[0]
+    return dataclasses.replace(case, pages=make_pages(key, value, w.lens_kv, w.page_size, w.shared_prefix, w.fp8_cache))
 
 
 def _offsets(lens: Sequence[int]) -> list[int]:

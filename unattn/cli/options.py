@@ -47,7 +47,7 @@ def add_workload_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--dtype", choices=["bfloat16", "float16", "float32"], help="default: bfloat16 on a GPU, else float32")
     add = parser.add_argument_group("listed workloads", "With no shape, a GPU runs all the standard ones.").add_argument
-    add("-w", "--workloads", nargs="+", metavar="NAME", help='names, groups such as "masks", or shell-style patterns')
+    add("-w", "--workloads", nargs="+", metavar="NAME", help='names, groups such as "masks" and "serving", or patterns')
     add("--file", type=Path, help="a JSON list of workloads, in place of the standard ones")
     add = parser.add_argument_group("one shape", "It needs --seq or --lens, --heads and --dim.").add_argument
     add("--batch", type=int, help="default: 1")
