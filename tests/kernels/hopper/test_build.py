@@ -27,7 +27,13 @@ WITH_OPTIONS = [
     Work(BF16, 192, 128, has_softcap=True, has_max_logit=True, mask="FULL_MASK", is_float8=True),
     Work(BF16, 128, 128, mask="FULL_MASK", mask_dtype=BF16),
     Work(FP16, 80, 80, mask="FULL_MASK", mask_dtype=torch.float32),
-    Work(BF16, 192, 128, mask="FULL_MASK", mask_dtype=torch.bool),
+    Work(BF16, 192, 128, mask="FULL_MASK", mask_dtype=torch.bool, has_lists=True),
+]
+FOR_SERVING = [
+    Work(BF16, 128, 128, balances=True, gathers=True),
+    Work(BF16, 192, 128, balances=True, cache="E4M3"),
+    Work(FP16, 80, 80, mask="FULL_MASK", has_lists=True, gathers=True, cache="E5M2"),
+    Work(BF16, 64, 64, balances=True, gathers=True, is_invariant=True),
 ]
 
 
@@ -40,10 +46,11 @@ def _nvrtc():
 
 
 def tilings(work):
-    return [*forward_tilings(work), *itertools.chain(*() if work.is_float8 else backward_tilings(work))]
+    has_backward = not (work.is_float8 or work.balances or work.widens)
+    return [*forward_tilings(work), *itertools.chain(*backward_tilings(work) if has_backward else ())]
 
 
-@pytest.mark.parametrize("work", MAIN + WITH_OPTIONS, ids=lambda work: "-".join(map(str, work)))
+@pytest.mark.parametrize("work", MAIN + WITH_OPTIONS + FOR_SERVING, ids=lambda work: "-".join(map(str, work)))
 def test_compiles_without_serialising_or_spilling(work, monkeypatch):
     if compiler.nvrtc_version() >= (12, 9):  # a result from the driver's cache comes without ptxas's report
         monkeypatch.setattr(compiler, "_FLAGS", (*compiler._FLAGS, "--no-cache"))
@@ -64,8 +71,9 @@ def test_every_tiling_fits_in_shared_memory():
         assert all(tiling.shared_bytes(work) <= SHARED_BYTES for tiling in tilings(work))
         assert backward_tilings(work) or (mask == "FULL_MASK" and dims[0] == 256)
     for dims, (mask, dtype) in itertools.product(FLOAT8_TILE_DIMS, masks):
-        work = Work(BF16, *dims, mask=mask, mask_dtype=dtype, is_float8=True)
-        assert all(tiling.shared_bytes(work) <= SHARED_BYTES for tiling in tilings(work))
+        for float8 in ({"is_float8": True}, {"cache": "E4M3"}):
+            work = Work(BF16, *dims, mask=mask, mask_dtype=dtype, **float8)
+            assert all(tiling.shared_bytes(work) <= SHARED_BYTES for tiling in tilings(work))
 
 
 @pytest.mark.parametrize("old, new", [("  int batch;", "  int inserted, batch;"), ("  int left;", "  short left;")])
