@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import unattn
+from unattn.compat import flash_attn, flash_attn_interface
 
 _BURST = 100  # too few calls to fill the GPU's queue, which would make the host wait
 _HEADS, _DIM = 8, 64
@@ -84,11 +85,26 @@ class _Forms:
             "a new mask_mod each call",
             lambda: attend(*row, mask_mod=lambda b, h, q, kv: (q >= kv) & (ids[b, q] == ids[b, kv])),
         )
+        if backend == "auto":  # a stand-in names no backend
+            yield from self._stand_ins(query, cache, paged.keywords)
         yield "forward and backward", self.training(attend)
         if backend in ("auto", "hopper", "triton") and self._device == "cuda":  # some others plan for each length
             yield from self._new_lengths(
                 attend, first=1024 + self._most_calls * ["auto", "hopper", "triton"].index(backend)
             )
+
+    def _stand_ins(self, query: Tensor, cache: list[Tensor], paged: dict[str, Any]) -> Iterator[tuple[str, Call]]:
+        """The calls of the rows "dense", "packed" and "paged"."""
+        tokens, bind = self._tokens, functools.partial
+        offsets, packed = self._integers(0, tokens // 4, tokens), [x[0] for x in self._qkv]
+        pages = {"cache_seqlens": paged["seqlens_KV"], "page_table": paged["page_table"]}
+        yield "dense, flash_attn", bind(flash_attn.flash_attn_func, *self._qkv, causal=True)
+        yield "dense, FA3's interface", bind(flash_attn_interface.flash_attn_func, *self._qkv, causal=True)
+        yield (
+            "packed, flash_attn",
+            bind(flash_attn.flash_attn_varlen_func, *packed, offsets, offsets, tokens, tokens, causal=True),
+        )
+        yield "paged, FA3's interface", bind(flash_attn_interface.flash_attn_with_kvcache, query, *cache, **pages)
 
     def _new_lengths(self, attend: Callable[..., Any], first: int) -> Iterator[tuple[str, Call]]:
         """No length comes twice. Their tensors are sliced beforehand."""

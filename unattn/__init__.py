@@ -1,6 +1,6 @@
 """One attention call for PyTorch. The names in `__all__` are the public interface; all else is private."""
 
-from unattn import integrations
+from unattn import compat, integrations
 from unattn.arguments.scalars import CausalType
 from unattn.backends import Backend
 from unattn.compat.flex import flex_attention
@@ -24,6 +24,7 @@ __all__ = [
     "UnsupportedError",
     "append_kv",
     "attention",
+    "compat",
     "explain",
     "flex_attention",
     "integrations",

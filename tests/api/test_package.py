@@ -82,6 +82,7 @@ def start_up(tmp_path_factory):
 def test_a_new_process(start_up):
     heavy = [name for name in start_up["imported"] if name.startswith((*VENDORS, "torch._dynamo", "plugin"))]
     assert heavy == [] and not start_up["cuda"]
+    assert not {f"unattn.compat.{name}" for name in unattn.compat.__all__} & set(start_up["imported"])
     assert (start_up["named"], start_up["auto"], start_up["out"]) == ("math", "plugin", 16)
     assert "triton" not in start_up["supported"]
     assert [text for text in start_up["warnings"] if "'broken'" in text and "no driver" in text]
@@ -90,6 +91,7 @@ def test_a_new_process(start_up):
 def test_the_public_names():
     assert all(hasattr(unattn, name) for name in unattn.__all__)
     assert all(getattr(unattn, name).__doc__ for name in unattn.__all__)
+    assert all(getattr(unattn.compat, name).__doc__ for name in unattn.compat.__all__)
 
 
 def level_of(name):
