@@ -175,6 +175,54 @@ def test_a_winner_that_is_switched_off_or_gone_yields_to_the_next(timed):
     assert chosen(*qkv()) == ("first", None, "tuning file")
 
 
+def add_a_backend(is_ours=True, **limits):
+    """As an upgrade does. The rules put it first."""
+    backend = Double("new", **{"features": FEATURES, "_is_ours_for": lambda device: is_ours} | limits)
+    unattn.backends.BUILT_IN.insert(0, backend)
+    restart()
+    return backend
+
+
+def test_an_entry_that_never_timed_a_backend_of_ours_yields_with_one_warning(timed, file):
+    with unattn.tune():
+        unattn.attention(*qkv(grad=True)), unattn.attention(*qkv(99))
+    saved, new = file.read_text(), add_a_backend()
+    with pytest.warns(UserWarning, match="has no time for new, which now takes .* tuning again renews it") as caught:
+        assert chosen(*qkv(grad=True)) == ("new", "new", "rules") and chosen(*qkv(99)) == ("new", None, "rules")
+        new.passes.clear()
+        unattn.attention(*qkv(99))
+        assert new.passes == ["forward"] and file.read_text() == saved
+        with unattn.tune():
+            unattn.attention(*qkv(grad=True))
+    assert len(caught) == 1 and ("forward", "new") in timed[-1]
+    restart()
+    assert chosen(*qkv(grad=True)) == ("second", "math", "tuning file")
+
+
+@pytest.mark.parametrize("new", [{"is_ours": False}, {"max_head_dim": 4}], ids=["not ours", "cannot take the call"])
+def test_an_entry_holds_beside_any_other_new_backend(timed, new):
+    with unattn.tune():
+        unattn.attention(*qkv())
+    add_a_backend(**new)
+    assert chosen(*qkv()) == ("second", None, "tuning file")
+
+
+def test_a_backend_of_ours_that_was_discarded_counts_as_timed(timed):
+    add_a_backend(forward=lambda problem, inputs: run_out_of_memory(None))
+    with unattn.tune(), pytest.warns(UserWarning, match="new"):
+        unattn.attention(*qkv())
+    restart()
+    assert chosen(*qkv()) == ("second", None, "tuning file")
+
+
+def test_a_batch_invariant_call_is_neither_timed_nor_swayed_by_the_file(timed):
+    for backend in unattn.backends.BUILT_IN[:2]:
+        backend.features = (*FEATURES, "batch_invariant")
+    with unattn.tune():
+        unattn.attention(*qkv()), unattn.attention(*qkv(), batch_invariant=True)
+    assert len(timed) == 1 and chosen(*qkv(), batch_invariant=True) == ("first", None, "rules")
+
+
 def test_a_named_file_is_used_from_then_on(timed, file, tmp_path):
     link = tmp_path / "link.json"
     link.symlink_to(tmp_path / "mine.json"), link.touch(), link.chmod(0o666)
