@@ -39,9 +39,13 @@ def main() -> None:
     for _ in range(arguments.rounds):
         for name, call in calls.items():
             best[name] = min(best[name], _microseconds_per_call(call, device))
+    if "auto" in backends:
+        with unattn.patch():
+            times = [_microseconds_per_call(calls["dense", "SDPA"], device) for _ in range(arguments.rounds + 1)]
+        best["SDPA's dense call, patched", "auto"] = min(times)
     columns = ["SDPA", *backends]
     print(f"{'Host time on ' + device + ', us':28}", *(f"{name:>8}" for name in columns))
-    for form in dict.fromkeys(form for form, _ in calls):
+    for form in dict.fromkeys(form for form, _ in best):
         print(f"{form:28}", *(f"{best[form, name]:8.1f}" if (form, name) in best else " " * 8 for name in columns))
 
 

@@ -4,6 +4,7 @@ from unattn import compat, integrations
 from unattn.arguments.scalars import CausalType
 from unattn.backends import Backend
 from unattn.compat.flex import flex_attention
+from unattn.compat.patching.patch import patch
 from unattn.device import is_blackwell_dc, is_hopper, is_mi355x
 from unattn.dispatch.autotune.tuning import tune
 from unattn.dispatch.registry import register_backend, supported_backends, use_backend
@@ -33,6 +34,7 @@ __all__ = [
     "is_mi355x",
     "merge_attentions",
     "neighborhood_attention",
+    "patch",
     "register_backend",
     "scaled_dot_product_attention",
     "supported_backends",

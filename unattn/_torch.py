@@ -24,6 +24,8 @@ cudnn_backward = _aten._scaled_dot_product_cudnn_attention_backward.default
 cpu_forward = torch._scaled_dot_product_flash_attention_for_cpu
 cpu_backward = _aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 
+sdpa = _C._nn.scaled_dot_product_attention  # torch's own, whatever has replaced it in torch.nn.functional
+
 # Their public forms cost a microsecond or more on every call. Builds without a GPU lack the first two.
 current_gpu: Callable[[], int] = getattr(_C, "_cuda_getDevice", torch.cuda.current_device)
 current_stream: Callable[[int], int] = getattr(
@@ -61,6 +63,25 @@ def is_traced() -> bool:
         or _C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
         or _C._is_tracing()
     )
+
+
+def is_transformed() -> bool:
+    """Whether the call is inside one of torch.func's transforms."""
+    return _C._are_functorch_transforms_active()
+
+
+def script_as(function: Callable[..., Any], op: str) -> None:
+    """Makes TorchScript compile a call of `function` to that op, and leave its source unread."""
+    torch.jit._builtins._register_builtin(function, op)
+
+
+def ragged_axis(jagged: Any) -> int:
+    return jagged._ragged_idx
+
+
+def known_bounds(jagged: Any) -> tuple[int | None, int | None]:
+    """The shortest and longest of a nested tensor's lengths, where it has them without waiting for the GPU."""
+    return jagged._maybe_min_seqlen, jagged._maybe_max_seqlen
 
 
 def metadata_check(tensor: Tensor, any_sizes: bool = False) -> Callable[[Tensor], bool]:

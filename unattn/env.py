@@ -31,6 +31,11 @@ def tuning_file() -> Path | None:
     return _path("UNATTN_TUNING_FILE")
 
 
+def rank() -> str:
+    """As torchrun sets it, or empty."""
+    return os.environ.get("RANK", "")
+
+
 def interprets_triton() -> bool:
     return _flag("TRITON_INTERPRET")
 

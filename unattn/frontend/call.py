@@ -18,6 +18,7 @@ from unattn.ops.autograd import run_passes
 from unattn.ops.library import are_plain, run_op
 from unattn.ops.normalise import normalise
 from unattn.ops.validate import validate, with_gradient_needs
+from unattn.ops.watchers import tell_watchers
 from unattn.problem import Inputs, out_dtype
 
 _ARGUMENT_OF = {field.name: each.name for each in ARGUMENTS for field in each.fields if not each.read}
@@ -79,6 +80,7 @@ def run_call(
     elif is_direct:
         problem, inputs = normalise(inputs, options)
         plan = plan_for(problem, options.backend, options.switched_off)
+        tell_watchers(plan, options)
         results = assemble(run_passes(plan, inputs, options.backward), options, layout)
         if remember is not None:
             remember(plan, inputs, results)

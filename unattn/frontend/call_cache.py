@@ -18,6 +18,7 @@ from unattn.frontend.out import check_out, fill_out
 from unattn.frontend.repeat import DirectLaunch, Repeat, Tensors, bind_directly, through_plan
 from unattn.frontend.tensors import view_qkv
 from unattn.ops.normalise import bounds_of
+from unattn.ops.watchers import WATCHERS, tell_watchers
 from unattn.problem import Inputs, Problem
 from unattn.rounding import length_class
 
@@ -43,12 +44,12 @@ class _Form:
         self.layout, self.is_paged = call.layout, call.inputs.page_table is not None
         self.reaches = tuple(bound + 1 for bound in (call.options.left, call.options.right) if bound > 0)
         self.result_dtype, self.needs_gradient = result_dtype(call), call.options.backward
-        self.can_resize = False
+        self.options, self.can_resize = call.options, False
 
 
 _forms: collections.OrderedDict[Key, _Form] = collections.OrderedDict()
-_calls: collections.OrderedDict[Key, Repeat] = collections.OrderedDict()
-_launches_by_class: collections.OrderedDict[Key, DirectLaunch] = collections.OrderedDict()
+_calls: collections.OrderedDict[Key, tuple[Repeat, Plan]] = collections.OrderedDict()
+_launches_by_class: collections.OrderedDict[Key, tuple[DirectLaunch, Plan]] = collections.OrderedDict()
 
 
 def forget_calls() -> None:
@@ -82,10 +83,13 @@ def run_eagerly(tensors: Tensors, scalars: tuple[Any, ...], window_size: Any, ou
         if not is_alike(tensors[index]):
             form = None
             break
-    repeat = form and (_calls.get((form, sizes)) or _resize(form, sizes, tensors))
-    if form and repeat:
+    known = form and (_calls.get((form, sizes)) or _resize(form, sizes, tensors))
+    if form and known:
+        repeat, plan = known
         if out is not None:
             check_out(out, tensors, form.result_dtype, form.needs_gradient)
+        if WATCHERS:
+            tell_watchers(plan, form.options)
         if (results := repeat(tensors, out)) is not None:
             return results if out is None else fill_out(out, results)
     call = read_call(tensors, scalars, settings)
@@ -111,7 +115,7 @@ def _autocast_state(query: Tensor) -> tuple[bool, torch.dtype]:
     return torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)
 
 
-def _resize(form: _Form, sizes: Key, tensors: Tensors) -> Repeat | None:
+def _resize(form: _Form, sizes: Key, tensors: Tensors) -> tuple[Repeat, Plan] | None:
     """A packed batch or a growing cache has new lengths at every step, but seldom a new class of them."""
     if not form.can_resize:
         return None
@@ -121,11 +125,11 @@ def _resize(form: _Form, sizes: Key, tensors: Tensors) -> Repeat | None:
         else view_qkv(tensors[0], tensors[1], tensors[2], form.layout, form.is_paged)
     )
     known = _launches_by_class.get(_class_of(form, qkv, sizes[-1]))
-    direct = known and known.resized(*qkv)
-    if direct is None:
+    direct = known and known[0].resized(*qkv)
+    if known is None or direct is None:
         return None
-    _store(_calls, (form, sizes), direct.run)
-    return direct.run
+    _store(_calls, (form, sizes), (direct.run, known[1]))
+    return direct.run, known[1]
 
 
 def _class_of(form: _Form, qkv: Tensors, bounds: Key) -> Key:
@@ -158,7 +162,7 @@ def _remember(
         form = _Form(tensors, call)
         _store(_forms, form_key, form)
     direct = bind_directly(tensors, call, plan, inputs, results)
-    _store(_calls, (form, sizes), direct.run if direct else through_plan(tensors, call, plan, inputs))
+    _store(_calls, (form, sizes), (direct.run if direct else through_plan(tensors, call, plan, inputs), plan))
     # Masks and a list of lengths are checked against the exact sizes.
     if (
         direct
@@ -168,7 +172,7 @@ def _remember(
         and list not in map(type, call.inputs)
     ):
         form.can_resize = True
-        _store(_launches_by_class, _class_of(form, inputs[:3], sizes[-1]), direct)
+        _store(_launches_by_class, _class_of(form, inputs[:3], sizes[-1]), (direct, plan))
 
 
 def _store(cache: collections.OrderedDict[Key, Any], key: Key, entry: Any) -> None:

@@ -17,6 +17,7 @@ from unattn.ops.autograd import PLAIN_TENSORS, refuse_second_derivative, refuse_
 from unattn.ops.normalise import normalise
 from unattn.ops.schema import CALL_SCHEMA, call_op, from_arguments, to_arguments
 from unattn.ops.validate import validate, with_gradient_needs
+from unattn.ops.watchers import tell_watchers
 from unattn.problem import Gradients, Inputs, Outputs, Problem, lse_dtype, out_dtype
 
 FORWARD_RESULTS = "(Tensor, Tensor, Tensor, Tensor)"  # the fields of Outputs, empty where those are None
@@ -152,7 +153,10 @@ def _differentiated(inputs: Inputs, options: Options) -> list[Tensor | None]:
 
 def _forward(*call: Any) -> tuple[Tensor, ...]:
     problem, inputs, options = read_arguments(call)
-    return forward_results(plan_for(problem, options.backend, options.switched_off), inputs)
+    plan = plan_for(problem, options.backend, options.switched_off)
+    results = forward_results(plan, inputs)
+    tell_watchers(plan, options)
+    return results
 
 
 def _backward(*arguments: Any) -> tuple[Tensor, ...]:

@@ -15,6 +15,7 @@ from unattn.backends.common.gaps import is_dense
 from unattn.backends.vendors.base import Vendor, version_fault, wants_determinism
 from unattn.device import FROM_AMPERE, ROCM, Device
 from unattn.problem import Inputs, Outputs, Problem
+from unattn.shadowing import real_modules
 
 _PAGE_MULTIPLE = 256
 _SCORES = ("causal", "window", "bottom_right", "gqa", "softcap", "alibi")
@@ -29,6 +30,7 @@ class Flash2(Vendor, FlashStyle):
     keywords = {"deterministic": bool}
     empty_lse: float | None = math.inf
 
+    @real_modules()
     def probe(self, device: Device) -> str | None:
         # flash-attn-4 alone also makes a package named flash_attn.
         if not all(map(importlib.util.find_spec, ("flash_attn", "flash_attn.flash_attn_interface"))):
@@ -37,6 +39,7 @@ class Flash2(Vendor, FlashStyle):
             return "needs flash-attn's compiled kernels, not its Triton ones"
         return version_fault("flash-attn", self.version(), ">=2.7.0,<3")
 
+    @real_modules()
     def version(self) -> str:
         return importlib.import_module("flash_attn").__version__
 
@@ -119,6 +122,7 @@ class Flash2Rocm(Flash2):
 
 
 @functools.cache
+@real_modules()
 def _interface() -> ModuleType:
     return importlib.import_module("flash_attn.flash_attn_interface")
 

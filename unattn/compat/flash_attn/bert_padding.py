@@ -2,6 +2,8 @@
 
 import torch
 import torch.nn.functional as F
+from einops import rearrange as rearrange  # callers import these two from here
+from einops import repeat as repeat
 from torch import Tensor
 
 

@@ -1,5 +1,6 @@
 """One call of `attention`, in flash-attn's conventions."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from unattn import _torch
 from unattn.arguments.scalars import read_bound
 from unattn.compat.flash_common.arguments import as_number, read_window
+from unattn.compat.patching import counting
 from unattn.frontend.attention import attention
 from unattn.frontend.tensors import check_tensor
 
@@ -52,6 +54,8 @@ def attend(
         run = _attend_without_backward
     elif _torch.is_any_autocast_enabled() and q.itemsize == 2 and q.dtype == k.dtype == v.dtype:
         run = _attend_without_autocast
+    if "flash_attn" in counting.patched and not torch.compiler.is_compiling():
+        run = functools.partial(counting.counted, "flash_attn", run)
     results = run(
         q, k, v, bool(causal), "bottom_right", q_lens, k_lens, bool(return_lse),
         scale=as_number(softmax_scale), layout="bshd" if q_offsets is None else "thd",

@@ -1,0 +1,1 @@
+"""`unattn.patch`, which puts the stand-ins in the place of the originals."""
