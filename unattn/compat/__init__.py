@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-__all__ = ["flash_attn", "flash_attn_interface"]
+__all__ = ["cosmos", "flash_attn", "flash_attn_interface"]
 
 
 def __getattr__(name: str) -> ModuleType:
