@@ -159,7 +159,7 @@ def test_a_supported_backend_may_be_named(monkeypatch):
         machine.use_named("flash2", "flash3", "natten")
         machine.flash3(), machine.natten()
         assert cosmos.FLASH3_SUPPORTED and cosmos.NATTEN_SUPPORTED and not cosmos.FLASH2_SUPPORTED
-        for name, keywords in (("flash3", {"deterministic": True}), ("natten", {"backend": "cutlass-fmha"})):
+        for name, keywords in (("flash3", {"deterministic": True}), ("natten", None)):
             out = cosmos.attention(x, x, x, backend=name, backend_kwargs=keywords)
             assert_close(out, oracle.attend_batch(x, x, x)[0])
         with pytest.raises(unattn.UnsupportedError, match="needs flash-attn"):

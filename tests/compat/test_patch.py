@@ -52,6 +52,7 @@ def test_calls_are_counted_by_the_backend_that_runs_them():
 
 
 def test_patches_nest_and_end_in_any_order():
+    unattn.supported_backends()  # which imports any real flash-attn
     tensors, before = qkv(), flash_modules()
     outer = unattn.patch(flex=False, flash_attn=False)
     assert flex.flex_attention is FLEX and flash_modules() == before

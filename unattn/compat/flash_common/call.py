@@ -1,6 +1,5 @@
 """One call of `attention`, in flash-attn's conventions."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -55,7 +54,7 @@ def attend(
     elif _torch.is_any_autocast_enabled() and q.itemsize == 2 and q.dtype == k.dtype == v.dtype:
         run = _attend_without_autocast
     if "flash_attn" in counting.patched and not torch.compiler.is_compiling():
-        run = functools.partial(counting.counted, "flash_attn", run)
+        run = _counted(run)
     results = run(
         q, k, v, bool(causal), "bottom_right", q_lens, k_lens, bool(return_lse),
         scale=as_number(softmax_scale), layout="bshd" if q_offsets is None else "thd",
@@ -65,6 +64,10 @@ def attend(
         descale=descale, deterministic=True if deterministic else None, mask_mod=mask_mod,
     )  # fmt: skip
     return (results[0], results[1].squeeze(-1).transpose(-1, -2)) if return_lse else results
+
+
+def _counted(run: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args, **kwargs: counting.counted("flash_attn", run, args, kwargs)
 
 
 def _attend_without_autocast(q: Tensor, *args: Any, **kwargs: Any) -> Any:

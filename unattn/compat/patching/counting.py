@@ -66,7 +66,7 @@ def stop(tally: Tally) -> frozenset[str]:
     return before - patched
 
 
-def counted(target: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def counted(target: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     _running.call = None
     try:
         return function(*args, **kwargs)

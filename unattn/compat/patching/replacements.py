@@ -19,12 +19,13 @@ from unattn.integrations import sdpa
 from unattn.ops.autograd import PLAIN_TENSORS
 
 ORIGINALS: dict[str, Callable[..., Any]] = {}
+_NO_DATA = (type(None), bool, float, CausalBias)
 
 
 def scaled_dot_product_attention(*args: Any, **kwargs: Any) -> Any:
     """torch's `scaled_dot_product_attention`, as `unattn.patch` has replaced it."""
     if "sdpa" in counting.patched:
-        tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor) and not isinstance(x, CausalBias)]
+        tensors = _tensors_among(args, kwargs)
         is_nested = len(tensors) > 0 and tensors[0].is_nested
         ours = attend_nested if is_nested else sdpa.scaled_dot_product_attention
         obstacle = _find_obstacle([] if is_nested else tensors) or _wants_torchs_math(tensors)
@@ -36,7 +37,7 @@ def scaled_dot_product_attention(*args: Any, **kwargs: Any) -> Any:
 def flex_attention(*args: Any, **kwargs: Any) -> Any:
     """torch's `flex_attention`, as `unattn.patch` has replaced it."""
     if "flex" in counting.patched:
-        obstacle = _find_obstacle([x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)])
+        obstacle = _find_obstacle(_tensors_among(args, kwargs))
         if (results := _attempt("flex", obstacle, flex.flex_attention, args, kwargs)) is not None:
             return results
     return ORIGINALS["flex"](*args, **kwargs)
@@ -53,13 +54,19 @@ def _attempt(target: str, obstacle: str, ours: Callable[..., Any], args: Any, kw
         try:
             if torch.compiler.is_compiling():  # the op counts each time that it runs
                 return ours(*args, **kwargs)
-            return counting.counted(target, ours, *args, **kwargs)
+            return counting.counted(target, ours, args, kwargs)
         except (ValueError, TypeError, AttributeError, NotImplementedError) as error:
             if isinstance(error, UnsupportedError) and registry.default_backend() != "auto":
                 raise
             obstacle = "unattn refused it in compiled code" if torch.compiler.is_compiling() else str(error)
     counting.count_original(target, obstacle)
     return None
+
+
+def _tensors_among(args: Any, kwargs: Any) -> list[Tensor]:
+    """The types are tried first, because isinstance is slow to say no to Tensor."""
+    given = (*args, *kwargs.values())
+    return [x for x in given if type(x) is Tensor or (type(x) not in _NO_DATA and isinstance(x, Tensor))]
 
 
 def _find_obstacle(tensors: list[Tensor]) -> str:
