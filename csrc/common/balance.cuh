@@ -50,7 +50,8 @@ class Balancer {
   // The prefix's tiles take all queries as one sequence, so they must lie evenly apart and be scaled alike.
   DEVICE int usable_prefix() const {
     const bool is_even = p.batch == 1 || p.query.row_step == i64(p.q.tokens) * p.query.token_step;
-    const bool varies = p.query_descale.sequence_stride | p.key_descale.sequence_stride | p.value_descale.sequence_stride;
+    const bool varies =
+        p.query_descale.sequence_stride | p.key_descale.sequence_stride | p.value_descale.sequence_stride;
     return is_even && !varies ? p.balance.prefix / SPLIT_UNIT * SPLIT_UNIT : 0;
   }
 
@@ -105,7 +106,8 @@ class Balancer {
     work = __reduce_add_sync(ALL_LANES, u32(min(work, u64(1) << 26)));
     longest = __reduce_max_sync(ALL_LANES, longest), owner = __reduce_max_sync(ALL_LANES, owner);
     if (lane_id() == 0) atomicAdd(&totals.work, work), atomicMax(&totals.longest, longest);
-    if (lane_id() == 0 && owner >= 0) atomicMax(&totals.prefix_owner, owner), atomicMax(&totals.longest, prefix / BLOCK_KV);
+    if (lane_id() == 0 && owner >= 0)
+      atomicMax(&totals.prefix_owner, owner), atomicMax(&totals.longest, prefix / BLOCK_KV);
     __syncthreads();
     if (totals.prefix_owner < 0) prefix = 0;
     const float all = totals.work + float(tiles_of(prefix_loop())) * (prefix / BLOCK_KV);
@@ -156,7 +158,8 @@ class Balancer {
   DEVICE void write(const Loop& loop, u32 wide, u32 narrow, int prefix_splits) {
     if (!loop.span) return;
     const int splits = splits_of(loop), tiles = tiles_of(loop), own_class = class_of(loop, splits);
-    const u32 partials = partials_of(loop, splits), is_narrow = own_class >= CLASSES, others = is_narrow ? wide : narrow;
+    const u32 partials = partials_of(loop, splits), is_narrow = own_class >= CLASSES;
+    const u32 others = is_narrow ? wide : narrow;
     const int first_partial = !partials ? -1 : loop.is_prefix ? 0 : int(atomicAdd(&totals.partials, u64(partials)));
     const u32 units = ceil_div(loop.end - loop.begin, SPLIT_UNIT), each = units / splits, more = units % splits;
     u32 rank = atomicAdd(totals.pieces + own_class, tiles * splits);
@@ -174,8 +177,9 @@ class Balancer {
     const u32 first_merge = atomicAdd(&totals.merges, loop.span);
     for (int token = 0; token < loop.span && first_merge + token < tokens(); ++token) {
       const bool is_live = token < loop.len;
-      p.balance.merges[first_merge + token] = {loop.first_token + token, loop.sequence, first_partial + token, loop.span,
-                                               is_live * splits, is_live * loop.follows_prefix * prefix_splits};
+      p.balance.merges[first_merge + token] = {
+          loop.first_token + token, loop.sequence, first_partial + token, loop.span, is_live * splits,
+          is_live * loop.follows_prefix * prefix_splits};
     }
   }
 };

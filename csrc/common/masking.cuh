@@ -22,9 +22,6 @@ DEVICE void hide_outside(Fragment<N>& s, int half, int begin, int end) {
   }
 }
 
-#ifndef MASK_AT_ONCE
-#define MASK_AT_ONCE 32
-#endif
 // Which of this thread's scores the mask function leaves visible. It is worked out while the MMA runs, in a loop, so
 // that a long function takes neither many registers nor much code.
 class VisibleBits {
@@ -33,7 +30,7 @@ class VisibleBits {
  public:
   // Of a block that begins at `first`, for rows at these positions.
   DEVICE void set(const Params& p, int sequence, int head, const int (&positions)[2], int first, bool is_seen) {
-    constexpr int AT_ONCE = MASK_AT_ONCE < LOOP_BLOCK ? MASK_AT_ONCE : LOOP_BLOCK;
+    constexpr int AT_ONCE = 32;
     rows[0] = rows[1] = 0;
     if (!is_seen) return;
     _Pragma("unroll 1") for (u32 base = 0; base < LOOP_BLOCK; base += AT_ONCE) {

@@ -6,7 +6,7 @@
 
 enum MaskKind { NO_MASK, KEY_MASK, FULL_MASK };
 enum DqOrder { UNORDERED, ARRIVAL_ORDER, KEY_ORDER };  // see sm90/backward/dq.cuh
-enum CacheFormat { AS_QUERY, E4M3, E5M2 };                // if WIDENS, the format of keys and values
+enum CacheFormat { AS_QUERY, E4M3, E5M2 };             // if WIDENS, the format of keys and values
 using MaskElement = MASK_ELEMENT;
 
 // With a bias, scores are scaled before the softmax. Without, the scale is folded into the exponent.

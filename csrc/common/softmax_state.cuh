@@ -6,7 +6,9 @@
 struct Fold {
   float earlier_scale, later_scale;
 
-  DEVICE float operator()(float earlier, float later) const { return fmaf(earlier, earlier_scale, later * later_scale); }
+  DEVICE float operator()(float earlier, float later) const {
+    return fmaf(earlier, earlier_scale, later * later_scale);
+  }
 };
 
 // It is total * e^top. An LSE would lose the total beside a huge top.

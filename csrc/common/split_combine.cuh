@@ -11,7 +11,8 @@ struct Parts {
   u32 stride, prefix_stride;
 
   DEVICE i64 operator[](int part) const {
-    return BALANCES && part < prefix_count ? i64(part) * prefix_stride + row : first + i64(part - prefix_count) * stride;
+    if (BALANCES && part < prefix_count) return i64(part) * prefix_stride + row;
+    return first + i64(part - prefix_count) * stride;
   }
 };
 

@@ -19,13 +19,14 @@ from unattn.dispatch.routes import route_for
 
 H100 = Device("cuda", "nvidia", "sm90", "H100", 132)
 TAKEN = {
-    "hopper": 347, "hopper (fp8)": 14, "triton": 370, "cudnn (torch)": 116, "sdpa (flash)": 269,
-    "sdpa (efficient)": 155, "sdpa (ROCm flash)": 160, "sdpa (ROCm efficient)": 144, "sdpa (cpu)": 341, "math": 373,
+    "hopper": 418, "hopper (fp8)": 15, "hopper (fp8-cache)": 19, "triton": 440, "cudnn (torch)": 117,
+    "sdpa (flash)": 278, "sdpa (efficient)": 162, "sdpa (ROCm flash)": 161, "sdpa (ROCm efficient)": 149,
+    "sdpa (cpu)": 360, "math": 445,
 }  # fmt: skip
 TAKEN_BY_VENDORS = {
-    "flash2": 279, "flash2-cache": 15, "flash2-rocm": 271, "flash3": 274, "flash3-fp8": 14, "flash4": 273,
-    "flash4-sm100": 270, "flash4-fp8": 14, "flash4-sm120": 261, "natten-cutlass": 175, "natten-hopper": 121,
-    "natten-blackwell": 160, "natten-fp8": 12, "aiter": 265, "aiter-paged": 9, "cudnn": 280,
+    "flash2": 288, "flash2-cache": 16, "flash2-rocm": 280, "flash3": 283, "flash3-fp8": 14, "flash4": 282,
+    "flash4-sm100": 279, "flash4-fp8": 14, "flash4-sm120": 270, "natten-cutlass": 176, "natten-hopper": 122,
+    "natten-blackwell": 161, "natten-fp8": 12, "aiter": 274, "aiter-paged": 9, "cudnn": 289,
 }  # fmt: skip
 
 

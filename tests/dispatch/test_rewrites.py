@@ -40,7 +40,7 @@ def rewrites_of(case):
 
 
 def test_every_rewrite_is_listed_here():
-    assert {rewrite for rewrite, _ in NEEDS} == set(rewrites.REWRITES)
+    assert {rewrite for rewrite, _ in NEEDS} | {rewrites.ReplaceUnseenPages} == set(rewrites.REWRITES)
 
 
 @pytest.mark.parametrize("base", [DENSE, RAGGED.but(dtype=torch.bfloat16)], ids=["dense", "ragged"])
@@ -52,6 +52,13 @@ def test_a_rewrite_is_exact_and_used_only_when_needed(base, rewrite, change):
         check(case, "auto", "cpu")
     with lacking():
         assert rewrites_of(case) == []
+
+
+def test_unseen_pages_are_replaced_for_a_backend_that_may_read_them():
+    case = RAGGED.but(kv_form="paged", page_size=4, window=(5, 0), align="bottom_right")
+    with lacking():
+        assert rewrites_of(case) == [rewrites.ReplaceUnseenPages.description]
+        check(case, "auto", "cpu")
 
 
 def test_head_dims_are_padded_to_a_multiple():

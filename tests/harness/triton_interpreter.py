@@ -18,6 +18,7 @@ def pytest_configure(config):
     config.addinivalue_line("filterwarnings", "ignore::RuntimeWarning:numpy")
     _skip_repeated_work()
     _accept_integer_masks()
+    _round_rows_alike()
 
 
 def pytest_collection_modifyitems(config, items):
@@ -37,6 +38,20 @@ def _accept_integer_masks():
         return load(builder, pointers, TensorHandle(mask.data.astype(bool), mask.dtype), *args, **kwargs)
 
     InterpreterBuilder.create_masked_load = load_with_bools
+
+
+def _round_rows_alike():
+    """BLAS rounds a row of a product by its place in the tile, and a GPU does not. Summing in float64 hides that."""
+    from triton.language import float64
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    dot = InterpreterBuilder.create_dot
+
+    def dot_in_float64(builder, left, right, addend, *args):
+        wide = dot(builder, left, right, TensorHandle(addend.data.astype("float64"), float64), *args)
+        return TensorHandle(wide.data.astype(addend.data.dtype), addend.dtype.scalar)
+
+    InterpreterBuilder.create_dot = dot_in_float64
 
 
 def _skip_repeated_work():

@@ -79,10 +79,9 @@ def test_every_tiling_fits_in_shared_memory():
 @pytest.mark.parametrize("old, new", [("  int batch;", "  int inserted, batch;"), ("  int left;", "  short left;")])
 def test_a_field_that_lies_elsewhere_than_on_the_host_fails_to_compile(old, new):
     source = source_of(MAIN[0], forward_tilings(MAIN[0])[0])
+    headers = dict(source.headers) | {"generated/params.cuh": header_of(Params).replace(old, new)}
     with pytest.raises(RuntimeError, match=r"the host has Params::(batch|left) elsewhere"):
-        compiler.compile_source(
-            source._replace(headers=(("generated/params.cuh", header_of(Params).replace(old, new)),))
-        )
+        compiler.compile_source(source._replace(headers=tuple(headers.items())))
 
 
 def tiny(number=1, architecture="sm_90a", operator="="):
