@@ -8,6 +8,7 @@ import torch
 from unattn.arguments.table import ALL_FEATURES
 from unattn.backends import BUILT_IN
 from unattn.dispatch.rewrites import REWRITES
+from unattn.problem import FEATURES
 
 PAGE = pathlib.Path(__file__).parents[2] / "docs" / "backends.md"
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -24,8 +25,8 @@ def updated_page():
         *([_short_name(x), *("yes" * any(x in kind.dtypes for kind in each) for each in kinds)] for x in _DTYPES),
         ["largest head dim", *(str(_largest_head_dim(each)) for each in kinds)],
         *(
-            [feature.words, *(min((_support(kind, name) for kind in each), key=_LEVELS.index) for each in kinds)]
-            for name, feature in ALL_FEATURES.items()
+            [words, *(min((_support(kind, name) for kind in each), key=_LEVELS.index) for each in kinds)]
+            for name, words in (FEATURES | {name: feature.words for name, feature in ALL_FEATURES.items()}).items()
         ),
     ]
     table = "".join(f"| {' | '.join(row)} |\n" for row in rows)

@@ -31,7 +31,7 @@ _PACKAGES = {
     "natten": "natten.libnatten",
     "cudnn": "cudnn",
 }
-_LIBRARIES = {"vllm-fa3": paged_peers.vllm_ops, "fa3-cascade": paged_peers.either_ops}
+_LIBRARIES: dict[str, Callable[[], Any]] = {"vllm-fa3": paged_peers.vllm_ops, "fa3-cascade": paged_peers.either_ops}
 
 
 class CannotRun(Exception):
