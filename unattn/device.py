@@ -8,16 +8,9 @@ import torch
 from torch import Tensor
 
 from unattn import _torch
+from unattn.architectures import BLACKWELL_DC, HOPPER
 
 DeviceLike = torch.device | str | int | None
-
-AMPERE_AND_ADA = ("sm80", "sm86", "sm87", "sm89")
-HOPPER = ("sm90",)
-BLACKWELL_DC = ("sm100", "sm103")
-BLACKWELL_RTX = ("sm120", "sm121")
-FROM_AMPERE = (*AMPERE_AND_ADA, *HOPPER, *BLACKWELL_DC, "sm110", *BLACKWELL_RTX)
-MI300_AND_MI355 = ("gfx942", "gfx950")
-ROCM = ("gfx90a", *MI300_AND_MI355, "gfx1100", "gfx1101", "gfx1150", "gfx1151", "gfx1200", "gfx1201")
 
 
 class Device(NamedTuple):

@@ -1,7 +1,7 @@
 """What a backend is: limits as data, a forward and a backward."""
 
 import abc
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Container, Sequence
 from typing import Any
 
 import torch
@@ -26,7 +26,7 @@ class Backend(abc.ABC):
     fp8_products: bool = False  # it multiplies float8 inputs as they are, rounding the probabilities to 8 bits too
 
     device_types: Collection[str] | None = None  # None is any
-    architectures: Collection[str] | None = None  # such as "sm90" and "gfx942"; None is any
+    architectures: Container[str] | None = None  # such as "sm90" and "gfx942"; None is any
     dtypes: Collection[torch.dtype] = (torch.float16, torch.bfloat16)  # of the output
     features: Collection[str] = ()  # keys of FEATURES, or the names of later features
     forward_only_features: Collection[str] = ()  # those of `features` that its backward lacks

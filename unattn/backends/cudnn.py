@@ -7,14 +7,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from unattn import _torch
+from unattn.architectures import FROM_AMPERE, HOPPER_AND_SM10X
 from unattn.backends.base import Backend
 from unattn.backends.common.gaps import SILENT_LSE
 from unattn.backends.common.memory import accumulator_refusals, aligned, fresh_copy, size_refusals
-from unattn.device import FROM_AMPERE, Device
+from unattn.device import Device
 from unattn.problem import Inputs, Outputs, Problem
 from unattn.rounding import round_up
 
-_FASTEST_ON = (90, 100, 103)  # elsewhere torch too prefers its flash kernel
+_FASTEST_ON = HOPPER_AND_SM10X  # elsewhere torch too prefers its flash kernel
 _FEW_QUERIES = 128
 _TILE = 128
 _PLANNED_SIZES = 16  # more than a model with fixed shapes has
@@ -50,7 +51,7 @@ class Cudnn(Backend):
     def refusals(self, problem: Problem, device: Device, backward: bool) -> list[str]:
         reasons = super().refusals(problem, device, backward) + size_refusals(problem)
         dims, version = (problem.dim, problem.dim_v), _cudnn_version()
-        takes_mla = device.capability in _FASTEST_ON and version >= 91100
+        takes_mla = device.arch in _FASTEST_ON and version >= 91100
         if max(dims) > 128 and not (takes_mla and dims == (192, 128)):
             reasons.append(f"takes head dims up to 128{', or (192, 128)' if takes_mla else ''}, not {dims}")
         if problem.kv.longest == 1:
@@ -64,7 +65,7 @@ class Cudnn(Backend):
             return "plans for 50 ms at each new length, and calls with few queries tend to change length"
         if backward and (problem.q.tokens | problem.kv.tokens) % _TILE:
             return f"would pad its backward pass to multiples of {_TILE} tokens"
-        if device.capability not in _FASTEST_ON or _cudnn_version() <= 91500:
+        if device.arch not in _FASTEST_ON or _cudnn_version() <= 91500:
             return "leads only on Hopper and data-centre Blackwell, from version 9.15.1"
         return None
 

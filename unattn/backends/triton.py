@@ -8,6 +8,7 @@ from packaging.version import Version
 from torch import Tensor
 
 from unattn import _torch, env
+from unattn.architectures import architecture_of
 from unattn.backends.base import Backend
 from unattn.device import Device, describe_device
 from unattn.kernels.launch import Launch
@@ -41,11 +42,14 @@ class Triton(Backend):
     def probe(self, device: Device) -> str | None:
         if device.vendor == "nvidia" and device.capability < 80:
             return f"needs sm80 or later, not {device.arch}"
+        architecture = architecture_of(device.arch)
+        if device.arch and not architecture.tiles:
+            return f"is not known to compile for {device.arch}, and Triton may abort on a GPU that it does not know"
         if importlib.util.find_spec("triton") is None:
             return "needs Triton, which comes with torch's Linux GPU wheels; install it with `pip install triton`"
         if Version(self.version()).release < Version(_OLDEST_TRITON).release:
             return f"needs Triton {_OLDEST_TRITON} or later, which comes with torch 2.10, not {self.version()}"
-        return None
+        return architecture.why_unknown_to(self.version()) if device.arch else None
 
     def version(self) -> str:
         import triton
@@ -95,7 +99,7 @@ class Triton(Backend):
             return passes.bind(problem, inputs, describe_device(problem.device))
 
     def _is_ours_for(self, device: Device) -> bool:
-        return device.vendor == "amd" or device.capability >= 80
+        return architecture_of(device.arch).tiles is not None
 
 
 def _current(device: torch.device) -> contextlib.AbstractContextManager:

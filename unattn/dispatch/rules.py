@@ -6,8 +6,9 @@ import functools
 from pathlib import Path
 from typing import NamedTuple
 
+from unattn.architectures import HOPPER
 from unattn.backends import Backend
-from unattn.device import HOPPER, Device
+from unattn.device import Device
 from unattn.problem import Problem
 from unattn.rounding import rounded_length
 

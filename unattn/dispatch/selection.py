@@ -85,7 +85,7 @@ class _Search:
         self._known_routes: dict[tuple[Backend, bool], Route] = {}
         self._reasons: dict[tuple[Backend, bool], list[str]] = {}
         named = all_backends() if self._is_auto else backends_named(request.backend)
-        self.candidates = in_order(named, device, bool(problem.neighborhood))
+        self.candidates = in_order(named, device, problem)
         self.keeps_one_kernel = not self._is_auto or problem.dropout_p > 0  # backward must redraw the forward's mask
         self.drawbacks: dict[str, str] = {}
         self.first_use = FirstUse(device)

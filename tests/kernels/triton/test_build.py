@@ -10,6 +10,7 @@ import torch
 
 from tests.harness.random_functions import function_of
 from tests.harness.targets import ON_GPU, problem_of
+from unattn.architectures import architecture_of
 from unattn.backends.triton import Triton
 from unattn.device import Device
 from unattn.problem import Mask, Problem, Side
@@ -53,7 +54,7 @@ def compiled(problem, arch, backward=True):
 
 
 def assert_fit(kernels, arch):
-    assert max(kernel.runner.metadata.shared for kernel in kernels) <= tiling.SHARED_MEMORY[arch]
+    assert max(kernel.runner.metadata.shared for kernel in kernels) <= tiling.shared_memory(gpu(arch))
 
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)
@@ -137,8 +138,9 @@ def test_batch_invariance_has_one_tile_for_decoding_prefill_and_every_option():
 def test_tiles_shrink_to_fit_and_then_are_refused(monkeypatch):
     small = PLAIN._replace(dim=16, dim_v=16)
     monkeypatch.setitem(tiling.TABLE["rtx"], "forward", {16: (32, 16, 4, 1)})
-    monkeypatch.setitem(tiling.SHARED_MEMORY, "sm87", 0)
-    with pytest.raises(MemoryError, match=r"need \d+ bytes of shared memory; sm87 has 0"):
+    without_memory = architecture_of("sm87")._replace(shared_kib=0)
+    with monkeypatch.context() as patch, pytest.raises(MemoryError, match=r"need \d+ bytes of shared .* sm87 has 0"):
+        patch.setattr(tiling, "architecture_of", lambda _: without_memory)
         compiled(small, "sm87", backward=False)
 
     monkeypatch.setitem(tiling.TABLE["rtx"], "forward", {128: (64, 64, 4, 5)})

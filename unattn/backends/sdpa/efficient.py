@@ -1,17 +1,18 @@
 """torch's memory-efficient GPU kernel: the one with masks and float32."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Container
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from unattn import _torch
+from unattn.architectures import FROM_MAXWELL, ROCM
 from unattn.backends.base import Backend
 from unattn.backends.common.memory import OFFSET_LIMIT, accumulator_refusals, aligned, size_refusals
 from unattn.backends.sdpa.masks import as_bias, mark_empty_rows, without_repeats
-from unattn.device import FROM_AMPERE, ROCM, Device
+from unattn.device import Device
 from unattn.problem import Gradients, Inputs, Mask, Outputs, Problem
 from unattn.rounding import round_up
 
@@ -23,7 +24,7 @@ class Efficient(Backend):
     kernel = "efficient"
     torch_switch = "mem_efficient"
     device_types = ("cuda",)
-    architectures: Collection[str] = ("sm50", "sm52", "sm60", "sm61", "sm70", "sm75", *FROM_AMPERE)
+    architectures: Container[str] = FROM_MAXWELL
     dtypes = (torch.float16, torch.bfloat16, torch.float32)
     features: Collection[str] = ("causal", "top_left", "bottom_right", "dim_v", "mask", "mask_grad", "deterministic")
     head_dim_multiple = 8

@@ -2,13 +2,14 @@
 
 import functools
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Container, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from unattn import _torch
+from unattn.architectures import FROM_AMPERE, ROCM
 from unattn.backends.common.flash_style import (
     FlashStyle,
     by_offsets_alone,
@@ -17,7 +18,7 @@ from unattn.backends.common.flash_style import (
     flash2_refusals,
 )
 from unattn.backends.common.gaps import SILENT_LSE, is_dense
-from unattn.device import FROM_AMPERE, ROCM, Device
+from unattn.device import Device
 from unattn.problem import UNBOUNDED, Inputs, Outputs, Problem, Side
 from unattn.tokens import locate_tokens
 
@@ -26,7 +27,7 @@ class Flash(FlashStyle):
     name = "sdpa"
     kernel = "flash"
     torch_switch = "flash"
-    architectures: Collection[str] = FROM_AMPERE
+    architectures: Container[str] = FROM_AMPERE
     # Not "deterministic": only torch's global flag makes it so, and that may change before the backward pass.
     features: Collection[str] = ("causal", "window", "bottom_right", "padded", "packed", "gapped", "gqa", "dropout")
     empty_lse: float | None = math.inf

@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from unattn import env
+from unattn.architectures import MI300_AND_MI355
 from unattn.backends.common import flash_style
 from unattn.backends.common.flash_style import FlashStyle
 from unattn.backends.common.gaps import is_dense
 from unattn.backends.vendors.base import Vendor, keywords_among, version_fault, wants_determinism
-from unattn.device import MI300_AND_MI355, Device
+from unattn.device import Device
 from unattn.problem import Inputs, Outputs, Problem
 
 _PAGE_MULTIPLE = 128

@@ -15,11 +15,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from unattn.architectures import HOPPER, HOPPER_AND_SM10X
 from unattn.backends.common import gaps
 from unattn.backends.common.memory import aligned, fresh_copy, size_refusals
 from unattn.backends.vendors.base import Vendor, version_fault
 from unattn.backends.vendors.offsets import ragged
-from unattn.device import BLACKWELL_DC, HOPPER, Device
+from unattn.device import Device
 from unattn.problem import UNBOUNDED, Inputs, Outputs, Problem
 from unattn.rounding import next_power_of_two
 
@@ -35,7 +36,7 @@ class CudnnGraph(Vendor):
     kernel = "graph"
     install = "pip install nvidia-cudnn-frontend"
     torch_switch = "cudnn"
-    architectures = (*HOPPER, *BLACKWELL_DC)  # others need another layout of the LSE
+    architectures = HOPPER_AND_SM10X  # others need another layout of the LSE
     features = ("causal", "window", "top_left", "bottom_right", "padded", "packed", "gapped", "gqa", "dim_v")
     head_dim_multiple = 8
     max_head_dim = 256

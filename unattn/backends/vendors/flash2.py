@@ -3,17 +3,18 @@
 import functools
 import importlib.util
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Container, Sequence
 from types import ModuleType
 from typing import Any
 
 from torch import Tensor
 
+from unattn.architectures import FROM_AMPERE, ROCM
 from unattn.backends.common import flash_style
 from unattn.backends.common.flash_style import FlashStyle, by_offsets_alone
 from unattn.backends.common.gaps import is_dense
 from unattn.backends.vendors.base import Vendor, version_fault, wants_determinism
-from unattn.device import FROM_AMPERE, ROCM, Device
+from unattn.device import Device
 from unattn.problem import Inputs, Outputs, Problem
 from unattn.shadowing import real_modules
 
@@ -25,7 +26,7 @@ class Flash2(Vendor, FlashStyle):
     name = "flash2"
     kernel = "general"
     install = "pip install flash-attn --no-build-isolation"
-    architectures: Collection[str] = FROM_AMPERE
+    architectures: Container[str] = FROM_AMPERE
     features: Collection[str] = (*_SCORES, "padded", "packed", "gapped", "dropout", "deterministic")
     keywords = {"deterministic": bool}
     empty_lse: float | None = math.inf

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from unattn.architectures import HOPPER
 from unattn.backends.common.flash_style import FlashStyle, by_offsets_and_lengths, flash3_lengths, new_gradients
 from unattn.backends.vendors.base import Vendor, float8_faults, keywords_among, wants_determinism
-from unattn.device import HOPPER, Device
+from unattn.device import Device
 from unattn.problem import Inputs, Outputs, Problem
 
 _FEATURES = ("causal", "window", "bottom_right", "padded", "packed", "gapped", "paged", "gqa", "dim_v", "softcap")

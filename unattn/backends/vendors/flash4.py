@@ -4,19 +4,20 @@ import functools
 import importlib.metadata
 import importlib.util
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Container, Sequence
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from unattn.architectures import BLACKWELL_RTX, HOPPER, SM10X, SM10X_AND_SM11X
 from unattn.backends.common.flash_style import FlashStyle, by_offsets_and_lengths, flash3_lengths
 from unattn.backends.common.gaps import is_dense
 from unattn.backends.common.memory import fresh_copy
 from unattn.backends.common.sinks import sinks_gradient
 from unattn.backends.vendors import base
-from unattn.device import BLACKWELL_DC, BLACKWELL_RTX, HOPPER, Device
+from unattn.device import Device
 from unattn.problem import FLOAT8, UNBOUNDED, Gradients, Inputs, Outputs, Problem
 
 _PLAIN = ("causal", "window", "bottom_right", "padded", "packed", "gapped", "gqa")
@@ -28,7 +29,7 @@ class Flash4(base.Vendor, FlashStyle):
     name = "flash4"
     kernel = "sm90"
     install = "pip install --pre flash-attn-4"
-    architectures: Collection[str] = HOPPER
+    architectures: Container[str] = HOPPER
     features: Collection[str] = _FEATURES
     unequal_head_dims = ((192, 128),)
     reads_padding = True
@@ -100,7 +101,7 @@ class Flash4(base.Vendor, FlashStyle):
 
 class Flash4Blackwell(Flash4):
     kernel = "sm100"
-    architectures: Collection[str] = (*BLACKWELL_DC, "sm110")
+    architectures: Container[str] = SM10X_AND_SM11X
     head_dim_sizes = (*range(8, 129, 8), 256)
     inference_splits = 0
 
@@ -115,7 +116,7 @@ class Flash4Blackwell(Flash4):
 
 class Flash4Fp8(Flash4Blackwell):
     kernel = "fp8"
-    architectures = BLACKWELL_DC
+    architectures = SM10X
     features = (*_FORWARD, "fp8")
     fp8_products = True
     has_backward = False

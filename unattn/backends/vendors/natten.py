@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from unattn.architectures import BLACKWELL_DC, FROM_AMPERE, HOPPER
 from unattn.backends.common import gaps
 from unattn.backends.common.memory import aligned, size_refusals
 from unattn.backends.vendors.base import Vendor, float8_faults, version_fault
 from unattn.backends.vendors.offsets import around_queryless, with_keys_everywhere
-from unattn.device import BLACKWELL_DC, FROM_AMPERE, HOPPER, Device
+from unattn.device import Device
 from unattn.problem import FLOAT8, Inputs, Outputs, Problem
 
 _FEATURES = ("causal", "top_left", "packed", "neighborhood")

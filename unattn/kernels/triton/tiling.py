@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
+from unattn.architectures import architecture_of
 from unattn.device import Device
 from unattn.kernels.triton.variant import Variant
 from unattn.problem import Problem
@@ -22,18 +23,6 @@ class Tiles:
     stages: int
     registers: int | None = None  # a cap for each thread, so that more programs share a multiprocessor
 
-
-# Bytes that one program may use. Any other architecture is held to the least of these for its vendor.
-SHARED_MEMORY = {
-    "sm80": 163 << 10,
-    "sm86": 99 << 10,
-    "sm90": 227 << 10,
-    "sm100": 227 << 10,
-    "sm103": 227 << 10,
-    "sm120": 99 << 10,
-    "gfx942": 64 << 10,
-    "gfx950": 160 << 10,
-}
 
 # family -> kernel -> the largest head dim that an entry serves -> the fields of Tiles
 TABLE: dict[str, dict[str, dict[int, tuple[int, ...]]]] = {
@@ -89,7 +78,6 @@ _FOR_NEIGHBORHOODS: dict[tuple[str, tuple[int, ...]], tuple[int, ...]] = {
     ("forward", (128, 128, 8, 3)): (64, 64, 4, 3),
     ("grad_keys", (64, 128, 8, 3)): (32, 128, 8, 3),
 }
-_NVIDIA_FAMILIES = {"sm80": "ampere", "sm90": "hopper", "sm100": "blackwell", "sm103": "blackwell"}
 _INTERPRETED_MULTIPROCESSORS = 32
 _SMALL_BLOCK = 64
 
@@ -100,7 +88,7 @@ def is_decode(problem: Problem) -> bool:
 
 
 def shared_memory(device: Device) -> int:
-    return SHARED_MEMORY.get(device.arch, SHARED_MEMORY["gfx942" if device.vendor == "amd" else "sm86"])
+    return architecture_of(device.arch).shared_kib << 10
 
 
 def multiprocessors(device: Device) -> int:
@@ -182,4 +170,6 @@ def _family(variant: Variant, device: Device) -> str:
         return "interpreter"
     if variant.out_dtype == torch.float32:
         return "float32"
-    return "amd" if device.vendor == "amd" else _NVIDIA_FAMILIES.get(device.arch, "rtx")
+    family = architecture_of(device.arch).tiles
+    assert family, f"no tiles for {device.arch}"
+    return family

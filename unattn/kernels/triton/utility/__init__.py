@@ -9,14 +9,24 @@ import torch
 from torch import Tensor
 
 from unattn import _torch, env
+from unattn.architectures import architecture_of
 from unattn.device import describe_device
 from unattn.errors import is_out_of_memory
 
 _IS_INTERPRETED = env.interprets_triton()
 
 
+@functools.cache
 def runs_on(device: torch.device) -> bool:
-    return device.type == "cuda" or _IS_INTERPRETED
+    """Triton may abort the process on a GPU that it does not know, so trying is no way to find out."""
+    if _IS_INTERPRETED or device.type != "cuda" or not torch.cuda.is_available():
+        return _IS_INTERPRETED
+    try:
+        import triton
+
+        return not architecture_of(describe_device(device).arch).why_unknown_to(triton.__version__)
+    except Exception:  # a broken install can raise anything
+        return False
 
 
 def early_launch(device: torch.device) -> dict[str, bool]:
