@@ -9,6 +9,7 @@ from tests.vendors.arithmetic import Kernel, check_operands, fill, heads_first, 
 from tests.vendors.signatures import bound_to
 
 AITER_VERSIONS = {"0.1.7.post2.dev18": "amd-aiter 0.1.7.post2.dev18", "0.1.99": "amd-aiter e4048607a5"}
+AITER_VERSIONS["0.1.12"] = AITER_VERSIONS["0.1.99"]
 
 
 class Flash2Style:

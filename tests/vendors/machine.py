@@ -85,7 +85,7 @@ class Machine:
         self.add_module("flash_attn.cute.interface", **double.functions())
         return double
 
-    def aiter(self, version="0.1.7.post2.dev18", **quirks):
+    def aiter(self, version="0.1.99", **quirks):
         double = flash_doubles.Aiter(**quirks)
         self.add_distribution("amd-aiter", version)
         self.add_module("aiter", flash_attn_func=None)

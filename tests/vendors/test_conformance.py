@@ -29,7 +29,7 @@ SETUPS = {
     "natten-hopper": ("H100", natten.NattenHopper, {}),
     "natten-blackwell": ("B200", natten.NattenBlackwell, {}),
     "natten-fp8": ("B200", natten.NattenFp8, {}),
-    "aiter": ("MI300X", aiter.Aiter, {}),
+    "aiter": ("MI300X", aiter.Aiter, {"version": "0.1.7.post2.dev18"}),
     "aiter-main": ("MI355X", aiter.Aiter, {"version": "0.1.99"}),
     "aiter-paged": ("MI355X", aiter.AiterPaged, {}),
     "cudnn": ("H100", cudnn_graph.CudnnGraph, {}),

@@ -1,15 +1,21 @@
 """What users are told about missing, broken, old and look-alike installs, and which backend each GPU prefers."""
 
+import pathlib
+import re
+import shlex
 import sys
 
 import pytest
 import torch
 
 import unattn
+from tests.docs.choice_table import call
 from tests.vendors.machine import pretend
 from unattn.backends import BUILT_IN
+from unattn.backends.vendors.base import Vendor
 from unattn.dispatch.order import in_order
 
+PYPROJECT = pathlib.Path(__file__).parents[2] / "pyproject.toml"
 X = torch.randn(1, 20, 2, 32, dtype=torch.bfloat16)
 
 
@@ -20,16 +26,47 @@ def refusal(name, **options):
 @pytest.mark.parametrize(
     "gpu, name, command",
     [
-        ("A100", "flash2", "pip install flash-attn "),
+        ("A100", "flash2", '--no-build-isolation "flash-attn>=2.7.0,<3"'),
         ("H100", "flash3", "subdirectory=hopper"),
-        ("B200", "flash4", "pip install --pre flash-attn-4"),
-        ("MI300X", "aiter", "pip install amd-aiter"),
+        ("B200", "flash4", 'pip install "flash-attn-4>=4.0.0b43"'),
+        ("MI300X", "aiter", "github.com/ROCm/aiter"),
     ],
 )
 def test_a_missing_package_comes_with_its_install_command(gpu, name, command):
     with pretend(gpu) as machine:
         machine.use_named(name)
         assert command in refusal(name) and name not in unattn.supported_backends()
+
+
+@pytest.mark.parametrize("name", ["flash2", "flash4", "natten", "cudnn"])
+def test_a_hint_asks_for_the_versions_that_the_extra_does(name):
+    """With a bare name, pip would keep a version that the probe has just refused."""
+    (requirement,) = re.findall(rf'(?m)^{name} = \["(.*)"\]', PYPROJECT.read_text())
+    words = shlex.split(next(x.install for x in BUILT_IN if x.name == name and isinstance(x, Vendor)))
+    assert words[-1] == requirement and ("--no-build-isolation" in words) == (name in ("flash2", "natten"))
+
+
+def test_the_aiter_extra_installs_nothing():
+    assert re.search(r"(?m)^aiter = \[\]", PYPROJECT.read_text())
+
+
+@pytest.mark.parametrize("version", ["0.1.7.post2.dev18", "0.1.12", "0.1.99"])
+def test_an_older_aiter_runs_only_when_named_and_refuses_only_its_faults(version):
+    is_old = version != "0.1.99"
+    with pretend("MI355X") as machine:
+        machine.aiter(version)
+        aiter = machine.use_named("aiter")
+        assert unattn.explain(X, X, X).backend == unattn.supported_backends()[0] == ("math" if is_old else "aiter")
+        named, exact = (unattn.attention(X, X, X, backend=name) for name in ("aiter", "math"))
+        torch.testing.assert_close(named, exact, atol=2e-2, rtol=0)
+
+        def refuses(problem, backward):
+            return "needs amd-aiter>=0.1.16" in str(aiter.refusals(problem, machine.device, backward))
+
+        assert refuses(call(keys=512), False) == is_old and not refuses(call(queries=512), True)
+        assert refuses(call(batch=256), True) == is_old and not refuses(call(batch=256), False)
+        packed = call(heads_kv=4, is_causal=True, seqlens_Q=[2000, 48])
+        assert refuses(packed, True) == (version == "0.1.12") and not refuses(packed, False)
 
 
 @pytest.mark.parametrize("gpu, name", [("A100", "flash3"), ("H100", "aiter"), ("MI300X", "natten"), ("L40", "flash4")])

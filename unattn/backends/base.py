@@ -111,6 +111,10 @@ class Backend(abc.ABC):
         """Why `auto` must keep a new size from a library that plans for each one, if it must."""
         return None
 
+    def _why_only_when_named(self) -> str | None:
+        """Why `auto` must do without the installed version, if it must."""
+        return None
+
     def _is_ours_for(self, device: Device) -> bool:
         """Whether unattn promises this kernel on `device`, so that doing without it deserves a warning."""
         return False

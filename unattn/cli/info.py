@@ -50,17 +50,22 @@ def run(arguments: argparse.Namespace) -> bool:
     names = dict.fromkeys(backend.name for backend in in_order(registry.all_backends(), device))
     for backend in (kernel for name in names for kernel in registry.relevant_kernels(name, device)):
         reason = registry.why_unusable(backend, device) or _why_unprepared(backend, device, arguments)
-        usable = "usable when named, since it is approximate" if backend.approximate else "usable"
         is_alone = len(registry.relevant_kernels(backend.name, device)) == 1
         name = backend.name if is_alone else registry.label_of(backend)
         table.add_row(
             Text(name),
             Text(registry.version_of(backend) or "-"),
-            Text(reason or usable, "yellow" if reason else "green"),
+            Text(reason or _how_usable(backend), "yellow" if reason else "green"),
         )
     console.print()
     console.print(table)
     return True
+
+
+def _how_usable(backend: Backend) -> str:
+    if fault := backend._why_only_when_named():
+        return f"usable when named, since auto {fault}"
+    return "usable when named, since it is approximate" if backend.approximate else "usable"
 
 
 def _why_unprepared(backend: Backend, device: Device, arguments: argparse.Namespace) -> str | None:

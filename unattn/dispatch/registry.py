@@ -119,7 +119,8 @@ def supported_backends(device: DeviceLike = None) -> list[str]:
     """The names of the backends usable on `device` (default: the current GPU, else the CPU), best first."""
     described = describe_device(device)
     usable = [backend for backend in in_order(all_backends(), described) if not why_unusable(backend, described)]
-    return list(dict.fromkeys(backend.name for backend in sorted(usable, key=lambda backend: backend.approximate)))
+    usable.sort(key=lambda backend: backend.approximate or bool(backend._why_only_when_named()))
+    return list(dict.fromkeys(backend.name for backend in usable))
 
 
 def default_backend() -> str:

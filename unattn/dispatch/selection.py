@@ -205,6 +205,8 @@ def declared_reasons(backend: Backend, problem: Problem, device: Device, request
     reasons = []
     if request.backend == "auto" and backend.approximate:
         reasons.append("is approximate, so it runs only when named")
+    if request.backend == "auto" and (fault := backend._why_only_when_named()):
+        reasons.append(f"runs only when named, since auto {fault}")
     if request.backend == "auto" and backend.reads_padding and problem.features & {"padded", "paged"}:
         reasons.append("could let NaN in the padding through, so it gets padded or paged input only when named")
     if backend.torch_switch in request.switched_off.split():

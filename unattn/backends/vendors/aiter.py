@@ -18,7 +18,9 @@ from unattn.backends.common.gaps import is_dense
 from unattn.backends.vendors.base import Vendor, keywords_among, version_fault, wants_determinism
 from unattn.device import Device
 from unattn.problem import Inputs, Outputs, Problem
+from unattn.rounding import round_up
 
+_REPAIRED = ">=0.1.16"
 _PAGE_MULTIPLE = 128
 _SCORES = ("causal", "window", "bottom_right", "gqa", "dim_v", "softcap", "alibi")
 # Arguments that we have no use for, which each version requires some of.
@@ -31,7 +33,10 @@ _UNUSED = {
 class Aiter(Vendor, FlashStyle):
     name = "aiter"
     kernel = "general"
-    install = "pip install amd-aiter"
+    install = (  # AMD publishes it only there
+        "git clone --recursive https://github.com/ROCm/aiter && cd aiter && "
+        "AITER_USE_SYSTEM_TRITON=1 python setup.py develop"
+    )
     architectures = MI300_AND_MI355
     features: Collection[str] = (*_SCORES, "padded", "packed", "gapped", "deterministic")
     forward_only_features = ("softcap",)  # its backward is never told of one
@@ -58,7 +63,28 @@ class Aiter(Vendor, FlashStyle):
         is_for_assembly = problem.dtype == torch.bfloat16 and problem.dim_v == 128 and not problem.alibi
         if is_for_assembly and max(problem.left, problem.right) <= 0 and problem.features & {"softcap", "paged"}:
             reasons.append("would choose an assembly kernel, which ignores a softcap and a page table")
-        return reasons
+        return reasons + self._old_faults(problem, device, backward) if self._age_fault else reasons
+
+    def _why_only_when_named(self) -> str | None:
+        return self._age_fault
+
+    @functools.cached_property
+    def _age_fault(self) -> str | None:  # reading a version searches the whole path
+        return version_fault("amd-aiter", self.version(), _REPAIRED)
+
+    def _old_faults(self, problem: Problem, device: Device, backward: bool) -> list[str]:
+        faults, q = [], problem.q
+        if q.longest > problem.kv.longest:
+            faults.append("more queries than keys")
+        # The largest buffer sums the query's gradient in float32.
+        rows = q.batch * q.tokens + 128 * problem.sequences
+        if backward and 4 * rows * problem.heads * round_up(problem.dim, 64) >= 2**32:
+            faults.append("a backward workspace of 2**32 bytes")
+        # The repair of that, in 0.1.11 or 0.1.12, broke one of these kernels.
+        is_broken = device.arch == "gfx950" and not version_fault("amd-aiter", self.version(), ">=0.1.11")
+        if backward and is_broken and {"causal", "gqa"} <= problem.features and not is_dense(problem):
+            faults.append("the gradients of causal GQA with lengths")
+        return [f"needs amd-aiter{_REPAIRED} for {fault}, not {self.version()}" for fault in faults]
 
     def locate(self, problem: Problem, inputs: Inputs, backward: bool) -> Inputs:
         # Only its packed calls have a softcap, and keep every window from the assembly kernels.
@@ -81,13 +107,14 @@ class Aiter(Vendor, FlashStyle):
         backward, unused = _mha()._flash_attn_backward, {"dbias": None, "bias": None}
         if given.q_offsets is not None:
             backward, unused = _mha()._flash_attn_varlen_backward, {}
-        backward(
-            *(grad_out, *given[:3], outputs.out, outputs.lse, dq.zero_(), dk, dv),  # some kernels add to dq
-            dropout_p=0.0,
-            deterministic=wants_determinism(problem),
-            **unused,
-            **_options(problem, given),
-        )
+        with torch.cuda.device_of(grad_out):  # it reads the current stream before it sets the device
+            backward(
+                *(grad_out, *given[:3], outputs.out, outputs.lse, dq.zero_(), dk, dv),  # some kernels add to dq
+                dropout_p=0.0,
+                deterministic=wants_determinism(problem),
+                **unused,
+                **_options(problem, given),
+            )
         return dq, dk, dv
 
 

@@ -26,6 +26,7 @@ from unattn.rounding import next_power_of_two
 
 _TILE = 128
 _OLDEST_LIBRARY = 91501  # earlier ones each get some window, length or capture wrong
+_VERSIONS = ">=1.18"
 _FEWEST_TOKENS, _FEWEST_SEQUENCES = 128, 4
 _OUT, _LSE = 3, 4  # after query, key and value
 _lock = threading.Lock()  # a handle serves one stream at a time
@@ -34,7 +35,7 @@ _lock = threading.Lock()  # a handle serves one stream at a time
 class CudnnGraph(Vendor):
     name = "cudnn"
     kernel = "graph"
-    install = "pip install nvidia-cudnn-frontend"
+    install = f'pip install "nvidia-cudnn-frontend{_VERSIONS}"'
     torch_switch = "cudnn"
     architectures = HOPPER_AND_SM10X  # others need another layout of the LSE
     features = ("causal", "window", "top_left", "bottom_right", "padded", "packed", "gapped", "gqa", "dim_v")
@@ -48,8 +49,8 @@ class CudnnGraph(Vendor):
         if not any(importlib.metadata.distributions(name="nvidia-cudnn-frontend")):
             return "needs nvidia-cudnn-frontend"
         if (library := _cudnn().backend_version()) < _OLDEST_LIBRARY:
-            return f"needs cuDNN {_OLDEST_LIBRARY} or later, not {library}"
-        return version_fault("nvidia-cudnn-frontend", _cudnn().__version__, ">=1.18")
+            return f"needs cuDNN {_OLDEST_LIBRARY} or later, which comes with a newer torch, not {library}"
+        return version_fault("nvidia-cudnn-frontend", _cudnn().__version__, _VERSIONS)
 
     def version(self) -> str:
         return f"frontend {_cudnn().__version__}"

@@ -18,6 +18,7 @@ from unattn.device import Device
 from unattn.problem import Inputs, Outputs, Problem
 from unattn.shadowing import real_modules
 
+_VERSIONS = ">=2.7.0,<3"
 _PAGE_MULTIPLE = 256
 _SCORES = ("causal", "window", "bottom_right", "gqa", "softcap", "alibi")
 
@@ -25,7 +26,7 @@ _SCORES = ("causal", "window", "bottom_right", "gqa", "softcap", "alibi")
 class Flash2(Vendor, FlashStyle):
     name = "flash2"
     kernel = "general"
-    install = "pip install flash-attn --no-build-isolation"
+    install = f'pip install ninja psutil setuptools wheel && pip install --no-build-isolation "flash-attn{_VERSIONS}"'
     architectures: Container[str] = FROM_AMPERE
     features: Collection[str] = (*_SCORES, "padded", "packed", "gapped", "dropout", "deterministic")
     keywords = {"deterministic": bool}
@@ -37,8 +38,8 @@ class Flash2(Vendor, FlashStyle):
         if not all(map(importlib.util.find_spec, ("flash_attn", "flash_attn.flash_attn_interface"))):
             return "needs flash-attn"
         if getattr(_interface(), "USE_TRITON_ROCM", False):
-            return "needs flash-attn's compiled kernels, not its Triton ones"
-        return version_fault("flash-attn", self.version(), ">=2.7.0,<3")
+            return "needs flash-attn's compiled kernels, so uninstall the build with Triton ones"
+        return version_fault("flash-attn", self.version(), _VERSIONS)
 
     @real_modules()
     def version(self) -> str:

@@ -22,7 +22,10 @@ _DETERMINISTIC_UP_TO = 192
 class Flash3(Vendor, FlashStyle):
     name = "flash3"
     kernel = "16-bit"
-    install = 'pip install --no-build-isolation "git+https://github.com/Dao-AILab/flash-attention#subdirectory=hopper"'
+    install = (
+        "pip install ninja setuptools wheel && "
+        'pip install --no-build-isolation "git+https://github.com/Dao-AILab/flash-attention#subdirectory=hopper"'
+    )
     architectures = HOPPER  # most builds have no other kernels, and then end the process
     features: Collection[str] = (*_FEATURES, "deterministic")
     unequal_head_dims = ((192, 128),)

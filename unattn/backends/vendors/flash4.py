@@ -20,6 +20,7 @@ from unattn.backends.vendors import base
 from unattn.device import Device
 from unattn.problem import FLOAT8, UNBOUNDED, Gradients, Inputs, Outputs, Problem
 
+_VERSIONS = ">=4.0.0b43"
 _PLAIN = ("causal", "window", "bottom_right", "padded", "packed", "gapped", "gqa")
 _FORWARD = (*_PLAIN, "paged", "dim_v", "softcap", "sinks")
 _FEATURES = (*_FORWARD, "lse_grad", "deterministic")
@@ -28,7 +29,7 @@ _FEATURES = (*_FORWARD, "lse_grad", "deterministic")
 class Flash4(base.Vendor, FlashStyle):
     name = "flash4"
     kernel = "sm90"
-    install = "pip install --pre flash-attn-4"
+    install = f'pip install "flash-attn-4{_VERSIONS}"'
     architectures: Container[str] = HOPPER
     features: Collection[str] = _FEATURES
     unequal_head_dims = ((192, 128),)
@@ -40,10 +41,11 @@ class Flash4(base.Vendor, FlashStyle):
     def probe(self, device: Device) -> str | None:
         if not any(importlib.metadata.distributions(name="flash-attn-4")):
             return "needs flash-attn-4"
+        if fault := base.version_fault("flash-attn-4", self.version(), _VERSIONS):
+            return fault
         # flash-attn 2.8 ships an old copy of these files, and whichever was installed last wins.
-        return base.version_fault("flash-attn-4", self.version(), ">=4.0.0b43") or base.parameters_fault(
-            _interface()._flash_attn_fwd, ("return_lse", "scales")
-        )
+        fault = base.parameters_fault(_interface()._flash_attn_fwd, ("return_lse", "scales"))
+        return fault and f"{fault}, so uninstall flash-attn-4 first"
 
     def version(self) -> str:
         return importlib.metadata.version("flash-attn-4")  # its __version__ is 0.0.0

@@ -18,6 +18,7 @@ from unattn.backends.vendors.offsets import around_queryless, with_keys_everywhe
 from unattn.device import Device
 from unattn.problem import FLOAT8, Inputs, Outputs, Problem
 
+_VERSIONS = ">=0.21.7,<0.22"
 _FEATURES = ("causal", "top_left", "packed", "neighborhood")
 _TILES = ("q_tile", "kv_tile", "backward_q_tile", "backward_kv_tile")
 _KEYWORDS = {"backend": str} | {f"{tile}_size": int for tile in _TILES} | {f"{tile}_shape": tuple for tile in _TILES}
@@ -29,7 +30,7 @@ class Natten(Vendor):
     """One family of its kernels."""
 
     name = "natten"
-    install = "pip install natten"
+    install = f'pip install cmake setuptools wheel && pip install --no-build-isolation "natten{_VERSIONS}"'
     max_batch_and_heads = 65535
     head_dim_multiple = 8
     keywords: Mapping[str, type] = _KEYWORDS
@@ -39,9 +40,9 @@ class Natten(Vendor):
         if not importlib.util.find_spec("natten"):
             return "needs natten"
         if not _natten().HAS_LIBNATTEN:
-            return "found a natten without its compiled library"
+            return "found a natten without its compiled library, which must be uninstalled"
         # Earlier versions give wrong results on large inputs, and we use functions that are private to it.
-        return version_fault("natten", self.version(), ">=0.21.7,<0.22")
+        return version_fault("natten", self.version(), _VERSIONS)
 
     def version(self) -> str:
         return _natten().__version__
