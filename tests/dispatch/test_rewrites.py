@@ -9,8 +9,9 @@ from tests.harness.case import Case
 from tests.harness.checker import check
 from tests.harness.doubles import Double
 from tests.harness.sweep import draw, variants
-from tests.harness.targets import built_in
+from tests.harness.targets import built_in, problem_of
 from unattn.dispatch import rewrites
+from unattn.dispatch.routes import route_for
 from unattn.problem import FEATURES
 
 DENSE = Case(q_lens=(9, 9), kv_lens=(14, 14), heads=4, dim=8, lse=False)
@@ -59,6 +60,13 @@ def test_unseen_pages_are_replaced_for_a_backend_that_may_read_them():
     with lacking():
         assert rewrites_of(case) == [rewrites.ReplaceUnseenPages.description]
         check(case, "auto", "cpu")
+
+
+def test_gathered_pages_have_no_shared_prefix():
+    call = Call(DENSE.but(kv_form="paged", page_size=4, shared_prefix=8, fp8="kv", descale="heads"), "cpu")
+    problem = problem_of(*call.args, **call.kwargs)
+    route = route_for(Double(features=set(FEATURES) - {"fp8"}), problem, False)
+    assert (problem.shared_prefix, route.problem.shared_prefix, route.problem.kv.form) == (8, None, "padded")
 
 
 def test_head_dims_are_padded_to_a_multiple():

@@ -3,7 +3,8 @@ import torch
 
 import unattn
 from tests.harness.case import Case
-from tests.harness.targets import DEVICE, DTYPE, ON_GPU, TILE
+from tests.harness.doubles import Double
+from tests.harness.targets import DEVICE, DTYPE, ON_GPU, TILE, built_in
 from tests.serving.batching import attend_somehow, attend_whole, make_requests
 from unattn.backends.math import invariant
 
@@ -14,7 +15,7 @@ KINDS = {
     "causal": ({"is_causal": True}, 1000),
     "window and sinks": ({"window_size": (3 * TILE // 2, 0), "sinks": PER_HEAD}, 100),
     "softcap and ALiBi": ({"is_causal": True, "softcap": 30.0, "alibi_slopes": PER_HEAD}, 100),
-    "float8 cache": ({"is_causal": True, "descale": (None, 0.7, 1.3)}, 100),
+    "float8 cache": ({"is_causal": True, "descale": (None, 0.5, 1.3)}, 100),
 }
 
 
@@ -65,6 +66,14 @@ def test_a_function_with_an_unknown_operation_is_refused():
     query = torch.randn(1, 4, 2, 8)
     with pytest.raises(unattn.UnsupportedError, match=r"cannot promise batch_invariant for .*atan"):
         unattn.attention(query, query, query, score_mod=lambda score, b, h, q, kv: score.atan(), batch_invariant=True)
+
+
+def test_a_float8_cache_goes_to_a_kernel_that_reads_it_in_place():
+    query, cache = torch.randn(1, 4, 2, 16).bfloat16(), torch.randn(1, 4, 2, 16).to(torch.float8_e4m3fn)
+    copying, reading = (Double(name, features={"batch_invariant", *more}) for name, *more in (["one"], ["two", "fp8"]))
+    with built_in([copying, reading]):
+        assert unattn.explain(query, cache, cache, batch_invariant=True).backend == "two"
+        assert unattn.explain(query, query, query, batch_invariant=True).backend == "one"
 
 
 def test_the_environment_sets_the_default(monkeypatch):

@@ -64,7 +64,8 @@ class GatherPages(Rewrite):
     @staticmethod
     def simplify(problem: Problem, backend: Backend) -> Problem:
         kv = problem.kv
-        return problem._replace(kv=Side("padded", problem.sequences, round_up(kv.longest, kv.tokens), kv.longest))
+        padded = Side("padded", problem.sequences, round_up(kv.longest, kv.tokens), kv.longest)
+        return problem._replace(kv=padded, shared_prefix=None)  # each copy of the prefix may get its own descale
 
     def convert(self, inputs: Inputs) -> Inputs:
         assert inputs.page_table is not None

@@ -107,6 +107,7 @@ def test_the_prefix_is_read_through_one_row_of_the_table():
     options = {"page_table": table, "seqlens_KV": torch.full((8,), 2000, dtype=torch.int32, device=DEVICE)}
     expected = unattn.attention(query, key, value, backend="math", **options)
     table[:-1, : 1024 // 16] = 0
+    options["max_seqlen_KV"] = 2048  # so that the table is not read back and found wrong
     assert_close(unattn.attention(query, key, value, shared_prefix=1024, backend="hopper", **options), expected)
 
 

@@ -54,7 +54,7 @@ def test_both_passes(name, dim, dim_v, stream_k_tiles):
     "options",
     [
         {"mask": "float", "mask_axes": "hqk"},
-        {"mask": "bool", "mask_axes": "bk", "alibi": "bh", "softcap": 3.0},
+        {"mask": "bool", "mask_axes": "bk", "alibi": "bh", "softcap": 3.0, "q_lens": (760,) * 7},  # too small for lists
         {"data": "very_large", "grad": False},
         {"fp8": "qkv", "descale": "heads", "lse_grad": False, "kv_lens": (3000,) * 7},
     ],
