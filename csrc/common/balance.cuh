@@ -9,15 +9,15 @@
 
 class Balancer {
   static constexpr int CLASSES = 16;  // of length, for each kind
-  static constexpr int WAVES = 4;     // a piece is at most this share of a processor's work,
+  static constexpr int WAVES = 2;     // a piece is at most this share of a processor's work,
   static constexpr int SHORT_BLOCKS = 1024 / BLOCK_KV, SHORTEST_BLOCKS = ceil_div(256, BLOCK_KV);  // but not so short
 
  public:
   struct Totals {
-    u64 work;                  // in blocks, for one pack of heads
+    u64 work;                   // in blocks, for one pack of heads
     int longest, prefix_owner;  // the loop with most blocks, and a sequence that has the prefix
-    u64 partials;
-    u32 merges, pieces[2 * CLASSES];
+    bool is_full;               // of partial results
+    u32 partials, merges, pieces[2 * CLASSES];
   };
 
   DEVICE Balancer(const Params& p, Totals& totals) : p(p), totals(totals), prefix(usable_prefix()) {}
@@ -84,8 +84,9 @@ class Balancer {
     if (IS_INVARIANT) return max(ceil_div(loop.end - loop.begin, SPLIT_UNIT), 1);
     return clamp(ceil_div(loop.blocks, piece_blocks), 1, loop.is_prefix ? MOST_SPLITS / 4 : MOST_SPLITS * 3 / 4);
   }
-  DEVICE u64 partials_of(const Loop& loop, int splits) const {
-    return splits > 1 || loop.is_prefix || loop.follows_prefix ? u64(splits) * loop.span : 0;
+  DEVICE u32 partials_of(const Loop& loop, int splits) const {
+    const bool is_partial = splits > 1 || loop.is_prefix || loop.follows_prefix;
+    return is_partial ? min(u64(splits) * loop.span, u64(p.balance.most_partials) + 1) : 0;
   }
   DEVICE int class_of(const Loop& loop, int splits) const {
     const int longest = IS_INVARIANT ? totals.longest : min(totals.longest, piece_blocks);
@@ -105,7 +106,7 @@ class Balancer {
     });
     work = __reduce_add_sync(ALL_LANES, u32(min(work, u64(1) << 26)));
     longest = __reduce_max_sync(ALL_LANES, longest), owner = __reduce_max_sync(ALL_LANES, owner);
-    if (lane_id() == 0) atomicAdd(&totals.work, work), atomicMax(&totals.longest, longest);
+    if (lane_id() == 0 && longest) atomicAdd(&totals.work, work), atomicMax(&totals.longest, longest);
     if (lane_id() == 0 && owner >= 0)
       atomicMax(&totals.prefix_owner, owner), atomicMax(&totals.longest, prefix / BLOCK_KV);
     __syncthreads();
@@ -118,17 +119,19 @@ class Balancer {
   // False if the partial results would not fit.
   DEVICE bool count() {
     __syncthreads();
-    if (threadIdx.x < 2 * CLASSES) totals.pieces[threadIdx.x] = 0, totals.partials = 0;
+    if (threadIdx.x < 2 * CLASSES) totals.pieces[threadIdx.x] = 0, totals.partials = 0, totals.is_full = false;
     __syncthreads();
     const auto add = [&](const Loop& loop) {
       const int splits = splits_of(loop);
       if (loop.span) atomicAdd(totals.pieces + class_of(loop, splits), tiles_of(loop) * splits);
-      if (const u64 partials = partials_of(loop, splits)) atomicAdd(&totals.partials, partials);
+      const u32 partials = partials_of(loop, splits);
+      if (partials && atomicAdd(&totals.partials, partials) + partials > p.balance.most_partials)
+        totals.is_full = true;
     };
     for_each_sequence(add);
     if (has_prefix_loop()) add(prefix_loop());
     __syncthreads();
-    return totals.partials <= p.balance.most_partials;
+    return !totals.is_full;
   }
 
   DEVICE void place() {
@@ -160,7 +163,7 @@ class Balancer {
     const int splits = splits_of(loop), tiles = tiles_of(loop), own_class = class_of(loop, splits);
     const u32 partials = partials_of(loop, splits), is_narrow = own_class >= CLASSES;
     const u32 others = is_narrow ? wide : narrow;
-    const int first_partial = !partials ? -1 : loop.is_prefix ? 0 : int(atomicAdd(&totals.partials, u64(partials)));
+    const int first_partial = !partials ? -1 : loop.is_prefix ? 0 : int(atomicAdd(&totals.partials, partials));
     const u32 units = ceil_div(loop.end - loop.begin, SPLIT_UNIT), each = units / splits, more = units % splits;
     u32 rank = atomicAdd(totals.pieces + own_class, tiles * splits);
     for (int split = 0, from = loop.begin; split < splits; ++split) {

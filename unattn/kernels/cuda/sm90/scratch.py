@@ -12,7 +12,7 @@ from unattn.rounding import ceil_div, round_up
 
 _PIECE_BYTES, _MERGE_BYTES, _COUNTS_BYTES, _STATE_BYTES = 32, 24, 8, 8  # see csrc/common/piece.cuh
 _SPLIT_WAVES = 4  # there is room for about so many waves of partial results
-_COMBINING_ROWS, _COMBINING_WAVES = 4, 4  # in a block; and blocks on a processor, if the device counts the rows
+_COMBINING_ROWS, _COMBINING_WAVES = 4, 8  # in a block; and blocks on a processor, if the device counts the rows
 
 
 class Scratch(NamedTuple):

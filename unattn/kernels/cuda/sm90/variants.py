@@ -194,8 +194,8 @@ def forward_tilings(work: Work) -> tuple[ForwardTiling, ...]:
 
 
 def _widening_tiling(work: Work) -> ForwardTiling:
-    """Decoding waits for memory, so all the room that is left goes to blocks in flight."""
-    shapes = [(128, 2, 3)] * (work.dim <= 64) + [(64, 2, 3), (64, 1, 3), (32, 1, 2)]
+    """A wide block counts for most. The room that is left goes to blocks in flight."""
+    shapes = [(128, 2, 3), (128, 1, 2), (64, 2, 3), (64, 1, 3), (32, 1, 2)]
     tilings = (
         ForwardTiling(2, block_kv, tile_stages, 2, 2 * (work.mask == "FULL_MASK"), stored_stages)
         for block_kv, tile_stages, fewest in shapes
