@@ -1,11 +1,12 @@
 """Every private symbol of torch that unattn uses, so that a new release of torch has one file to be checked against."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
 from torch._subclasses.fake_tensor import is_fake as is_fake
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _disable_current_modes
@@ -70,6 +71,14 @@ def is_transformed() -> bool:
     return _C._are_functorch_transforms_active()
 
 
+def mapped_like(tensor: Tensor, others: Sequence[Tensor] | None) -> Tensor:
+    """Under each vmap that maps one of `others`. An op's vmap rule is not called for an optional list alone."""
+    for other in others or ():
+        if _C._functorch.is_functorch_wrapped_tensor(other):
+            tensor = tensor + other.new_zeros((), dtype=tensor.dtype)
+    return tensor
+
+
 def script_as(function: Callable[..., Any], op: str) -> None:
     """Makes TorchScript compile a call of `function` to that op, and leave its source unread."""
     torch.jit._builtins._register_builtin(function, op)
@@ -96,6 +105,33 @@ def metadata_check(tensor: Tensor, any_sizes: bool = False) -> Callable[[Tensor]
 def plain_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """Its `apply` without the search for torch.func's wrappers, for calls that are known to have none."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def apply_in_op(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """Its `apply` for an op's autograd kernel, which torch.func runs once for each transform."""
+    apply = plain_apply(function)
+
+    def apply_at_this_level(*arguments: Any) -> Any:
+        if not _C._are_functorch_transforms_active():
+            return apply(*arguments)
+        with enable_single_level_autograd_function():
+            return apply(*arguments)
+
+    return apply_at_this_level
+
+
+def below_this_autograd() -> Callable[..., Any]:
+    """Gives what calls an op past its autograd kernel. Outer transforms then see the grad modes that hold now."""
+    modes = _C._are_functorch_transforms_active() and (torch.is_grad_enabled(), _C._is_fwd_grad_enabled())
+
+    def call(op: Callable[..., Any], *arguments: Any) -> Any:
+        with below_autograd():
+            if not modes:
+                return op(*arguments)
+            with torch.set_grad_enabled(modes[0]), forward_ad._set_fwd_grad_enabled(modes[1]):
+                return op(*arguments)
+
+    return call
 
 
 def is_forward_ad_active() -> bool:

@@ -1,7 +1,7 @@
 """The normal form of a call, which dispatch and every backend speak."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -214,6 +214,20 @@ class Gradients(NamedTuple):
     mask: Tensor | None = None
     sinks: Tensor | None = None
     captures: Any = None  # a list, with None for those that get none; the rest may be in a wider float
+
+
+FIXED_GRADIENTS = len(Gradients._fields) - 1
+
+
+class Tangents(NamedTuple):
+    """Each has the shape of its input, or is None for zero."""
+
+    query: Tensor | None
+    key: Tensor | None
+    value: Tensor | None
+    mask: Tensor | None
+    sinks: Tensor | None
+    captures: Sequence[Tensor | None]
 
 
 def out_dtype(query_dtype: torch.dtype) -> torch.dtype:

@@ -5,11 +5,8 @@ import functools
 
 import pytest
 import torch
-from torch.autograd import forward_ad
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-import unattn
 from tests.harness.call import Call
 from tests.harness.running import DENSE, FORMS, PACKED, assert_same, bind, results_of
 from tests.harness.targets import DEVICE
@@ -21,13 +18,6 @@ CHECKPOINTS = {
     "non-reentrant": {"use_reentrant": False},
     "selective": {"use_reentrant": False, "context_fn": SAVE_ATTENTION},
 }
-
-
-class Watcher(TorchDispatchMode):
-    """Makes a call go through the op."""
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        return func(*args, **kwargs or {})
 
 
 @pytest.mark.parametrize("kind", CHECKPOINTS)
@@ -136,31 +126,3 @@ def test_out_may_be_edited_in_place(target, backend, layout):
     # The backward pass reads it, so that must fail loudly, as it does for SDPA.
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         out.sum().backward()
-
-
-@pytest.mark.parametrize("context", [torch.enable_grad, Watcher], ids=["eager", "op"])
-def test_a_second_derivative_is_refused(context):
-    call = Call(DENSE, DEVICE)
-    with context(), pytest.raises(RuntimeError, match="has no second derivative"):
-        out, _ = bind(call)(*call.args)
-        (dq,) = torch.autograd.grad(out.sum(), call.query, create_graph=True)
-        (dq * call.query).sum().backward()
-
-
-def test_forward_mode_derivatives_are_refused():
-    call = Call(DENSE.but(grad=False, lse=False), DEVICE)
-    query, key, value = call.args
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward"):
-        unattn.attention(forward_ad.make_dual(query, query), key, value)
-    with pytest.raises(NotImplementedError, match="forward"):
-        torch.func.jvp(lambda q: unattn.attention(q, key, value), (query,), (query,))
-
-
-def test_vmap_loops_and_functional_grad_is_refused():
-    def attend(x):
-        return unattn.attention(x, x, x, is_causal=True)
-
-    stacked = torch.randn(3, 1, 6, 2, 8, device=DEVICE)
-    torch.testing.assert_close(torch.func.vmap(attend)(stacked), torch.stack([attend(x) for x in stacked]))
-    with pytest.raises(RuntimeError):
-        torch.func.grad(lambda x: attend(x).sum())(stacked[0])

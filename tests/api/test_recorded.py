@@ -60,12 +60,11 @@ def test_a_gradient_that_cannot_be_had_is_an_error(record):
 
 
 @pytest.mark.parametrize("how", ["jvp", "dual"])
-@pytest.mark.parametrize("options", [{}, {"fp8": unattn.Fp8()}], ids=["plain", "fp8"])
-def test_a_tangent_is_an_error_and_never_zero(record, how, options):
-    if options and record is RECORDERS["jit.trace"]:
+def test_a_tangent_of_computed_float8_is_an_error_and_never_zero(record, how):
+    if record is RECORDERS["jit.trace"]:
         pytest.skip("jit.trace cannot record the bit casts of computed float8")
     args = qkv(dtype=torch.bfloat16)
-    program = record(Layer(**options), args)
+    program = record(Layer(fp8=unattn.Fp8()), args)
     with pytest.raises(RuntimeError, match="no forward-mode derivative"):
         if how == "jvp":
             torch.func.jvp(program, args, qkv(dtype=torch.bfloat16))

@@ -10,7 +10,7 @@ from torch import Tensor
 from unattn.arguments.table import ALL_FEATURES
 from unattn.device import Device
 from unattn.kernels.launch import Launch
-from unattn.problem import Inputs, Outputs, Problem
+from unattn.problem import Gradients, Inputs, Outputs, Problem, Tangents
 
 
 class Backend(abc.ABC):
@@ -45,6 +45,8 @@ class Backend(abc.ABC):
     _judges_by_kind: bool = False
     # A page that lies outside every query's window has no effect on it, whatever the page and its entry hold.
     _skips_unseen_pages: bool = False
+    # It has `_tangent` and `_second_order`, for every call that its backward takes without a rewrite.
+    _has_higher_passes: bool = False
 
     def probe(self, device: Device) -> str | None:
         """Why it cannot run on `device` at all, or None. An exception counts as a reason."""
@@ -102,6 +104,16 @@ class Backend(abc.ABC):
         `grad_out` and `grad_lse` have their shapes, with any strides.
         """
         raise NotImplementedError(f"{self.name} must define backward or set has_backward = False")
+
+    def _tangent(self, problem: Problem, inputs: Inputs, tangents: Tangents) -> tuple[Tensor, Tensor]:
+        """The tangents of `out` and `lse`."""
+        raise NotImplementedError(f"{self.name} has no tangent pass")
+
+    def _second_order(
+        self, problem: Problem, inputs: Inputs, tangents: Tangents, grad_out: Tensor, grad_lse: Tensor | None
+    ) -> tuple[Tensor, Tensor, Gradients]:
+        """The results of `_tangent`, then the tangents of `backward`'s with `grad_out` and `grad_lse` held fixed."""
+        raise NotImplementedError(f"{self.name} has no second-order pass")
 
     def _bind(self, problem: Problem, inputs: Inputs) -> Launch | None:
         """The forward pass for tensors that lie in memory as these do, if it needs no copy of them."""

@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from unattn.backends import Backend
 from unattn.device import describe_device, is_capturing
 from unattn.dispatch.autotune import tuning
 from unattn.dispatch.autotune.timing import time_backends
 from unattn.dispatch.registry import generation, label_of
+from unattn.dispatch.rewrites import Rewrite
 from unattn.dispatch.routes import Route
 from unattn.dispatch.selection import Request, Selection, kind_of, select, untimed_kernels
 from unattn.dispatch.steps import BackendStep, Step
@@ -49,6 +51,14 @@ class Plan(NamedTuple):
         if grad_out is None:
             grad_out = torch.zeros_like(outputs.out)
         return self.backward_chain.backward(inputs, outputs, grad_out, grad_lse)
+
+    @property
+    def forward_backend(self) -> Backend | None:
+        """None if the call is empty, or yet to be timed."""
+        step = self.forward_chain
+        while isinstance(step, Rewrite):
+            step = step.inner
+        return step.backend if isinstance(step, BackendStep) else None
 
     def bind(self, inputs: Inputs) -> Launch | None:
         """The forward kernel's own launch, if no rewrite stands before it."""

@@ -12,7 +12,7 @@ from unattn.dispatch.plan import Plan
 from unattn.fp8.delayed import History
 from unattn.fp8.step import Quantised, Recipe, choose_gradient_descale, measure_gradient, measure_inputs, plan_passes
 from unattn.ops import library
-from unattn.ops.autograd import refuse_tangents
+from unattn.ops.duals import refuse_tangents
 from unattn.ops.schema import CALL_SCHEMA, call_op, to_arguments
 from unattn.problem import Inputs, Problem
 

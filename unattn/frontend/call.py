@@ -1,5 +1,6 @@
 """The path of a call that is not in the call cache: read it, validate it, run it, and assemble its results."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,8 +16,9 @@ from unattn.frontend.tensors import read_inputs, split_descale
 from unattn.layouts import from_bshd, lse_from_bhs
 from unattn.mods.trace import trace
 from unattn.ops.autograd import run_passes
-from unattn.ops.library import are_plain, run_op
+from unattn.ops.library import OpPasses, are_plain
 from unattn.ops.normalise import normalise
+from unattn.ops.traced import run_op
 from unattn.ops.validate import validate, with_gradient_needs
 from unattn.ops.watchers import tell_watchers
 from unattn.problem import Inputs, out_dtype
@@ -81,7 +83,8 @@ def run_call(
         problem, inputs = normalise(inputs, options)
         plan = plan_for(problem, options.backend, options.switched_off)
         tell_watchers(plan, options)
-        results = assemble(run_passes(plan, inputs, options.backward), options, layout)
+        as_ops = functools.partial(OpPasses.like, plan, options)
+        results = assemble(run_passes(plan, inputs, options.backward, None, as_ops), options, layout)
         if remember is not None:
             remember(plan, inputs, results)
         return results

@@ -1,5 +1,6 @@
 """The two ways to run a call again: through its plan, or straight on its kernel."""
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,7 +15,8 @@ from unattn.frontend.call import Call, assemble, with_seed
 from unattn.frontend.tensors import read_inputs
 from unattn.kernels.launch import Launch
 from unattn.layouts import AXES_FROM_BSHD
-from unattn.ops.autograd import SavedForm, refuse_tangents, run_passes
+from unattn.ops.autograd import SavedForm, run_passes
+from unattn.ops.library import OpPasses
 from unattn.ops.normalise import place
 from unattn.problem import Inputs
 
@@ -33,11 +35,12 @@ def through_plan(tensors: Tensors, call: Call, plan: Plan, inputs: Inputs) -> Re
     needs_placing = any(map(operator.is_not, viewed, inputs._replace(seed=None)))
     launch = None if options.return_max_logit else plan.bind(inputs)
     passes = plan if launch is None else _BoundPasses(plan, launch)
+    as_ops = functools.partial(OpPasses.like, plan, options)
 
     def repeat(tensors: Tensors, out: Tensor | None) -> Any:
         inputs = read_inputs(tensors, layout) if needs_reading else Inputs._make(tensors)
         inputs = with_seed(place(inputs, problem) if needs_placing else inputs, options)
-        return assemble(run_passes(passes, inputs, options.backward, form), options, layout)
+        return assemble(run_passes(passes, inputs, options.backward, form, as_ops), options, layout)
 
     return repeat
 
@@ -74,8 +77,8 @@ class DirectLaunch(NamedTuple):
 
     def run(self, tensors: Tensors, out: Tensor | None) -> Any:
         launch, pick, constants, device, _, _, out_memory, lse_memory = self
-        if _torch.is_forward_ad_active():
-            refuse_tangents(tensors)
+        if _torch.is_forward_ad_active():  # the kernel would drop the tangents
+            return None
         if out is not None and _can_be_written(out, out_memory):
             torch.autograd.graph.increment_version(out)
         else:

@@ -16,29 +16,34 @@ from unattn import _torch
 from unattn.mods import replay
 from unattn.mods.trace import Functions, Tape, Traced, trace
 
+_Places = tuple[int, int]
 
-def call_op(name: str, arguments: tuple[Any, ...], place: int, query: Tensor, functions: Functions) -> Any:
-    """The op takes the tape at that place in its arguments, and then the captures."""
+
+def call_op(name: str, arguments: tuple[Any, ...], places: _Places, query: Tensor, functions: Functions) -> Any:
+    """The op takes the query and the tape at those places in its arguments, and the captures after the tape."""
     if not torch.compiler.is_dynamo_compiling():  # a graph break has left this frame to run eagerly
-        return _call(name, arguments, place, *trace(query, functions))
+        return _call(name, arguments, places, *trace(query, functions))
     (score, *indices), results = _begin(query, functions.first_capture), []
     # After a break within a loop Dynamo gives up the whole frame, so stand-ins never leave a graph.
     for function, given in ((functions.score_mod, (score, *indices)), (functions.mask_mod, indices)):
         with _IndexWithoutReading():
             results.append(None if function is None else function(*given))
-    return _finish(name, arguments, place, indices[0], *results)
+    return _finish(name, arguments, places, indices[0], *results)
 
 
-def _call(name: str, arguments: Sequence[Any], place: int, tape: str, captures: Any) -> Any:
+def _call(name: str, arguments: Sequence[Any], places: _Places, tape: str, captures: Any) -> Any:
     op = getattr(torch.ops.unattn, name).default
-    return op(*arguments[:place], tape, list(captures) if captures else None, *arguments[place + 2 :])
+    given, (query, place) = list(arguments), places
+    given[query] = _torch.mapped_like(given[query], captures)
+    given[place : place + 2] = tape, list(captures) if captures else None
+    return op(*given)
 
 
 @torch.compiler.allow_in_graph
-def _finish(name: str, arguments: Sequence[Any], place: int, index: Any, score: Any, mask: Any) -> Any:
+def _finish(name: str, arguments: Sequence[Any], places: _Places, index: Any, score: Any, mask: Any) -> Any:
     if isinstance(index, Traced):
-        return _call(name, arguments, place, index.tape.finish(score, mask), index.tape.captures)
-    return _call(name, arguments, place, "", [score] if isinstance(score, Tensor) else None)
+        return _call(name, arguments, places, index.tape.finish(score, mask), index.tape.captures)
+    return _call(name, arguments, places, "", [score] if isinstance(score, Tensor) else None)
 
 
 @torch.compiler.allow_in_graph

@@ -1,4 +1,4 @@
-"""The one autograd rule. It differentiates a plan in an eager call, and a pair of ops in a traced one."""
+"""The forward pass's autograd rule. It differentiates a plan in an eager call, and a pair of ops in a traced one."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -8,7 +8,10 @@ import torch
 from torch import Tensor
 
 from unattn import _torch
-from unattn.problem import DIFFERENTIABLE, Gradients, Inputs, Outputs
+from unattn.ops.duals import has_tangents, refuse_tangents
+from unattn.problem import DIFFERENTIABLE, FIXED_GRADIENTS, Gradients, Inputs, Outputs
+
+Tensors = Sequence[Tensor | None]
 
 PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 _fixed_differentiable, _FIXED = operator.itemgetter(*DIFFERENTIABLE[:-1]), len(Inputs._fields) - 1
@@ -21,6 +24,13 @@ class Passes(Protocol):
     def backward(
         self, inputs: Inputs, outputs: Outputs, grad_out: Tensor | None, grad_lse: Tensor | None
     ) -> Gradients: ...
+
+
+class Ops(Passes, Protocol):
+    """Passes that are ops, and so have derivatives of their own."""
+
+    def attend(self, inputs: Inputs) -> tuple[Any, ...]:
+        """As `forward`, but seen by autograd."""
 
 
 class SavedForm:
@@ -45,43 +55,51 @@ class SavedForm:
         return saved
 
 
-def run_passes(passes: Passes, inputs: Inputs, needs_gradients: bool, form: SavedForm | None = None) -> tuple[Any, ...]:
-    """The fields of Outputs. Only an eager call may bring a `form`."""
-    refuse_tangents(inputs)
+def run_passes(
+    passes: Passes, inputs: Inputs, needs_gradients: bool, form: SavedForm | None = None,
+    as_ops: Callable[[], Ops] | None = None,
+) -> tuple[Any, ...]:  # fmt: skip
+    """The fields of Outputs. Only an eager call may bring a `form`. Without `as_ops` it has only a backward pass."""
+    if _torch.is_forward_ad_active():
+        if as_ops is None:
+            refuse_tangents(inputs)
+        elif has_tangents(inputs):
+            return as_ops().attend(inputs)
     if not needs_gradients:
         return passes.forward(inputs)
     apply = _Attention.apply if form is None else _apply_plainly
-    return apply((passes, inputs, form or SavedForm()), *_differentiable(inputs))
+    return apply((passes, inputs, form or SavedForm(), as_ops), *differentiable(inputs))
 
 
-def _differentiable(inputs: Inputs) -> tuple[Tensor | None, ...]:
+def record_in_op(passes: Ops, inputs: Inputs, primals: Inputs) -> tuple[Any, ...]:
+    """For the op's autograd kernel. `primals` lack the tangents, which the backward pass must still see."""
+    return _apply_in_op((passes, inputs, SavedForm(), lambda: passes), *differentiable(primals))
+
+
+def differentiable(inputs: Inputs) -> tuple[Tensor | None, ...]:
     return _fixed_differentiable(inputs) + (inputs.captures or ())
 
 
-def _flattened(grads: Gradients, inputs: Inputs) -> tuple[Tensor | None, ...]:
-    """In the order of `_differentiable`. A capture that no function uses for a score has none."""
+def with_differentiable(inputs: Inputs, tensors: Tensors) -> Inputs:
+    fixed: dict[str, Any] = {Inputs._fields[index]: x for index, x in zip(DIFFERENTIABLE[:-1], tensors, strict=False)}
+    return inputs._replace(**fixed, captures=tuple(tensors[FIXED_GRADIENTS:]) or None)
+
+
+def flat_gradients(grads: Gradients, inputs: Inputs) -> tuple[Tensor | None, ...]:
+    """In the order of `differentiable`. A capture that no function uses for a score has none."""
     if inputs.captures is None:
         return grads[:-1]
     return *grads[:-1], *(grads.captures or [None] * len(inputs.captures))
 
 
-def refuse_tangents(arguments: Sequence[Any]) -> None:
-    """A kernel would drop them without a word."""
-    for argument in arguments if _torch.is_forward_ad_active() else ():
-        if isinstance(argument, tuple):
-            refuse_tangents(argument)
-        elif isinstance(argument, Tensor) and torch.autograd.forward_ad.unpack_dual(argument).tangent is not None:
-            raise NotImplementedError("unattn.attention has no forward-mode derivative")
-
-
 def refuse_second_derivative(ctx: Any, *grads: Any) -> NoReturn:
-    raise RuntimeError("unattn.attention has no second derivative")
+    raise RuntimeError("unattn.attention has no second derivative with fp8= or context parallelism")
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: tuple[Passes, Inputs, SavedForm], *differentiable: Tensor | None) -> tuple[Any, ...]:
-        passes, inputs, form = call
+    def forward(ctx: Any, call: tuple[Passes, Inputs, SavedForm, Any], *sources: Tensor | None) -> tuple[Any, ...]:
+        passes, inputs, form, ctx.as_ops = call
         out, lse, max_logit, rng_state = passes.forward(inputs)
         # Autograd forbids in-place edits of a view that was made in here.
         out = out.detach() if _torch.is_view(out) else out
@@ -97,20 +115,26 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-        saved = ctx.saved_tensors
-        refuse_tangents((grad_out, grad_lse))
-        if not _torch.is_traced():
+        saved, is_watched = ctx.saved_tensors, torch.is_grad_enabled() or _torch.is_forward_ad_active()
+        if _torch.is_traced():
+            is_watched = is_watched or _torch.is_transformed()
+        else:
             saved = ctx.form.restore(saved)
             grad_out, grad_lse = _in_memory(grad_out, saved[0]), _in_memory(grad_lse, saved[0])
         inputs, (out, lse, rng_state) = Inputs._make((*saved[:_FIXED], tuple(saved[_FIXED:-3]) or None)), saved[-3:]
         arguments = (inputs, Outputs(out, lse, None, rng_state), grad_out, grad_lse)
+        if not is_watched:
+            return None, *flat_gradients(ctx.passes.backward(*arguments), inputs)
+        if ctx.as_ops is not None:
+            return None, *flat_gradients(ctx.as_ops().backward(*arguments), inputs)
+        refuse_tangents((grad_out, grad_lse))
         if not torch.is_grad_enabled():
-            return None, *_flattened(ctx.passes.backward(*arguments), inputs)
-        sources = (grad_out, grad_lse, *_differentiable(inputs))
+            return None, *flat_gradients(ctx.passes.backward(*arguments), inputs)
+        sources = (grad_out, grad_lse, *differentiable(inputs))
         return None, *_Gradients.apply(ctx.passes, arguments, *sources)
 
 
-_apply_plainly = _torch.plain_apply(_Attention)
+_apply_plainly, _apply_in_op = _torch.plain_apply(_Attention), _torch.apply_in_op(_Attention)
 
 
 class _Gradients(torch.autograd.Function):
@@ -119,7 +143,8 @@ class _Gradients(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, passes: Passes, arguments: tuple[Any, ...], *sources: Tensor | None) -> tuple[Any, ...]:
         return tuple(
-            grad if grad is None else grad.detach() for grad in _flattened(passes.backward(*arguments), arguments[0])
+            grad if grad is None else grad.detach()
+            for grad in flat_gradients(passes.backward(*arguments), arguments[0])
         )
 
     backward = staticmethod(refuse_second_derivative)

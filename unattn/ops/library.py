@@ -13,18 +13,19 @@ from torch import Tensor
 from unattn import _torch
 from unattn.arguments.table import Options
 from unattn.dispatch.plan import Plan, plan_for
-from unattn.ops.autograd import PLAIN_TENSORS, refuse_second_derivative, refuse_tangents, run_passes
+from unattn.ops.autograd import PLAIN_TENSORS, refuse_second_derivative, run_passes
+from unattn.ops.duals import has_tangents, no_forward_mode
 from unattn.ops.normalise import normalise
-from unattn.ops.schema import CALL_SCHEMA, call_op, from_arguments, to_arguments
+from unattn.ops.schema import CALL_SCHEMA, from_arguments, to_arguments
 from unattn.ops.validate import validate, with_gradient_needs
 from unattn.ops.watchers import tell_watchers
-from unattn.problem import Gradients, Inputs, Outputs, Problem, lse_dtype, out_dtype
+from unattn.problem import FIXED_GRADIENTS, Gradients, Inputs, Outputs, Problem, lse_dtype, out_dtype
 
 FORWARD_RESULTS = "(Tensor, Tensor, Tensor, Tensor)"  # the fields of Outputs, empty where those are None
 BACKWARD_RESULTS = "(Tensor, Tensor, Tensor, Tensor, Tensor)"  # likewise, of Gradients
 SAVED_SCHEMA = "Tensor? grad_lse, Tensor out, Tensor lse, Tensor rng_state"
 
-_FIXED_GRADIENTS, _WITH_CAPTURES = 5, "_with_captures"
+_WITH_CAPTURES = "_with_captures"
 _PLAIN_INPUTS = {*PLAIN_TENSORS, list, float, type(None)}
 _library = torch.library.Library("unattn", "FRAGMENT")
 
@@ -32,12 +33,6 @@ _library = torch.library.Library("unattn", "FRAGMENT")
 def are_plain(inputs: Inputs) -> bool:
     """Whether a kernel can read these tensors' memory directly."""
     return not inputs.query.is_meta and _PLAIN_INPUTS.issuperset(map(type, inputs[:-1] + (inputs.captures or ())))
-
-
-def run_op(inputs: Inputs, options: Options) -> tuple[Any, ...]:
-    """The fields of Outputs."""
-    refuse_tangents(inputs)  # a compiled graph may never reach the op's own check
-    return call_op("attention", (), inputs, options)
 
 
 def read_arguments(call: Sequence[Any]) -> tuple[Problem, Inputs, Options]:
@@ -60,9 +55,14 @@ def backward_results(plan: Plan, inputs: Inputs, saved: Sequence[Any], call: Seq
     """`saved` are the gradients of the output and the LSE, then those two and the RNG state."""
     grad_out, grad_lse, out, lse, rng_state = saved
     grads = plan.backward(inputs, Outputs(out.contiguous(), lse.contiguous(), None, rng_state), grad_out, grad_lse)
-    pairs = itertools.zip_longest((*grads[:-1], *(grads.captures or ())), _differentiated(*from_arguments(call)))
+    return gradient_results(grads, call)
+
+
+def gradient_results(grads: Gradients, call: Sequence[Any]) -> tuple[Tensor, ...]:
+    wanted = differentiated(*from_arguments(call))
+    pairs = itertools.zip_longest((*grads[:-1], *(grads.captures or ()))[: len(wanted)], wanted)
     return tuple(
-        out.new_empty(0)
+        call[0].new_empty(0)
         if x is None
         else x.new_zeros(x.shape)
         if grad is None
@@ -85,27 +85,40 @@ def fake_forward(*call: Any) -> tuple[Tensor, ...]:
 def fake_backward(
     grad_out: Tensor | None, grad_lse: Tensor | None, out: Tensor, lse: Tensor, rng_state: Tensor, *call: Any
 ) -> tuple[Tensor, ...]:
-    wanted = _differentiated(*from_arguments(call))
-    return tuple(out.new_empty(0) if x is None else x.new_empty(x.shape) for x in wanted)
+    return fake_gradients(call)
+
+
+def fake_gradients(call: Sequence[Any]) -> tuple[Tensor, ...]:
+    return tuple(
+        call[0].new_empty(0) if x is None else x.new_empty(x.shape) for x in differentiated(*from_arguments(call))
+    )
 
 
 class OpPasses:
     """A forward op and a backward op, for the autograd rule. A subclass has other arguments before the call's."""
 
     def __init__(self, options: Options) -> None:
-        self.options = options
+        self.options, self._below_autograd = options, _torch.below_this_autograd()
+
+    @classmethod
+    def like(cls, plan: Plan, options: Options) -> "OpPasses":
+        """For an eager call that ran on `plan`. Only its own backend can repeat a dropout draw."""
+        backend = plan.forward_backend if options.dropout_p else None
+        return cls(options if backend is None else options._replace(backend=backend.name))
+
+    def attend(self, inputs: Inputs) -> tuple[Any, ...]:
+        return tuple(self.run_forward(to_arguments(inputs, self.options)))
 
     def forward(self, inputs: Inputs) -> Outputs:
-        with _torch.below_autograd():
-            return Outputs(*self.run_forward(to_arguments(inputs, self.options)))
+        return Outputs(*self._below_autograd(self.attend, inputs))
 
     def backward(self, inputs: Inputs, outputs: Outputs, grad_out: Tensor | None, grad_lse: Tensor | None) -> Gradients:
         grad_lse = grad_lse if self.options.return_lse else None  # torch.compile may send zeros
         saved = (grad_lse, outputs.out, outputs.lse, outputs.rng_state)
         grads = self.run_backward(grad_out, saved, to_arguments(inputs, self.options))
-        pairs = zip(_differentiated(inputs, self.options), grads, strict=True)
+        pairs = zip(differentiated(inputs, self.options), grads, strict=True)
         wanted = [None if x is None else grad for x, grad in pairs]
-        return Gradients(*wanted[:_FIXED_GRADIENTS], wanted[_FIXED_GRADIENTS:])  # type: ignore[arg-type,call-arg]
+        return Gradients(*wanted[:FIXED_GRADIENTS], wanted[FIXED_GRADIENTS:])  # type: ignore[arg-type,call-arg]
 
     def run_forward(self, call: tuple[Any, ...]) -> Sequence[Tensor]:
         return torch.ops.unattn.attention.default(*call)
@@ -118,8 +131,10 @@ class OpPasses:
 
 
 def differentiate(passes_for: Callable[[Options], OpPasses], call: Sequence[Any]) -> tuple[Tensor, ...]:
-    """A forward op's autograd kernel. A program may need gradients although its example did not."""
+    """The autograd kernel of a forward op that has only a backward pass."""
     inputs, options = from_arguments(call)
+    if has_tangents(inputs):
+        raise no_forward_mode("with fp8=")
     needs = with_gradient_needs(inputs, options._replace(backward=False))
     return tuple(run_passes(passes_for(needs if needs.backward else options), inputs, needs.backward))
 
@@ -130,21 +145,30 @@ def define(name: str, schema: str, kernel: Any, fake: Any, tags: tuple[torch.Tag
     torch.library.register_fake(f"unattn::{name}", fake, lib=_library)
 
 
-def define_forward(name: str, schema: str, kernel: Any, fake: Any, autograd_kernel: Any) -> None:
-    define(name, f"({schema}) -> {FORWARD_RESULTS}", kernel, fake, (torch.Tag.nondeterministic_seeded,))
+def define_autograd(name: str, kernel: Any) -> None:
     # register_autograd would drop a tangent, and could not tell the forward pass that gradients are needed.
-    _library.impl(name, autograd_kernel, "Autograd")
+    _library.impl(name, kernel, "Autograd")
 
 
-def define_backward(name: str, schema: str, kernel: Any, fake: Any) -> None:
+def define_vmap(name: str, rule: Any) -> None:
+    torch.library.register_vmap(f"unattn::{name}", rule, lib=_library)
+
+
+def define_forward(name: str, schema: str, kernel: Any, fake: Any, autograd_kernel: Any = None) -> None:
+    define(name, f"({schema}) -> {FORWARD_RESULTS}", kernel, fake, (torch.Tag.nondeterministic_seeded,))
+    if autograd_kernel is not None:
+        define_autograd(name, autograd_kernel)
+
+
+def define_backward(name: str, schema: str, kernel: Any, fake: Any, is_last_derivative: bool = True) -> None:
     """And a twin whose results go on with the captures' gradients, since those of a released op cannot grow."""
     define(name, f"({schema}) -> {BACKWARD_RESULTS}", kernel, fake)
     define(name + _WITH_CAPTURES, f"({schema}) -> Tensor[]", lambda *x: list(kernel(*x)), lambda *x: list(fake(*x)))
-    for each in (name, name + _WITH_CAPTURES):
+    for each in (name, name + _WITH_CAPTURES) if is_last_derivative else ():
         torch.library.register_autograd(f"unattn::{each}", refuse_second_derivative, lib=_library)
 
 
-def _differentiated(inputs: Inputs, options: Options) -> list[Tensor | None]:
+def differentiated(inputs: Inputs, options: Options) -> list[Tensor | None]:
     """For each result of a backward op, its input, or None if it is not wanted."""
     captures = enumerate(inputs.captures or () if options.capture_grads else ())
     wanted = [x if options.capture_grads >> number & 1 else None for number, x in captures]
@@ -165,5 +189,12 @@ def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     return backward_results(plan_for(problem, options.backend, options.switched_off), inputs, saved, call)
 
 
-define_forward("attention", CALL_SCHEMA, _forward, fake_forward, lambda *call: differentiate(OpPasses, call))
-define_backward("attention_backward", f"Tensor? grad_out, {SAVED_SCHEMA}, {CALL_SCHEMA}", _backward, fake_backward)
+# ops/derivatives.py has their autograd kernels.
+define_forward("attention", CALL_SCHEMA, _forward, fake_forward)
+define_backward(
+    "attention_backward",
+    f"Tensor? grad_out, {SAVED_SCHEMA}, {CALL_SCHEMA}",
+    _backward,
+    fake_backward,
+    is_last_derivative=False,
+)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from unattn import _torch
 from unattn.arguments.table import ARGUMENTS, Options
 from unattn.mods.trace import Functions, trace
 from unattn.ops.normalise import as_descale
@@ -77,7 +78,10 @@ def call_op(name: str, leading: tuple[Any, ...], inputs: Inputs, options: Option
             from unattn.mods import dynamo
 
             arguments = (*leading, *to_arguments(inputs, options._replace(tape="")))
-            return dynamo.call_op(name, arguments, len(leading) + NAMES.index("tape"), inputs.query, functions)
+            return dynamo.call_op(
+                name, arguments, (len(leading), len(leading) + NAMES.index("tape")), inputs.query, functions
+            )
         tape, captures = trace(inputs.query, functions)
-        inputs, options = inputs._replace(captures=captures), options._replace(tape=tape)
+        inputs = inputs._replace(query=_torch.mapped_like(inputs.query, captures), captures=captures)
+        options = options._replace(tape=tape)
     return getattr(torch.ops.unattn, name).default(*leading, *to_arguments(inputs, options))

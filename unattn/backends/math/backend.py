@@ -1,7 +1,7 @@
-"""The two passes: an online softmax over the tiles, and its gradient."""
+"""The passes: an online softmax over the tiles, its gradient, and the tangents of both."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -11,19 +11,20 @@ from unattn.backends.base import Backend
 from unattn.backends.common.precision import rounds_float32_matmul
 from unattn.backends.math.dropout import Dropout, DropoutSource
 from unattn.backends.math.groups import Group, Result, split_into_groups
+from unattn.backends.math.higher import TangentTiles
 from unattn.backends.math.invariant import InvariantTiles
 from unattn.backends.math.neighborhood import NeighborhoodTiles
-from unattn.backends.math.scores import ScoreTiles
+from unattn.backends.math.scores import ScoreTiles, probabilities
 from unattn.device import Device
 from unattn.kernels.captures import zero_capture_gradients
-from unattn.problem import FEATURES, Gradients, Inputs, Outputs, Problem
+from unattn.problem import FEATURES, Gradients, Inputs, Outputs, Problem, Tangents
 
 
 class Math(Backend):
     name = "math"
     dtypes = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
     features = (*FEATURES, "score_mod", "mask_mod", "capture_grad", "batch_invariant")
-    _judges_by_kind = _skips_unseen_pages = True
+    _judges_by_kind = _skips_unseen_pages = _has_higher_passes = True
 
     def __init__(self, dropout: DropoutSource = Dropout) -> None:
         self._dropout = dropout
@@ -61,11 +62,7 @@ class Math(Backend):
     def backward(
         self, problem: Problem, inputs: Inputs, outputs: Outputs, grad_out: Tensor, grad_lse: Tensor | None
     ) -> Gradients:
-        dtype, mask, sinks = _arithmetic_dtype(problem), inputs.mask, inputs.sinks
-        dq, dk, dv = (Result(x.shape, x.dtype, x.device) for x in (inputs.query, inputs.key, inputs.value))
-        dmask = mask.new_zeros(mask.shape, dtype=dtype) if mask is not None and problem.mask_grad else None
-        dsinks = None if sinks is None else torch.zeros_like(sinks)
-        dcaptures = zero_capture_gradients(problem, inputs)
+        dtype, sinks, sums = _arithmetic_dtype(problem), inputs.sinks, _GradientSums(problem, inputs)
         with _torch.without_autocast():
             for group in split_into_groups(problem, inputs):
                 lse = group.q.gather(outputs.lse.mT[..., None], dtype, -math.inf)
@@ -79,15 +76,41 @@ class Math(Backend):
                 delta = out.mul_(dout).sum(-1, keepdim=True)
                 if grad_lse is not None:
                     delta -= group.q.gather(grad_lse.mT[..., None], dtype).masked_fill_(is_empty, 0)
-                if sinks is not None and dsinks is not None:
-                    dsinks -= (_probabilities(sinks[:, None, None] - lse) * delta).sum((0, 2, 3))
-                grads = _differentiate(tiles, lse, dout, delta, dmask, dcaptures or ())
-                group.q.scatter(dq, grads[0].mul_(problem.scale))
-                group.kv.scatter(dk, grads[1])
-                group.kv.scatter(dv, grads[2])
-        if mask is not None and dmask is not None:
-            dmask = dmask.to(mask.dtype)
-        return Gradients(dq.tensor, dk.tensor, dv.tensor, dmask, dsinks, dcaptures)
+                if sinks is not None and sums.sinks is not None:
+                    sums.sinks -= (probabilities(sinks[:, None, None] - lse) * delta).sum((0, 2, 3))
+                sums.scatter(group, *_differentiate(tiles, lse, dout, delta, sums.mask, sums.captures or ()))
+        return sums.gradients()
+
+    def _tangent(self, problem: Problem, inputs: Inputs, tangents: Tangents) -> tuple[Tensor, Tensor]:
+        out, lse = _zero_tangents(problem)
+        with _torch.without_autocast():
+            for group, tiles in self._tangent_tiles(problem, inputs, tangents):
+                group.q.scatter(out, tiles.out)
+                group.q.scatter(lse, tiles.lse)
+        return out.tensor, lse.tensor[..., 0].mT
+
+    def _second_order(
+        self, problem: Problem, inputs: Inputs, tangents: Tangents, grad_out: Tensor, grad_lse: Tensor | None
+    ) -> tuple[Tensor, Tensor, Gradients]:
+        (out, lse), sums, dtype = _zero_tangents(problem), _GradientSums(problem, inputs), _arithmetic_dtype(problem)
+        with _torch.without_autocast():
+            for group, tiles in self._tangent_tiles(problem, inputs, tangents):
+                dout, dlse = group.q.gather(grad_out, dtype).masked_fill_(tiles.is_empty, 0), None
+                if grad_lse is not None:
+                    dlse = group.q.gather(grad_lse.mT[..., None], dtype).masked_fill_(tiles.is_empty, 0)
+                sums.scatter(group, *tiles.second_order(dout, dlse, sums.mask, sums.sinks, sums.captures or ()))
+                group.q.scatter(out, tiles.out)
+                group.q.scatter(lse, tiles.lse)
+        return out.tensor, lse.tensor[..., 0].mT, sums.gradients()
+
+    def _tangent_tiles(
+        self, problem: Problem, inputs: Inputs, tangents: Tangents
+    ) -> Iterator[tuple[Group, TangentTiles]]:
+        """Unlike the other passes, these two also see calls with no queries or no keys."""
+        for group in split_into_groups(problem, inputs) if problem.q.longest else ():
+            tiles = self._tiles(problem, inputs, group, _arithmetic_dtype(problem))
+            out, lse = _attend(tiles, inputs.sinks, None)
+            yield group, TangentTiles(problem, group, tiles, tangents, out, lse, inputs.sinks)
 
     def max_scores(self, problem: Problem, inputs: Inputs) -> Tensor:
         """Each query's largest visible score, or -inf, laid out as the LSE. There must be no neighborhood."""
@@ -105,6 +128,34 @@ class Math(Backend):
 
     def _tiles(self, problem: Problem, inputs: Inputs, group: Group, dtype: torch.dtype) -> ScoreTiles:
         return (NeighborhoodTiles if problem.neighborhood else ScoreTiles)(problem, inputs, group, dtype, self._dropout)
+
+
+class _GradientSums:
+    """What the groups write their gradients into."""
+
+    def __init__(self, problem: Problem, inputs: Inputs) -> None:
+        self._scale, self._mask = problem.scale, inputs.mask if problem.mask_grad else None
+        self._qkv = [Result(x.shape, x.dtype, x.device) for x in inputs[:3]]
+        self.mask = (
+            None if self._mask is None else self._mask.new_zeros(self._mask.shape, dtype=_arithmetic_dtype(problem))
+        )
+        self.sinks = None if inputs.sinks is None else torch.zeros_like(inputs.sinks)
+        self.captures = zero_capture_gradients(problem, inputs)
+
+    def scatter(self, group: Group, scaled_query: Tensor, key: Tensor, value: Tensor) -> None:
+        group.q.scatter(self._qkv[0], scaled_query.mul_(self._scale))
+        group.kv.scatter(self._qkv[1], key)
+        group.kv.scatter(self._qkv[2], value)
+
+    def gradients(self) -> Gradients:
+        query, key, value = self._qkv
+        mask = None if self.mask is None or self._mask is None else self.mask.to(self._mask.dtype)
+        return Gradients(query.tensor, key.tensor, value.tensor, mask, self.sinks, self.captures)
+
+
+def _zero_tangents(problem: Problem) -> tuple[Result, Result]:
+    rows, device = (problem.q.batch, problem.q.tokens, problem.heads), problem.device
+    return Result((*rows, problem.dim_v), problem.out_dtype, device), Result((*rows, 1), problem.lse_dtype, device)
 
 
 def _arithmetic_dtype(problem: Problem) -> torch.dtype:
@@ -164,7 +215,7 @@ def _differentiate(
     for queries, visible in tiles.by_query_block():
         block_query, block_dout = (tiles.by_kv_head(x[:, :, queries]) for x in (tiles.scaled_query, dout))
         for keys, scores, tanh, dropout, mods in visible:
-            weights = _probabilities(scores.sub_(lse[:, :, queries]))
+            weights = probabilities(scores.sub_(lse[:, :, queries]))
             dv[:, :, keys] += tiles.by_kv_head(weights if dropout is None else weights * dropout).mT @ block_dout
             dweights = tiles.by_head(block_dout @ tiles.value[:, :, keys].mT)
             if dropout is not None:
@@ -173,17 +224,10 @@ def _differentiate(
             if mods is not None:
                 dscores = mods.differentiate(dscores, weights != 0, dcaptures)
             if dmask is not None:
-                index = tiles.mask_index(queries, keys)
-                so_far = dmask[index]
-                dmask[index] = so_far + dscores.sum_to_size(so_far.shape)
+                tiles.add_to_mask_gradient(dmask, queries, keys, dscores)
             if tanh is not None:
                 dscores.mul_(1 - tanh.square_())
             dscores = tiles.by_kv_head(dscores)
             dq[:, :, queries] += tiles.by_head(dscores @ tiles.key[:, :, keys])
             dk[:, :, keys] += dscores.mT @ block_query
     return dq, dk, dv
-
-
-def _probabilities(exponents: Tensor) -> Tensor:
-    # Among huge scores, the rounded LSE can fall far below the largest.
-    return exponents.clamp_(max=0).exp_()

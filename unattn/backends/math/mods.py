@@ -1,6 +1,6 @@
 """A call's score and mask functions, on a tile of scores."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -46,33 +46,73 @@ class TileMods:
         if self._mods.score is None:
             return grad
         if self._mods.score.graph is None:
-            return self._differentiate_replay(self._mods.score, grad, counts, capture_grads)
+            return self._differentiate_replay(grad, counts, capture_grads)
         slope, by_load = self._mods.derivatives
         for load, derivative in by_load:
             partial, *indices = evaluate([derivative, *load.operands], self._inputs, self._captures)
             _scatter_add(capture_grads[load.value], indices, torch.where(counts, grad * partial, 0))
         return torch.where(counts, grad * evaluate([slope], self._inputs, self._captures)[0], 0)
 
-    def _differentiate_replay(
-        self, function: Function, grad: Tensor, counts: Tensor, capture_grads: Sequence[Tensor | None]
-    ) -> Tensor:
+    def tangent(self, scores: Tensor, captures: Sequence[Tensor | None], counts: Tensor) -> Tensor:
+        """From the tangents of the old scores and the captures to that of the new scores, where `counts` is True."""
+        if self._mods.score is None:
+            return scores
+        modify, primals = self._as_function(counts, scores.dtype)
+        # The transpose of the backward pass, since forward mode cannot be nested in the caller's.
+        _, push_forward = torch.func.vjp(torch.func.vjp(modify, *primals)[1], torch.zeros_like(scores))[:2]
+        return push_forward(self._tangents(primals, scores, captures, counts))[0]
+
+    def second_order(
+        self, grad: Tensor, t_grad: Tensor, t_scores: Tensor, t_captures: Sequence[Tensor | None], counts: Tensor,
+        t_capture_grads: Sequence[Tensor | None],
+    ) -> tuple[Tensor, Tensor]:  # fmt: skip
+        """The result of `differentiate`, and its tangent. Adds to the tangents of the captures' gradients."""
+        if self._mods.score is None:
+            return grad, t_grad
+        modify, primals = self._as_function(counts, grad.dtype)
+
+        def gradients(*primals: Tensor) -> tuple[Tensor, ...]:
+            return torch.func.vjp(modify, *primals)[1](torch.where(counts, grad, 0))
+
+        (first, *_), by_hessian = torch.func.vjp(gradients, *primals)[:2]
+        curved = self._collect(
+            by_hessian(self._tangents(primals, t_scores, t_captures, counts)), counts, t_capture_grads
+        )
+        return torch.where(counts, first, 0).to(grad.dtype), self.differentiate(
+            t_grad, counts, t_capture_grads
+        ) + curved
+
+    def _differentiate_replay(self, grad: Tensor, counts: Tensor, capture_grads: Sequence[Tensor | None]) -> Tensor:
+        modify, primals = self._as_function(counts, grad.dtype)
+        # torch.func also works in an op, where autograd is switched off.
+        grads = torch.func.vjp(modify, *primals)[1](torch.where(counts, grad, 0))
+        return self._collect(grads, counts, capture_grads).to(grad.dtype)
+
+    def _as_function(self, counts: Tensor, dtype: torch.dtype) -> tuple[Callable[..., Tensor], list[Tensor]]:
+        """The score function of the old scores and the differentiated captures, and their values."""
         # Pairs that do not count are computed as one that does, whose derivative is finite.
-        stand_in, any_counts = counts.flatten().to(torch.uint8).argmax()[None], counts.any()
+        stand_in = counts.flatten().to(torch.uint8).argmax()[None]
         inputs = {name: torch.where(counts, x, x.expand_as(counts).take(stand_in)) for name, x in self._inputs.items()}
-        wanted = sorted(self._mods.differentiated)
+        wanted, function = sorted(self._mods.differentiated), self._mods.score
+        assert function is not None
 
         def modify(scores: Tensor, *differentiated: Tensor) -> Tensor:
             captures = dict(enumerate(self._captures)) | dict(zip(wanted, differentiated, strict=True))
-            return (
-                self._run(function, inputs | {"score": scores}, list(captures.values())).to(grad.dtype).expand_as(grad)
-            )
+            return self._run(function, inputs | {"score": scores}, list(captures.values())).to(dtype).expand_as(counts)
 
-        # torch.func also works in an op, where autograd is switched off.
-        _, pull_back = torch.func.vjp(modify, inputs["score"], *(self._captures[number] for number in wanted))[:2]
-        grad_scores, *parts = pull_back(torch.where(counts, grad, 0))
-        for number, part in zip(wanted, parts, strict=True):
-            capture_grads[number].add_(torch.where(any_counts, part, 0))  # type: ignore[union-attr]
-        return torch.where(counts, grad_scores.to(grad.dtype), 0)
+        return modify, [inputs["score"], *(self._captures[number] for number in wanted)]
+
+    def _tangents(
+        self, primals: Sequence[Tensor], scores: Tensor, captures: Sequence[Tensor | None], counts: Tensor
+    ) -> tuple[Tensor, ...]:
+        given = [torch.where(counts, scores, 0), *(captures[number] for number in sorted(self._mods.differentiated))]
+        return tuple(torch.zeros_like(x) if t is None else t.to(x.dtype) for x, t in zip(primals, given, strict=True))
+
+    def _collect(self, grads: Sequence[Tensor], counts: Tensor, capture_grads: Sequence[Tensor | None]) -> Tensor:
+        """Adds the captures' part of `grads` to their sums, and returns the scores'."""
+        for number, part in zip(sorted(self._mods.differentiated), grads[1:], strict=True):
+            capture_grads[number].add_(torch.where(counts.any(), part, 0))  # type: ignore[union-attr]
+        return torch.where(counts, grads[0], 0)
 
     def _run(self, function: Function, inputs: dict[str, Tensor], captures: Sequence[Tensor]) -> Tensor:
         if function.graph is not None:

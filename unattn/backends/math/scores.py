@@ -88,6 +88,11 @@ class ScoreTiles:
         index = (self._group.members, slice(None), queries, keys)
         return tuple(slice(None) if size == 1 else part for size, part in zip(self._mask.shape, index, strict=True))
 
+    def add_to_mask_gradient(self, total: Tensor, queries: Index, keys: Index, dscores: Tensor) -> None:
+        index = self.mask_index(queries, keys)
+        so_far = total[index]
+        total[index] = so_far + dscores.sum_to_size(so_far.shape)
+
     def _visible_to(self, queries: slice) -> Iterator[ScoreTile]:
         problem = self._problem
         first, end = 0, self._group.kv.longest
@@ -155,6 +160,11 @@ class ScoreTiles:
         if mods is not None and (by_function := mods.hidden()) is not None:
             reasons.append(by_function)
         return functools.reduce(torch.logical_or, reasons) if reasons else None
+
+
+def probabilities(exponents: Tensor) -> Tensor:
+    # Among huge scores, the rounded LSE can fall far below the largest.
+    return exponents.clamp_(max=0).exp_()
 
 
 def _lengths(tokens: Tokens) -> Tensor | int:

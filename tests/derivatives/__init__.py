@@ -1,0 +1,1 @@
+"""Forward mode, second derivatives, torch.func and torch's other tools."""

@@ -1,0 +1,156 @@
+"""The ops under vmap. The mapped axis joins the batch or the heads, and where it can join neither the op is looped."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from unattn.arguments.table import FIELDS, Options
+from unattn.mods.indices import used_indices
+from unattn.ops import library
+from unattn.ops.schema import from_arguments, to_arguments
+from unattn.problem import DIFFERENTIABLE, FIXED_GRADIENTS, FLOAT8, Inputs
+
+_OUT, _LSE = "bthd", "bht"  # as in Field.axes
+_AXES = [FIELDS[name].axes for name in Inputs._fields[:-1]]
+_GRADIENT_AXES = [_AXES[index] for index in DIFFERENTIABLE[:-1]]
+_MASK, _SINKS = 3, 4  # in Inputs, and among the differentiable tensors
+
+
+class _Signature(NamedTuple):
+    leading: tuple[str, ...]  # the axes of the op's arguments before its tangents or the call; "" if it has none
+    results: tuple[str, ...]  # likewise, of its results before the gradients
+    takes_tangents: bool = False
+    gives_gradients: bool = False
+
+
+_BACKWARD = _Signature((_OUT, _LSE, _OUT, _LSE, ""), (), gives_gradients=True)
+_SIGNATURES = {
+    "attention": _Signature((), (_OUT, _LSE, "h", "")),
+    "attention_backward": _BACKWARD,
+    "attention_backward_with_captures": _BACKWARD,
+    "attention_tangent": _Signature((), (_OUT, _LSE), takes_tangents=True),
+    "attention_second_order": _Signature((_OUT, _LSE), (_OUT, _LSE), takes_tangents=True, gives_gradients=True),
+}
+
+
+class _Mapped(NamedTuple):
+    """A tensor with the mapped axis first, if need be by broadcasting."""
+
+    tensor: Tensor
+    varies: bool
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.tensor.shape[1:]
+
+
+class _Fold(NamedTuple):
+    letters: str  # of the axes that the mapped one joins
+    size: int  # of the mapped axis
+    whole: int  # the sequences or the query heads
+
+    def join(self, mapped: _Mapped | None, axes: str, is_differentiated: bool = True) -> Tensor | None:
+        if mapped is None:
+            return None
+        axis = self._axis(axes)
+        if axis is None:
+            return mapped.tensor[0]
+        shape = _padded(mapped.shape, axes)
+        if shape[axis] == 1 and not (mapped.varies or is_differentiated):
+            return mapped.tensor[0]
+        full = [self.whole if place == axis and axes[axis] != "g" else -1 for place in range(len(axes))]
+        return mapped.tensor.reshape(self.size, *shape).expand(-1, *full).movedim(0, axis).flatten(axis, axis + 1)
+
+    def split(self, result: Tensor, axes: str, shape: Sequence[int] | None = None) -> Tensor:
+        """`shape` is that of a gradient's input, which may have been broadcast."""
+        axis = self._axis(axes)
+        if axis is None:
+            return result.expand(self.size, *result.shape)
+        result = result.unflatten(axis, (self.size, result.shape[axis] // self.size)).movedim(axis, 0)
+        if shape is None:
+            return result
+        return result.sum_to_size(self.size, *_padded(shape, axes)).reshape(self.size, *shape)
+
+    def _axis(self, axes: str) -> int | None:
+        return next((place for place, letter in enumerate(axes) if letter in self.letters), None)
+
+
+def _padded(shape: Sequence[int], axes: str) -> tuple[int, ...]:
+    return (1,) * (len(axes) - len(shape)) + tuple(shape)
+
+
+def _rule(name: str, info: Any, dims: Sequence[Any], *arguments: Any) -> tuple[Any, Any]:
+    op, signature, size = getattr(torch.ops.unattn, name).default, _SIGNATURES[name], info.batch_size
+    if size == 0:
+        raise ValueError("unattn.attention cannot be mapped over an axis of size 0")
+    mapped = [_map(x, dim, size) for x, dim in zip(arguments, dims, strict=True)]
+    count = len(signature.leading)
+    tangents, places = mapped[count : count + 2] if signature.takes_tangents else ((), ())
+    inputs, options = from_arguments(mapped[count + 2 * signature.takes_tangents :])
+    wanted = library.differentiated(inputs, options) if signature.gives_gradients else []
+    differentiated = {*places, *(place for place, x in enumerate(wanted) if x is not None)}
+    fold = _choose_fold(inputs, options, differentiated, size)
+    if fold is None:
+        each = [op(*[_pick(x, index) for x in mapped]) for index in range(size)]
+        return type(each[0])(map(torch.stack, zip(*each, strict=True))), 0
+    leading: list[Any] = [fold.join(x, axes) for x, axes in zip(mapped, signature.leading, strict=False)]
+    if signature.takes_tangents:
+        leading += [[fold.join(x, _GRADIENT_AXES[at]) for x, at in zip(tangents, places, strict=True)], places]
+    may_broadcast = {Inputs._fields.index("alibi"), *({_MASK} - differentiated)}
+    fixed: Sequence[Any] = inputs[:-1]
+    joined = [fold.join(fixed[at], axes, at not in may_broadcast) for at, axes in enumerate(_AXES)]
+    captures = inputs.captures and tuple(x.tensor[0] for x in inputs.captures)
+    results = op(*leading, *to_arguments(Inputs._make((*joined, captures)), options))
+    split = [fold.split(x, axes) for x, axes in zip(results, signature.results, strict=False)]
+    for grad, x, axes in zip(results[len(split) :], wanted, _GRADIENT_AXES, strict=False):
+        split.append(fold.split(grad, "") if x is None else fold.split(grad, axes, x.shape))
+    return type(results)(split), 0
+
+
+def _map(argument: Any, dim: Any, size: int) -> Any:
+    if isinstance(argument, Tensor):
+        is_mapped = dim is not None
+        return _Mapped(argument.movedim(dim, 0) if is_mapped else argument.expand(size, *argument.shape), is_mapped)
+    if isinstance(argument, list):
+        return [_map(x, own, size) for x, own in zip(argument, dim, strict=True)]
+    return argument
+
+
+def _pick(argument: Any, index: int) -> Any:
+    if isinstance(argument, list):
+        return [_pick(x, index) for x in argument]
+    return argument.tensor[index] if isinstance(argument, _Mapped) else argument
+
+
+def _choose_fold(inputs: Any, options: Options, differentiated: set[int], size: int) -> _Fold | None:
+    """`inputs` are an Inputs of _Mapped."""
+    # Dropout draws by position, and each pass must repeat the draw although it may be mapped in another way.
+    if options.dropout_p or inputs.page_table or inputs.key.tensor.dtype in FLOAT8:
+        return None
+    if any(x.varies for x in inputs.captures or ()) or any(place >= FIXED_GRADIENTS for place in differentiated):
+        return None
+    (batch, queries, heads, _), (kv_batch, keys, _, _), used = (
+        inputs.query.shape,
+        inputs.key.shape,
+        used_indices(options.tape),
+    )
+    lens, offsets = (
+        [x for x in (inputs.q_lens, inputs.kv_lens) if x],
+        [x for x in (inputs.q_offsets, inputs.kv_offsets) if x],
+    )
+    has_rows = not offsets and batch == kv_batch and all(x.shape[0] == batch for x in lens)
+    if has_rows and inputs.mask:  # a single row's mask may be a packed one's
+        has_rows = all(x in (1, y) for x, y in zip(inputs.mask.shape[::-1], (keys, queries), strict=False))
+    is_by_head = options.return_max_logit or _SINKS in differentiated or (inputs.sinks and inputs.sinks.varies)
+    if has_rows and not is_by_head and "b" not in used:
+        return _Fold("bn", size, batch)
+    if not any(x.varies for x in (*lens, *offsets)) and "h" not in used:
+        return _Fold("hg", size, heads)
+    return None
+
+
+for _name in _SIGNATURES:
+    library.define_vmap(_name, functools.partial(_rule, _name))
