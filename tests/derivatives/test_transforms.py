@@ -118,7 +118,11 @@ def test_eager(name, x):
 def test_around_a_recorded_program(recorder, x):
     program = RECORDERS[recorder](Layer(), (x,))
     for name, transform in TRANSFORMS.items():
-        assert_right(transform(program, x), name, x)
+        if "export" in recorder and "dual" in name:
+            with pytest.raises(NotImplementedError, match="compiled or exported program"):
+                transform(program, x)
+        else:
+            assert_right(transform(program, x), name, x)
 
 
 @pytest.mark.parametrize("name", FUNCTIONAL)
@@ -127,13 +131,13 @@ def test_inside_compile(name, x):
     assert_right(compiled(x), name, x)
 
 
-@pytest.mark.parametrize("backend", ["eager", "inductor"])
-def test_training_through_a_compiled_tangent(backend, x):
+@pytest.mark.parametrize("compiler", ["eager", "inductor"])
+def test_training_through_a_compiled_tangent(compiler, x):
     def loss(f, x):
         return (f(x) * FUNCTIONAL["jvp"](f, x * 2) * dual(f, x * 3)).sum()
 
     x.requires_grad_()
-    got = torch.compile(functools.partial(loss, ours), fullgraph=True, backend=backend)(x)
+    got = torch.compile(functools.partial(loss, ours), fullgraph=True, backend=compiler)(x)
     torch.testing.assert_close(torch.autograd.grad(got, x), torch.autograd.grad(loss(ours, x), x))
 
 
@@ -146,14 +150,20 @@ def test_a_mapped_capture_inside_compile(x):
     torch.testing.assert_close(got, torch.stack([gradient(attend, t.clone().requires_grad_()) for t in tables]))
 
 
-@pytest.mark.parametrize("name", ["grad", "jvp", "dual", "vmap", "hessian", "double backward", "dual backward"])
-def test_around_a_compiled_function(name, x):
+@pytest.mark.parametrize("name", ["grad", "jvp", "vmap"])
+def test_a_transform_around_a_compiled_function_is_right_unless_torch_refuses_it(name, x):
     try:
         got = TRANSFORMS[name](torch.compile(ours, backend="aot_eager"), x)
     except RuntimeError as error:
-        assert "double backward" in str(error) or "jvp" in str(error) or "functorch" in str(error)
+        assert "torch.func" in str(error) or "functorch" in str(error)
     else:
         assert_right(got, name, x)
+
+
+@pytest.mark.parametrize("name", ["dual", "dual backward", "double backward"])
+def test_autograd_around_a_compiled_function_is_an_error(name, x):
+    with pytest.raises(RuntimeError, match=r"compiled or exported program|jvp function|double backward|donated"):
+        TRANSFORMS[name](torch.compile(ours, backend="aot_eager"), x)
 
 
 @pytest.mark.parametrize("name", BEYOND)

@@ -36,6 +36,13 @@ def _forward(*call: Any) -> tuple[Tensor, ...]:
     inputs, options = from_arguments(call)
     if not duals.has_tangents(inputs):
         return _record_forward(inputs, options, inputs)
+    if (
+        options.compiled
+        and _torch.is_forward_ad_active()
+        and not (_torch.is_transformed() or _torch.is_fake(inputs.query))
+    ):
+        # The generated kernels before the op have dropped their share of the tangents.
+        raise duals.no_forward_mode("for dual tensors given to a compiled or exported program; use torch.func.jvp")
     if inputs.page_table is not None or inputs.key.dtype in FLOAT8:
         raise duals.no_forward_mode("for paged or float8 inputs, which are for inference")
     if duals.has_tangents([inputs.alibi]):
