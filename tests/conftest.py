@@ -41,7 +41,11 @@ def pytest_configure(config):
 
 
 def _require_packages():
-    if missing := [name for name in ("triton", "transformers", "diffusers", "natten") if not find_spec(name)]:
+    if missing := [
+        name
+        for name in ("triton", "transformers", "diffusers", "natten", "onnxruntime", "onnxscript")
+        if not find_spec(name)
+    ]:
         raise pytest.UsageError(f"--require-packages: {missing} must be installed")
     importlib.import_module("unattn.kernels.cuda.compiler").nvrtc_version()
 

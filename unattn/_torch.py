@@ -176,6 +176,13 @@ def is_dynamo_propagating() -> bool:
     return torch._dynamo.utils.get_current_node() is not None
 
 
+def running_flop_formulas() -> list[dict[Any, Any]]:
+    """The table of each `FlopCounterMode` that is counting now."""
+    modes = map(_C._get_dispatch_stack_at, range(_C._len_torch_dispatch_stack()))
+    counters = [getattr(mode, "counter", None) for mode in modes]
+    return [counter.flop_registry for counter in counters if hasattr(counter, "flop_registry")]  # type: ignore[union-attr]
+
+
 def op_defaults(op: Any) -> dict[str, Any]:
     """Each parameter of an op, with its default or None."""
     return {argument.name: argument.default_value for argument in op.default._schema.arguments}

@@ -16,6 +16,7 @@ from unattn.frontend.tensors import read_inputs, split_descale
 from unattn.layouts import from_bshd, lse_from_bhs
 from unattn.mods.trace import trace
 from unattn.ops.autograd import run_passes
+from unattn.ops.flops import tell_flop_counters
 from unattn.ops.library import OpPasses, are_plain
 from unattn.ops.normalise import normalise
 from unattn.ops.traced import run_op
@@ -73,6 +74,8 @@ def run_call(
     if not is_direct:
         # The op looks for itself, each time it runs. Dynamo 2.11 would lose the result of _replace at a graph break.
         options = Options(**{**options._asdict(), "backward": False, "mask_grad": False, "capture_grads": 0})
+        if not torch.compiler.is_dynamo_compiling():
+            tell_flop_counters()  # inference mode skips the autograd kernels, which tell them too
     if fp8 is not None:
         outputs = run_in_fp8(fp8, inputs, options, is_direct)
         if fp8._rounds_output:

@@ -43,5 +43,5 @@ def evaluate(
 
 
 def gather(tensor: Tensor, indices: Sequence[Tensor]) -> Tensor:
-    """`tensor[indices]`, which would read an index with no axes back from its device."""
-    return torch.ops.aten.index.Tensor(tensor, list(indices)) if indices else tensor
+    """`tensor[indices]`, which would read an index with no axes back from its device. ONNX takes only int64."""
+    return torch.ops.aten.index.Tensor(tensor, [x.long() for x in indices]) if indices else tensor

@@ -15,6 +15,7 @@ from unattn.arguments.table import Options
 from unattn.dispatch.plan import Plan, plan_for
 from unattn.ops.autograd import PLAIN_TENSORS, refuse_second_derivative, run_passes
 from unattn.ops.duals import has_tangents, no_forward_mode
+from unattn.ops.flops import tell_flop_counters
 from unattn.ops.normalise import normalise
 from unattn.ops.schema import CALL_SCHEMA, from_arguments, to_arguments
 from unattn.ops.validate import validate, with_gradient_needs
@@ -146,8 +147,12 @@ def define(name: str, schema: str, kernel: Any, fake: Any, tags: tuple[torch.Tag
 
 
 def define_autograd(name: str, kernel: Any) -> None:
+    def counted(*arguments: Any) -> Any:
+        tell_flop_counters()  # a recorded program has no other code of ours that runs before they look
+        return kernel(*arguments)
+
     # register_autograd would drop a tangent, and could not tell the forward pass that gradients are needed.
-    _library.impl(name, kernel, "Autograd")
+    _library.impl(name, counted, "Autograd")
 
 
 def define_vmap(name: str, rule: Any) -> None:

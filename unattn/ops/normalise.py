@@ -41,7 +41,8 @@ def describe(inputs: Inputs, options: Options) -> Problem:
 
     neighborhood: tuple[Axis, ...] = ()
     if options.neighborhood:
-        neighborhood, left, right = _read_neighborhood(options.neighborhood, q, kv)
+        _check_grid(options.neighborhood, q, kv)
+        neighborhood, left, right = read_neighborhood(options.neighborhood)
     bottom_right = equal_lengths or (alignment_matters and alignment != "top_left")
     mods = None
     if options.tape:
@@ -133,13 +134,16 @@ def _is_lazy(tensor: Tensor) -> bool:
     return tensor.is_neg() or _torch.is_zero_tensor(tensor)
 
 
-def _read_neighborhood(fields: tuple[int, ...], q: Side, kv: Side) -> tuple[tuple[Axis, ...], int, int]:
-    """The axes and the band. One that a band can express gets no axes, so that every kernel may take it."""
+def _check_grid(fields: tuple[int, ...], q: Side, kv: Side) -> None:
     grid = fields[:: len(Axis._fields)]
     if not math.prod(grid) == q.tokens == kv.tokens:
         raise ValueError(
             f"this program was recorded for a grid of {tuple(grid)}, got {q.tokens} and {kv.tokens} tokens"
         )
+
+
+def read_neighborhood(fields: tuple[int, ...]) -> tuple[tuple[Axis, ...], int, int]:
+    """The axes and the band. One that a band can express gets no axes, so that every kernel may take it."""
     axes = []
     for first in range(0, len(fields), len(Axis._fields)):
         length, window, stride, dilation, causal = fields[first : first + len(Axis._fields)]

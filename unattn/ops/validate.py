@@ -79,6 +79,18 @@ def with_gradient_needs(inputs: Inputs, options: Options) -> Options:
     return options._replace(backward=True, mask_grad=mask_grad, capture_grads=capture_grads) if backward else options
 
 
+def has_sequences_in_rows(inputs: Inputs) -> bool:
+    """Whether each row of the batch is one sequence, so that rows can be added or taken away. Reads only shapes."""
+    if not (inputs.q_offsets is None and inputs.kv_offsets is None and inputs.page_table is None):
+        return False
+    (batch, queries, _, _), (kv_batch, keys, _, _) = inputs.query.shape, inputs.key.shape
+    for lens in (inputs.q_lens, inputs.kv_lens):
+        if lens is not None and (len(lens) if isinstance(lens, list) else lens.shape[0]) != batch:
+            return False
+    # A single row's mask may be a packed one's.
+    return batch == kv_batch and (inputs.mask is None or _broadcasts(inputs.mask.shape[-2:], (queries, keys)))
+
+
 def check_qkv(query: Tensor, key: Tensor, value: Tensor, layout: str) -> None:
     device, dtype = query.device, query.dtype
     if key.device != device or value.device != device:

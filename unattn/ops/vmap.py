@@ -11,6 +11,7 @@ from unattn.arguments.table import FIELDS, Options
 from unattn.mods.indices import used_indices
 from unattn.ops import library
 from unattn.ops.schema import from_arguments, to_arguments
+from unattn.ops.validate import has_sequences_in_rows
 from unattn.problem import DIFFERENTIABLE, FIXED_GRADIENTS, FLOAT8, Inputs
 
 _OUT, _LSE = "bthd", "bht"  # as in Field.axes
@@ -132,22 +133,11 @@ def _choose_fold(inputs: Any, options: Options, differentiated: set[int], size: 
         return None
     if any(x.varies for x in inputs.captures or ()) or any(place >= FIXED_GRADIENTS for place in differentiated):
         return None
-    (batch, queries, heads, _), (kv_batch, keys, _, _), used = (
-        inputs.query.shape,
-        inputs.key.shape,
-        used_indices(options.tape),
-    )
-    lens, offsets = (
-        [x for x in (inputs.q_lens, inputs.kv_lens) if x],
-        [x for x in (inputs.q_offsets, inputs.kv_offsets) if x],
-    )
-    has_rows = not offsets and batch == kv_batch and all(x.shape[0] == batch for x in lens)
-    if has_rows and inputs.mask:  # a single row's mask may be a packed one's
-        has_rows = all(x in (1, y) for x, y in zip(inputs.mask.shape[::-1], (keys, queries), strict=False))
+    (batch, _, heads, _), used = inputs.query.shape, used_indices(options.tape)
     is_by_head = options.return_max_logit or _SINKS in differentiated or (inputs.sinks and inputs.sinks.varies)
-    if has_rows and not is_by_head and "b" not in used:
+    if has_sequences_in_rows(inputs) and not is_by_head and "b" not in used:
         return _Fold("bn", size, batch)
-    if not any(x.varies for x in (*lens, *offsets)) and "h" not in used:
+    if not any(x and x.varies for x in inputs[6:10]) and "h" not in used:
         return _Fold("hg", size, heads)
     return None
 

@@ -21,7 +21,7 @@ class NeighborhoodTiles(ScoreTiles):
         problem = self._problem
         axes = problem.neighborhood
         tokens = self._positions.view([axis.length for axis in axes])
-        bounds = _bounds(axes, problem.device)
+        bounds = window_bounds(axes, problem.device)
         overhead = tile_budget(problem.device) * _TILE_OVERHEAD / (self._group.size * problem.heads)
         for spans in itertools.product(*map(_spans, axes, _box_sides(axes, self._height, overhead))):
             queries, keys = (tokens[box].flatten() for box in zip(*spans, strict=True))
@@ -38,7 +38,7 @@ class NeighborhoodTiles(ScoreTiles):
             yield ScoreTile(keys, scores.masked_fill_(hidden, -math.inf), None, None)
 
 
-def _bounds(axes: Sequence[Axis], device: torch.device) -> Tensor:
+def window_bounds(axes: Sequence[Axis], device: torch.device) -> Tensor:
     """[3, axes, tokens]: each token's position on its line, and the start and end of its `Axis.keys_seen`."""
     indices = torch.meshgrid([torch.arange(axis.length, device=device) for axis in axes], indexing="ij")
     bounds = []
