@@ -19,8 +19,10 @@ from torch import Tensor
 import unattn
 from benchmarks.cpu import PeakMemory
 from unattn.bench.measure import peak_memory
-from unattn.distributed.attention import Mode, attend
-from unattn.distributed.link import Link
+from unattn.distributed.agreement import Agreement
+from unattn.distributed.attention import attend
+from unattn.distributed.link import Link, Message
+from unattn.distributed.ring import Mode
 
 PASSES = ("fwd", "train")
 _FORWARD_ROUNDS = 6  # for each round of training, because short runs are noisier
@@ -37,8 +39,8 @@ class LoneLink(Link):
         self.bytes_sent = 0
         self.allocates = False  # whether to make a buffer for what arrives, which costs a copy
 
-    def _all_to_all(self, incoming: list[Tensor], outgoing: list[Tensor], device: torch.device) -> list[Any]:
-        self.bytes_sent += sum(map(len, outgoing)) - len(outgoing[self.rank])
+    def _start(self, incoming: list[Message], outgoing: list[Message], device: torch.device) -> list[Any]:
+        self.bytes_sent += sum(len(rows) for rank, rows in outgoing if rank != self.rank)
         return []
 
     def _buffer(self, like: Tensor, rows: int) -> Tensor:
@@ -61,7 +63,7 @@ class Bench:
         return self._run(functools.partial(unattn.attention, is_causal=True), 1, which)
 
     def one_rank(self, link: Link, mode: Mode, which: str) -> Run:
-        return self._run(lambda *qkv: attend(link, mode, qkv, {"is_causal": True}, None), link.size, which)
+        return self._run(lambda *qkv: attend(link, mode, Agreement(0), qkv, {"is_causal": True}), link.size, which)
 
     def _run(self, attention: Callable[..., Tensor], ranks: int, which: str) -> Run:
         *qkv, grad_out = (x[:, : x.shape[1] // ranks].detach() for x in self.tensors)

@@ -183,6 +183,11 @@ def running_flop_formulas() -> list[dict[Any, Any]]:
     return [counter.flop_registry for counter in counters if hasattr(counter, "flop_registry")]  # type: ignore[union-attr]
 
 
+def group_named(name: str) -> Any:
+    """The process group with that `group_name`. Raises RuntimeError if there is none."""
+    return _C._distributed_c10d._resolve_process_group(name)
+
+
 def op_defaults(op: Any) -> dict[str, Any]:
     """Each parameter of an op, with its default or None."""
     return {argument.name: argument.default_value for argument in op.default._schema.arguments}

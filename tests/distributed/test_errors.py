@@ -12,16 +12,29 @@ import unattn
 from tests.distributed.pool import Pool, groups
 from tests.harness.doubles import Double
 from unattn.dispatch import registry
+from unattn.distributed.agreement import FIRST_CALLS
 from unattn.distributed.link import Link
 
 X = torch.ones(2, 4, 2, 8)
 BAD_ATTENTION = [
     (dict(dropout_p=0.1), "dropout_p must be 0.0 under context parallelism, got 0.1: a kernel draws"),
     (dict(page_table=torch.zeros(2, 1)), "paged cache cannot be sharded"),
-    (dict(seqlens_Q=[4, 4]), "give the global lengths as seqlens"),
+    (dict(cumulative_seqlen_Q=[0, 4]), "give the global lengths as seqlens"),
+    (dict(seqlens_Q=[9, 4]), "at most the 8 tokens that 2 such shards hold, got 9"),
+    (dict(seqlens_Q=[4, 4, 4]), "one entry for each of the 2 batch rows"),
+    (dict(seqlens_Q=[4], seqlens=[8]), "give either it or seqlens_Q"),
+    (dict(seqlens_Q=[4], seqlens_KV=[4, 4]), "equally many entries"),
+    (dict(seqlens_Q=[4, 3], attn_mask=torch.ones(8)), "hide the padding in the mask"),
+    (dict(seqlens_KV=[5], is_causal=True), "causal_type must be CausalType.TopLeft"),
+    (dict(seqlens_KV=[5], alibi_slopes=torch.ones(2)), "alibi_slopes only in self-attention"),
+    (dict(replicated=True), "replicated must be an int"),
+    (dict(replicated=5), "replicated must be from 0 to query's 4 tokens"),
+    (dict(replicated=1), "query, past its replicated tokens, must be a shard"),
+    (dict(replicated=2, seqlens_KV=[3]), "replicated is for self-attention in a dense batch"),
+    (dict(key=X[:1], value=X[:1]), "the same batch size"),
     (dict(max_seqlen_KV=4), "give the global lengths as seqlens"),
     (dict(causal=True), "unexpected keyword argument 'causal'"),
-    (dict(key=X[:, :2], value=X[:, :2]), "is for self-attention"),
+    (dict(key=X[:, :2], value=X[:, :2], seqlens=[8]), "is for self-attention"),
     (dict(query=X[:, :3], key=X[:, :3], value=X[:, :3]), "query must be a shard"),
     (dict(query=X.to("meta"), key=X.to("meta"), value=X.to("meta")), "plain tensors"),
     (dict(seqlens=[4]), "must have the 2 tokens that shard gives"),
@@ -37,7 +50,15 @@ BAD_ATTENTION = [
 ]
 
 
+def gather_texts(link, text, device):
+    texts = [None] * link.size
+    dist.all_gather_object(texts, text, link.group)
+    return texts
+
+
 def forbid_sending(patch):
+    """Except the comparison of calls."""
+    patch.setattr(Link, "gather_texts", gather_texts)
     for name in ("exchange", "gather"):
         patch.setattr(Link, name, lambda *_: pytest.fail("something was sent"))
 
@@ -105,16 +126,31 @@ def test_a_backend_that_refuses_one_rank_refuses_all(pool):
 
 def disagree():
     cp, rank = unattn.ContextParallel(groups[2]), dist.get_rank(groups[2])
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("UNATTN_CHECK", "1")
+    x = X[:, : 2 + 2 * rank]
+    attempts = [
+        lambda: cp.attention(X, X, X, is_causal=rank == 0),
+        lambda: cp.attention(x, x, x),
+        lambda: cp.attention(X, X, X, seqlens_Q=[8, 3 + rank]),
+        lambda: cp.attention(X.clone().requires_grad_(rank == 0), X, X),
+        lambda: cp.unshard(x),
+        lambda: cp.unshard(X) if rank else cp.attention(X, X, X),
+    ]
+    for attempt in attempts:
         with pytest.raises(ValueError, match="every rank must make the same call"):
-            cp.attention(X, X, X, is_causal=rank == 0)
-        with pytest.raises(ValueError, match="softcap must be finite"):
-            cp.attention(X, X, X, softcap=-rank)
-        torch.testing.assert_close(cp.attention(X, X, X), X)
+            attempt()
+    with pytest.raises(ValueError, match="softcap must be finite"):
+        cp.attention(X, X, X, softcap=-rank)
+    torch.testing.assert_close(cp.attention(X, X, X), X)
+    assert len(attempts) + 2 == FIRST_CALLS
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Link, "gather_texts", lambda *_: pytest.fail("a later call was compared"))
+        cp.attention(X, X, X, is_causal=True)
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(ValueError, match="every rank must make the same call"):
+        patch.setenv("UNATTN_CHECK", "1")
+        attempts[0]()
 
 
-def test_unattn_check_finds_ranks_that_disagree(pool):
+def test_ranks_that_disagree_raise_in_the_first_calls_or_under_unattn_check(pool):
     pool.run(2, disagree)
 
 

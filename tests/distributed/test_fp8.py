@@ -78,9 +78,9 @@ def bytes_sent(case, fp8, train=False):
     cp, exchange, sizes = context_of(case), Link.exchange, []
     shards = [cp.shard(x).requires_grad_(train) for x in qkv_of(case)]
 
-    def counted(link, sends, receives):
-        sizes.extend(rows.nbytes for _, rows in sends)
-        return exchange(link, sends, receives)
+    def counted(link, *parts):
+        sizes.extend(rows.nbytes for part in parts for _, rows in part.sends)
+        return exchange(link, *parts)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Link, "exchange", counted)

@@ -14,7 +14,7 @@ from tests.distributed.cases import COMMS, Case
 from tests.distributed.compare import assert_exact, context_of, draw
 from tests.distributed.pool import groups
 from unattn.backends.math import Math
-from unattn.distributed.link import Link, Transfer
+from unattn.distributed.link import Link, Messages, Transfer
 
 MODES = {
     "p2p-1": Case(ranks=1),
@@ -176,7 +176,7 @@ def record_the_order():
 
 
 def test_transfers_are_in_flight_during_the_kernel_calls(pool):
-    assert pool.run(3, record_the_order) == ["sskwwsskwwk sskwwssksswwkwwssww"] * 3
+    assert pool.run(3, record_the_order) == ["skwskwk skwskswkwsw"] * 3
 
 
 def count_copies():
@@ -191,7 +191,7 @@ def count_copies():
             return result
 
     with pytest.MonkeyPatch.context() as patch, Counter():
-        patch.setattr(Link, "_all_to_all", lambda *_: [])
+        patch.setattr(Link, "_start", lambda *_: [])
         patch.setattr(Math, "forward", lambda _, __, tile: (tile.query, torch.empty(1, 1, 16), None))
         unattn.ContextParallel(comm="a2a").attention(x, x, x, True, backend="math")
     return sum(copied) / x.nbytes
@@ -207,8 +207,11 @@ def exchange_with_itself(backend, device):
         rows = torch.randn(6, 2, 8, dtype=torch.bfloat16, device=device)
         for first, second in ((4, 2), (0, 3), (0, 0)):
             sends = [(0, rows[6 - first :]), (0, rows[:second])]
-            received = Link(group).exchange(sends, [(0, first), (0, second)]).wait()
-            assert torch.equal(received, torch.cat([part for _, part in sends]))
+            parts = Messages(sends, [(0, first), (0, second)]), Messages([(0, -rows)], [(0, 6)])
+            received, other = Link(group).exchange(*parts).wait()
+            assert torch.equal(received, torch.cat([part for _, part in sends])) and torch.equal(other, -rows)
+        cp, x = unattn.ContextParallel(group), rows[None]
+        torch.testing.assert_close(cp.unshard(cp.attention(x, x, x, True)), unattn.attention(x, x, x, True))
         dist.destroy_process_group(group)
 
 

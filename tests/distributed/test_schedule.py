@@ -44,7 +44,8 @@ def test_blocks_cover_each_visible_pair_once(by_distance, batched):
 
 
 def schedules(lengths, ranks, left=FAR, right=0, ulysses_size=1, peers=1):
-    geometry = Geometry(Sharding(lengths, ranks), ulysses_size, Pattern(left, right, False, len(lengths) > 1), peers)
+    sharding = Sharding(lengths, ranks)
+    geometry = Geometry(sharding, sharding, ulysses_size, Pattern(left, right, False, len(lengths) > 1), peers)
     return [make_schedule(geometry, rank) for rank in range(ranks)]
 
 

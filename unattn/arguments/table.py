@@ -89,7 +89,7 @@ def _is_windowed(problem: Any) -> bool:
     return problem.left != UNBOUNDED or problem.right > 0
 
 
-_GLOBAL_LENGTHS = "give the global lengths as seqlens, which serves queries and keys alike"
+_GLOBAL_LENGTHS = "give the global lengths as seqlens, or as seqlens_Q and seqlens_KV"
 _CAPTURES = Field("captures", "", True)
 _GLOBAL_INDICES = "a kernel call on a shard would see positions and heads other than those of the whole"
 
@@ -111,11 +111,11 @@ ARGUMENTS = (
         _alignment("top_left", "top-left alignment of unequal lengths", False),
         _alignment("bottom_right", "bottom-right alignment of unequal lengths", True),
     )),
-    Argument("seqlens_Q", fields=(Field("q_lens", "n"),), unsharded=_GLOBAL_LENGTHS, features=(
+    Argument("seqlens_Q", fields=(Field("q_lens", "n"),), unsharded=None, features=(
         _form("padded", "padded sequences"),
         _form("gapped", "packed sequences with gaps"),
     )),
-    Argument("seqlens_KV", fields=(Field("kv_lens", "n"),), unsharded=_GLOBAL_LENGTHS),
+    Argument("seqlens_KV", fields=(Field("kv_lens", "n"),), unsharded=None),
     Argument("return_lse", scalars.read_flag, unsharded=None, features=(
         Feature("lse_grad", "the gradient of the LSE", lambda p: p.lse_grad, {"lse_grad": True}, True),
     )),

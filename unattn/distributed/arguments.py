@@ -1,4 +1,7 @@
-"""Checks the arguments. No check depends on the rank, so ranks that make the same call raise the same error."""
+"""Checks the arguments, but for the values of lengths, so that torch.compile can trace it.
+
+No check depends on the rank, so ranks that make the same call raise the same error.
+"""
 
 import inspect
 from typing import Any, NamedTuple
@@ -7,87 +10,59 @@ from torch import Tensor
 
 from unattn.arguments.scalars import read_layout
 from unattn.arguments.table import ARGUMENTS, Options
-from unattn.distributed.sharding import Sharding
 from unattn.errors import UnsupportedError
 from unattn.fp8.module import Fp8
-from unattn.frontend.attention import attention
+from unattn.frontend.attention import DEFAULTS, attention
 from unattn.frontend.call import read_named_call
 from unattn.frontend.tensors import check_tensor, read_lengths, read_qkv
-from unattn.ops.library import are_plain
-from unattn.ops.normalise import normalise, view_mask
-from unattn.ops.validate import check_integers, check_mask, check_qkv
+from unattn.ops.lengths import count_entries
+from unattn.ops.validate import check_integers, check_mask, check_qkv, with_gradient_needs
 from unattn.problem import Inputs
 
-_SIGNATURE = inspect.signature(attention)
+_POSITIONAL = [name for name, x in inspect.signature(attention).parameters.items() if x.kind != x.KEYWORD_ONLY]
 _REFUSALS = {argument.name: argument.unsharded for argument in ARGUMENTS}
+ROWS_AND_COLUMNS = "its rows are this rank's, and its columns those of a whole sequence"
 
 
 class ShardedCall(NamedTuple):
-    shards: Inputs  # without lengths
+    shards: Inputs  # its lengths are those of whole sequences; a side that has none has no padding
     options: Options
-    sharding: Sharding
-    layout: str
-    fp8: Fp8 | None
+    replicated: int
+    is_exact: bool  # the lengths are those that `shard` was given
+    layout: str = "bshd"
+    fp8: Fp8 | None = None
 
 
-def read_sharded_call(args: tuple[Any, ...], kwargs: dict[str, Any], seqlens: Any, ranks: int) -> ShardedCall:
-    bound = _SIGNATURE.bind(*args, **kwargs)
-    _refuse_unsharded_options(bound.arguments)
-    bound.apply_defaults()
-    given = bound.arguments
+def read_sharded_call(args: tuple[Any, ...], kwargs: dict[str, Any], seqlens: Any, replicated: Any) -> ShardedCall:
+    given = _bind(args, kwargs)
     layout = read_layout("layout", given["layout"])
     query, key, value = read_qkv(given["query"], given["key"], given["value"], layout, False)
     check_qkv(query, key, value, layout)
-    batch, tokens = query.shape[:2]
-    if key.shape[:2] != (batch, tokens):
-        raise UnsupportedError(
-            "context parallelism is for self-attention, so key must have query's batch and tokens, "
-            f"{(batch, tokens)}, got {tuple(key.shape[:2])}"
-        )
-    sharding = read_shard_lengths("query", tokens, seqlens, ranks)
-    is_packed = len(sharding.lengths) != 1
-    if is_packed and batch != 1:
+    q_lens, kv_lens = _read_sides(query, key, seqlens, given["seqlens_Q"], given["seqlens_KV"])
+    batch, entries = query.shape[0], count_lengths(q_lens, kv_lens)
+    if seqlens is not None and entries != 1 and batch != 1:
         raise ValueError(
-            f"seqlens must have one entry for a dense batch, got {len(sharding.lengths)} with a batch of {batch}; "
-            "packed sequences need a batch of 1"
+            f"seqlens must have one entry for a dense batch, got {entries} with a batch of {batch}; "
+            "packed sequences need a batch of 1, and a right-padded batch takes seqlens_Q"
         )
-    mask = None if given["attn_mask"] is None else _read_mask_rows(given["attn_mask"], query, sharding)
-    # The front end checks the rest as a call on the shard alone. One column of the mask fits that call too.
-    local = {
-        "query": query,
-        "key": key,
-        "value": value,
-        "layout": "bshd",
-        "seqlens_Q": [2 * sharding.chunk(length) for length in sharding.lengths] if is_packed else None,
-        "attn_mask": None if mask is None else mask[..., : min(1, tokens)],
-    }
+    has_side_lengths = given["seqlens_Q"] is not None or given["seqlens_KV"] is not None
+    _check_replicated(replicated, query, key, has_side_lengths or entries != 1)
+    mask = given["attn_mask"]
+    if mask is not None:
+        _check_mask_rows(mask, query, entries)
+    # The front end checks the rest as a call on the shard alone, for which only the number of lengths matters.
+    local = {"query": query, "key": key, "value": value, "layout": "bshd", "attn_mask": None}
+    local["seqlens_Q"] = None if entries == 1 else q_lens
+    local["seqlens_KV"] = None if entries == 1 or given["seqlens_KV"] is None else kv_lens
     inputs, options, _ = read_named_call(given | local)
-    if not are_plain(inputs):
-        raise TypeError("context parallelism takes plain tensors, got a meta tensor or a subclass such as DTensor")
-    _, inputs = normalise(inputs._replace(mask=None), options)
-    inputs = inputs._replace(mask=mask, q_offsets=None, kv_offsets=None)
-    return ShardedCall(inputs, options, sharding, layout, given["fp8"])
+    inputs = Inputs(**{**inputs._asdict(), "mask": mask, "q_lens": q_lens, "kv_lens": kv_lens})
+    options = options if mask is None else with_gradient_needs(inputs, options)
+    return ShardedCall(inputs, options, replicated, seqlens is not None, layout, given["fp8"])
 
 
-def _refuse_unsharded_options(given: dict[str, Any]) -> None:
-    for name, value in given.items():
-        default = _SIGNATURE.parameters[name].default
-        if (reason := _REFUSALS[name]) and not (
-            value is default or (isinstance(value, (int, float)) and value == default)
-        ):
-            raise UnsupportedError(f"{name} must be {default} under context parallelism, got {value!r}: {reason}")
-
-
-def _read_mask_rows(mask: Any, query: Tensor, sharding: Sharding) -> Tensor:
-    check_tensor("attn_mask", mask, query.device)
-    longest = max(sharding.lengths, default=0)
-    if len(sharding.lengths) != 1 and mask.ndim:
-        mask = mask[..., :longest]
-    try:
-        check_mask(mask, (query.shape[0], query.shape[2], query.shape[1], longest), False, query.device)
-    except ValueError as error:
-        raise ValueError(f"{error}; its rows are this rank's, and its columns those of a whole sequence") from None
-    return view_mask(mask.resolve_neg(), mask.requires_grad)
+def count_lengths(q_lens: Any, kv_lens: Any) -> int:
+    """One stands for all the rows of a dense batch."""
+    return 1 if q_lens is None and kv_lens is None else count_entries(kv_lens if q_lens is None else q_lens)
 
 
 def read_dim(x: Any, dim: Any) -> int:
@@ -99,32 +74,74 @@ def read_dim(x: Any, dim: Any) -> int:
     return dim % x.ndim
 
 
-def read_whole_lengths(tokens: int, seqlens: Any, ranks: int) -> Sharding:
-    lengths = (tokens,) if seqlens is None else _read_seqlens(seqlens)
-    if sum(lengths) != tokens:
-        raise ValueError(f"seqlens must sum to the {tokens} tokens of x, got {sum(lengths)}")
-    return Sharding(lengths, ranks)
+def read_host_lengths(name: str, lengths: Any) -> Tensor | list[int] | None:
+    if isinstance(lengths, Tensor):
+        if not lengths.is_cpu:
+            raise ValueError(f"{name} must be on the host, got a tensor on {lengths.device}")
+        check_integers(name, lengths, 1, lengths.device)
+    return read_lengths(name, lengths)
 
 
-def read_shard_lengths(name: str, tokens: int, seqlens: Any, ranks: int) -> Sharding:
-    if seqlens is None and tokens % 2:
-        raise ValueError(f"{name} must be a shard, which has an even number of tokens, got {tokens}")
-    sharding = Sharding((tokens * ranks,) if seqlens is None else _read_seqlens(seqlens), ranks)
-    if sharding.shard_tokens != tokens:
+def _bind(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """As `inspect.Signature.bind`, which not every supported torch can trace."""
+    if len(args) > len(_POSITIONAL):
+        raise TypeError(f"attention takes up to {len(_POSITIONAL)} positional arguments, got {len(args)}")
+    given = {_POSITIONAL[index]: value for index, value in enumerate(args)}
+    for name in kwargs:
+        if name in given or name not in DEFAULTS:
+            raise TypeError(f"got {'a repeated' if name in given else 'an unexpected'} keyword argument {name!r}")
+    given = given | kwargs
+    for name, value in given.items():
+        reason, default = _REFUSALS[name], DEFAULTS[name]
+        if reason and not (value is default or (isinstance(value, (int, float)) and value == default)):
+            raise UnsupportedError(f"{name} must be {default} under context parallelism, got {value!r}: {reason}")
+    return DEFAULTS | given
+
+
+def _read_sides(query: Tensor, key: Tensor, seqlens: Any, q_lens: Any, kv_lens: Any) -> tuple[Any, Any]:
+    if query.shape[0] != key.shape[0]:
+        raise ValueError(f"query and key must have the same batch size, got {query.shape[0]} and {key.shape[0]}")
+    if seqlens is not None and not (q_lens is None and kv_lens is None):
+        raise ValueError("seqlens serves queries and keys alike, so give either it or seqlens_Q and seqlens_KV")
+    name = "seqlens_Q" if seqlens is None else "seqlens"
+    q_lens = read_host_lengths(name, q_lens if seqlens is None else seqlens)
+    kv_lens = read_host_lengths("seqlens_KV", kv_lens)
+    if q_lens is not None and kv_lens is None:
+        if query.shape[1] != key.shape[1]:
+            raise UnsupportedError(
+                f"{name} alone is for self-attention, so key must have query's {query.shape[1]} tokens, "
+                f"got {key.shape[1]}; give seqlens_Q and seqlens_KV"
+            )
+        return q_lens, q_lens
+    if q_lens is not None and kv_lens is not None and count_entries(q_lens) != count_entries(kv_lens):
         raise ValueError(
-            f"{name} must have the {sharding.shard_tokens} tokens that shard gives each of {ranks} ranks for these "
-            f"seqlens, got {tokens}; seqlens holds the lengths of whole sequences"
+            "seqlens_Q and seqlens_KV must have equally many entries, "
+            f"got {count_entries(q_lens)} and {count_entries(kv_lens)}"
         )
-    return sharding
+    return q_lens, kv_lens
 
 
-def _read_seqlens(seqlens: Any) -> tuple[int, ...]:
-    if isinstance(seqlens, Tensor) and not seqlens.is_cpu:
-        raise ValueError(f"seqlens must be on the host, got a tensor on {seqlens.device}")
-    checked = read_lengths("seqlens", seqlens)
-    if isinstance(checked, Tensor):
-        check_integers("seqlens", checked, 1, checked.device)
-    lengths = tuple(checked.tolist() if isinstance(checked, Tensor) else checked or ())
-    if min(lengths, default=0) < 0:
-        raise ValueError(f"seqlens must not be negative, got {min(lengths)}")
-    return lengths
+def _check_replicated(replicated: Any, query: Tensor, key: Tensor, has_other_lengths: bool) -> None:
+    if isinstance(replicated, bool) or not isinstance(replicated, int):
+        raise TypeError(f"replicated must be an int, got {replicated!r}")
+    if not 0 <= replicated <= query.shape[1]:
+        raise ValueError(f"replicated must be from 0 to query's {query.shape[1]} tokens, got {replicated}")
+    if replicated and (has_other_lengths or query.shape[1] != key.shape[1]):
+        raise UnsupportedError(
+            "replicated is for self-attention in a dense batch, with at most one length in seqlens; "
+            "hide any other padding with attn_mask"
+        )
+
+
+def _check_mask_rows(mask: Any, query: Tensor, entries: int) -> None:
+    check_tensor("attn_mask", mask, query.device)
+    batch, tokens, heads, _ = query.shape
+    if entries != 1 and batch != 1:
+        raise UnsupportedError(
+            "context parallelism runs a right-padded batch as one packed row, over which attn_mask would be written "
+            "out in full; give one length, and hide the padding in the mask"
+        )
+    try:
+        check_mask(mask, (batch, heads, tokens, mask.shape[-1] if mask.ndim else 1), False, query.device)
+    except ValueError as error:
+        raise ValueError(f"{error}; {ROWS_AND_COLUMNS}") from None

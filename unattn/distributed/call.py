@@ -24,7 +24,7 @@ class BlockCall:
 
     def __init__(self, blocks: dict[int, Block], is_packed: bool) -> None:
         batch = list(blocks.values())
-        self._window, self._is_diagonal = batch[0].window, batch[0].is_diagonal
+        self._window, self.is_diagonal = batch[0].window, batch[0].is_diagonal
         self._sequences = Rows(range(sequence, sequence + 1) for sequence in blocks) if is_packed else None
         self.queries = Rows(segment.rows for block in batch for segment in block.queries)
         self.keys = Rows(segment.rows for block in batch for segment in block.keys)
@@ -48,7 +48,7 @@ class BlockCall:
         if mask is not None:
             rows, columns = mask.shape[2:]
             mask = Mask(mask.dtype, (*mask.shape[:2], min(rows, q.longest), min(columns, kv.longest)))
-        if whole.alibi and not self._is_diagonal:
+        if whole.alibi and not self.is_diagonal:
             rows = q.longest if whole.max_logit else 1 if mask is None else mask.shape[2]
             dtype = whole.lse_dtype if mask is None else torch.promote_types(mask.dtype, whole.lse_dtype)
             mask = Mask(dtype, (sequences, whole.heads, rows, kv.longest))
@@ -62,8 +62,8 @@ class BlockCall:
             bottom_right=bottom_right,
             equal_lengths=self._q_lens == self._kv_lens,
             mask=mask,
-            alibi=whole.alibi and self._is_diagonal,
-            sinks=whole.sinks and self._is_diagonal,
+            alibi=whole.alibi and self.is_diagonal,
+            sinks=whole.sinks and self.is_diagonal,
             needs_lse=True,
             may_sync=not is_batched or whole.device.type == "cpu",
         )
@@ -73,7 +73,7 @@ class BlockCall:
         device, is_batched = whole.device, len(self._q_lens) > 1
         mask = None if held.mask is None else self._mask_block(held.mask)
         slopes, lse_shift = self._by_sequence(held.alibi), None
-        if slopes is not None and not self._is_diagonal:
+        if slopes is not None and not self.is_diagonal:
             bias = -slopes[:, :, None, None] * self._key_distances.on(device)[:, None, None]
             by_query = slopes[self._block_of_query.on(device)].T[None] if is_batched else slopes[:, :, None]
             slopes, lse_shift = None, -by_query * self._query_distances.on(device)
@@ -87,7 +87,7 @@ class BlockCall:
             key=self.keys.take(key, 1).view(whole.key_dtype),
             value=self.keys.take(value, 1).view(whole.value_dtype),
             mask=mask,
-            sinks=held.sinks if self._is_diagonal else None,
+            sinks=held.sinks if self.is_diagonal else None,
             alibi=slopes,
             q_offsets=self._q_offsets.on(device) if is_batched else None,
             kv_offsets=self._kv_offsets.on(device) if is_batched else None,

@@ -1,18 +1,28 @@
 """`ContextParallel`."""
 
-from typing import Any
+import contextlib
+from typing import Any, cast
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from unattn import _torch
-from unattn.distributed.arguments import read_dim, read_shard_lengths, read_whole_lengths
-from unattn.distributed.attention import Mode, attend
+from unattn.distributed import ops  # noqa: F401 (it defines them)
+from unattn.distributed.agreement import Agreement
+from unattn.distributed.arguments import read_dim, read_host_lengths, read_sharded_call
+from unattn.distributed.attention import attend
+from unattn.distributed.lengths import sharding_of_shard, sharding_of_whole
 from unattn.distributed.link import Link
-from unattn.distributed.moves import Shards
+from unattn.distributed.moves import Shards, describe_unshard
+from unattn.distributed.ring import Mode
+from unattn.distributed.sharding import Sharding
+from unattn.layouts import from_bshd
 from unattn.ops.lengths import Lengths
+from unattn.ops.schema import to_arguments
 
 _COMMS = ("p2p", "all_gather", "a2a", "a2a+p2p")
+_Subgroup = tuple[str, list[int]] | None  # its name and its ranks, unless it is the default group
 
 
 class ContextParallel:
@@ -30,33 +40,125 @@ class ContextParallel:
     def __init__(self, group: Any = None, comm: str = "p2p", a2a_size: int | None = None) -> None:
         if not isinstance(comm, str) or comm not in _COMMS:
             raise ValueError(f"comm must be one of {list(_COMMS)}, got {comm!r}")
-        self._link = Link(_read_group(group))
-        self._mode = Mode(_read_ulysses_size(comm, a2a_size, self._link.size), comm == "all_gather")
+        self._comm, self._a2a_size = comm, a2a_size
+        self._link: Link | None = None  # until an unpickled one finds its group
+        self._join(_read_group(group))
 
-    @_torch.not_compiled
     def shard(self, x: Tensor, dim: int = 1, seqlens: Lengths | None = None) -> Tensor:
         """This rank's tokens of `x` along `dim`, padded with zeros. `seqlens` gives the lengths of packed sequences."""
-        dim = read_dim(x, dim)
-        return Shards(self._link, read_whole_lengths(x.shape[dim], seqlens, self._link.size), dim).shard(x)
+        if not self._is_traced() or isinstance(seqlens, Tensor):  # whose values set the result's size
+            return self._shard(x, dim, seqlens)
+        dim, sharding = _read_whole(x, dim, seqlens, self._ranks)
+        return torch.ops.unattn.move_tokens(x, "cut", self._group_name, dim, list(sharding.lengths))
 
-    @_torch.not_compiled
     def unshard(self, x: Tensor, dim: int = 1, seqlens: Lengths | None = None) -> Tensor:
         """The whole, from every rank's shard; without padding if given `seqlens`. Backward keeps this rank's slice."""
-        dim = read_dim(x, dim)
-        self._link.check_device("x", x.device)
-        return Shards(self._link, read_shard_lengths("x", x.shape[dim], seqlens, self._link.size), dim).unshard(x)
+        if not self._is_traced() or isinstance(seqlens, Tensor):
+            return self._unshard(x, dim, seqlens)
+        dim, sharding = _read_shard(x, dim, seqlens, self._ranks)
+        return torch.ops.unattn.move_tokens(x, "gather", self._group_name, dim, list(sharding.lengths))
 
-    @_torch.not_compiled
     def attention(
-        self, query: Tensor, key: Tensor, value: Tensor, *args: Any, seqlens: Lengths | None = None, **options: Any
-    ) -> Any:
+        self, query: Tensor, key: Tensor, value: Tensor, *args: Any, seqlens: Lengths | None = None,
+        replicated: int = 0, **options: Any,
+    ) -> Any:  # fmt: skip
         """This rank's shard of what `unattn.attention` returns for the whole, with the same options.
 
         `seqlens` holds the whole lengths, on the host: one for a dense batch, or one for each packed sequence. It is
-        needed if the input is packed or `shard` padded it. `attn_mask` has this rank's rows and a whole sequence's
-        columns. `max_logit` is over all ranks. The gradient of `sinks` is this rank's share.
+        needed if the input is packed or `shard` padded it. For cross-attention or a right-padded batch, give whole
+        lengths as `seqlens_Q` and `seqlens_KV` in its place. The first `replicated` tokens of query, key, value and
+        the results are the same on every rank, and come before the sharded ones in the whole.
+
+        `attn_mask` has this rank's rows and a whole sequence's columns. `max_logit` is over all ranks. The gradient of
+        `sinks`, as of replicated tokens, is this rank's share.
         """
-        return attend(self._link, self._mode, (query, key, value, *args), options, seqlens)
+        args = (query, key, value, *args)
+        if not self._is_traced() or options.get("fp8") is not None:
+            return self._attend(args, options, seqlens, replicated)
+        call = read_sharded_call(args, options, seqlens, replicated)
+        results = torch.ops.unattn.sharded_attention(
+            self._group_name, *self._mode, replicated, call.is_exact, *to_arguments(call.shards, call.options)
+        )
+        results = [from_bshd(x, call.layout) if x.ndim == 4 else x for x in results]
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ContextParallel":
+        """It stands for a group, which copies of a model share."""
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_comm": self._comm, "_a2a_size": self._a2a_size, "_subgroup": self._subgroup}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_mode" in state:  # the first release could pickle one over all ranks
+            size, one_round = state["_mode"]
+            comm, a2a_size = ("all_gather", None) if one_round else ("a2a+p2p", size)
+            state = {"_comm": comm, "_a2a_size": a2a_size, "_subgroup": None}
+        vars(self).update(state, _link=None)
+        with contextlib.suppress(ValueError):  # a model may be loaded where it will not attend
+            self._joined()
+
+    def _is_traced(self) -> bool:
+        return torch.compiler.is_compiling() and self._link is not None
+
+    @_torch.not_compiled
+    def _shard(self, x: Tensor, dim: int, seqlens: Lengths | None) -> Tensor:
+        link = self._joined()
+        dim, sharding = _read_whole(x, dim, seqlens, link.size)
+        return Shards(link, sharding, dim).shard(x)
+
+    @_torch.not_compiled
+    def _unshard(self, x: Tensor, dim: int, seqlens: Lengths | None) -> Tensor:
+        link = self._joined()
+
+        def read() -> tuple[int, Sharding]:
+            checked = _read_shard(x, dim, seqlens, link.size)
+            link.check_device("x", x.device)
+            return checked
+
+        axis, sharding = self._agreement.reach(link, x, read, lambda checked: describe_unshard(x, *checked))
+        return Shards(link, sharding, axis).unshard(x)
+
+    @_torch.not_compiled
+    def _attend(self, args: tuple[Any, ...], options: dict[str, Any], seqlens: Any, replicated: Any) -> Any:
+        return attend(self._joined(), self._mode, self._agreement, args, options, seqlens, replicated)
+
+    def _joined(self) -> Link:
+        return self._link or self._join(_find_group(self._subgroup))
+
+    def _join(self, group: Any) -> Link:
+        link, world = Link(group), cast(dist.ProcessGroup, dist.group.WORLD)
+        self._mode = Mode(_read_ulysses_size(self._comm, self._a2a_size, link.size), self._comm == "all_gather")
+        self._group_name, self._ranks = (group or world).group_name, link.size
+        is_world = group is None or group is world
+        self._subgroup: _Subgroup = None if is_world else (self._group_name, dist.get_process_group_ranks(group))
+        self._link, self._agreement = link, Agreement()
+        return link
+
+
+def _read_whole(x: Any, dim: Any, seqlens: Any, ranks: int) -> tuple[int, Sharding]:
+    dim = read_dim(x, dim)
+    return dim, sharding_of_whole(x.shape[dim], read_host_lengths("seqlens", seqlens), ranks)
+
+
+def _read_shard(x: Any, dim: Any, seqlens: Any, ranks: int) -> tuple[int, Sharding]:
+    dim = read_dim(x, dim)
+    return dim, sharding_of_shard("x", x.shape[dim], read_host_lengths("seqlens", seqlens), ranks)
+
+
+def _find_group(subgroup: _Subgroup) -> Any:
+    """torch names groups in the order in which they are made, so a job that is started again has the same names."""
+    world = _read_group(None)
+    if subgroup is None:
+        return world
+    name, ranks = subgroup
+    with contextlib.suppress(RuntimeError):
+        if dist.get_process_group_ranks(group := _torch.group_named(name)) == ranks:
+            return group
+    raise ValueError(
+        f"this ContextParallel was pickled with a group of the ranks {ranks}, which rank {dist.get_rank()} does not "
+        "have here; replace it with a new one"
+    )
 
 
 def _read_group(group: Any) -> Any:

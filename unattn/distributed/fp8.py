@@ -6,12 +6,11 @@ import torch
 from torch import Tensor
 
 from unattn.dispatch.plan import Plan
-from unattn.distributed.arguments import ShardedCall
 from unattn.distributed.heads import float8_as_bytes
 from unattn.distributed.link import Link
 from unattn.distributed.moves import Packing
 from unattn.distributed.passes import RingPasses
-from unattn.distributed.sharding import rows_in_shards
+from unattn.distributed.sharding import Sharding, rows_in_shards
 from unattn.fp8.call import quantise_output
 from unattn.fp8.module import Fp8
 from unattn.fp8.quantise import E4M3, dequantise, largest, quantise, token_amax
@@ -22,15 +21,15 @@ from unattn.problem import FLOAT8, Inputs, Problem
 class ShardedFp8:
     """One call's scales. Making it is a collective, and moves a delayed history."""
 
-    def __init__(self, fp8: Fp8, link: Link, call: ShardedCall) -> None:
+    def __init__(self, fp8: Fp8, link: Link, shards: Inputs, shardings: tuple[Sharding, Sharding]) -> None:
         self._fp8, self._recipe, self._link = fp8, fp8._recipe(), link
-        self._qkv = call.shards.query, call.shards.key, call.shards.value
+        self._qkv = shards.query, shards.key, shards.value
         self._descales = None
         if not self._recipe.by_block:
-            real = rows_in_shards(call.sharding, range(link.rank, link.rank + 1))
+            queries, keys = (rows_in_shards(sharding, range(link.rank, link.rank + 1)) for sharding in shardings)
             amaxes = [
                 x.new_zeros((), dtype=torch.float32) if x.dtype in FLOAT8 else largest(real.take(token_amax(x), 1))
-                for x in self._qkv
+                for x, real in zip(self._qkv, (queries, keys, keys), strict=True)
             ]
             self._descales = fp8._choose_descales(link.maximum(torch.stack(amaxes)))
 

@@ -1,16 +1,18 @@
 """Partitions the heads among the ranks of a Ulysses group, whether or not their number divides."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from unattn.arguments.table import FIELDS
-from unattn.distributed.moves import Packing, UlyssesGroup
+from unattn.distributed.moves import Packing
 from unattn.distributed.rows import Rows
 from unattn.problem import FLOAT8, Inputs
 from unattn.rounding import ceil_div
+
+Join = Callable[[Tensor, Any], Tensor]  # as UlyssesGroup.join
 
 
 class HeadPartition(NamedTuple):
@@ -30,8 +32,9 @@ def partition_heads(heads: int, heads_kv: int, members: int) -> HeadPartition:
 
 
 def scatter_heads(
-    shards: Inputs, partition: HeadPartition, ulysses: UlyssesGroup, member: int, packings: Sequence[Packing | None]
-) -> Inputs:
+    shards: Inputs, partition: HeadPartition, join_queries: Join, join_keys: Join, member: int,
+    packings: Sequence[Packing | None],
+) -> Inputs:  # fmt: skip
     """From all heads of a shard's tokens, to `member`'s heads of the group's tokens. Float8 comes back as bytes."""
 
     def all_parts(tensor: Tensor, dim: int, is_kv: bool = False) -> Tensor:
@@ -52,7 +55,7 @@ def scatter_heads(
     mask = shards.mask
     if mask is not None and mask.shape[2] != 1:  # its rows travel with their queries
         parts = mask.expand(-1, partition.members, -1, -1) if mask.shape[1] == 1 else all_parts(mask, 1)
-        mask = ulysses.join(parts.transpose(1, 2)).transpose(1, 2)
+        mask = join_queries(parts.transpose(1, 2), None).transpose(1, 2)
     elif mask is not None and mask.shape[1] != 1:
         mask = own_part(mask, 1)
     query, key, value, *_ = float8_as_bytes(shards)
@@ -62,9 +65,9 @@ def scatter_heads(
         if {"h", "g"} & set(axes := FIELDS[name].axes) and not {"t", "q"} & set(axes)
     }
     return shards._replace(
-        query=ulysses.join(all_parts(query, 2), packings[0]),
-        key=ulysses.join(all_parts(key, 2, is_kv=True), packings[1]),
-        value=ulysses.join(all_parts(value, 2, is_kv=True), packings[2]),
+        query=join_queries(all_parts(query, 2), packings[0]),
+        key=join_keys(all_parts(key, 2, is_kv=True), packings[1]),
+        value=join_keys(all_parts(value, 2, is_kv=True), packings[2]),
         mask=mask,
         **by_head,
     )

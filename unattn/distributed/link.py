@@ -1,6 +1,5 @@
-"""The collectives. They move bytes, so any dtype can travel, and use the whole group, so none is ever created."""
+"""The collectives. They move bytes, so any dtype can travel, and use the given group, so none is ever created."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,24 +10,31 @@ from torch import Tensor
 Message = tuple[int, Tensor]  # the other rank, and some rows
 
 
+class Messages(NamedTuple):
+    """One tensor's part in an exchange."""
+
+    sends: Sequence[Message]  # at least one, though it may be empty
+    receives: Sequence[tuple[int, int]]  # each rank and count of rows, to be laid end to end
+
+
 class Transfer(NamedTuple):
     """An exchange under way. Until it is dropped, it keeps its buffers alive."""
 
     works: list[Any]
-    sent: list[Tensor]
-    received: Tensor
+    sent: list[Message]
+    received: list[Tensor]
     device: torch.device
 
-    def wait(self) -> Tensor:
+    def wait(self) -> list[Tensor]:
         """On NCCL it is the current stream that waits, and not the host."""
         for work in self.works:
             work.wait()
-        return self.received.to(self.device)
+        return [tensor.to(self.device) for tensor in self.received]
 
 
 class Link:
     def __init__(self, group: Any) -> None:
-        self._group = group
+        self.group = group
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
         self._backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
 
@@ -36,55 +42,58 @@ class Link:
         if device.type not in self._backends:
             raise ValueError(f"{name} must be on a device that the group serves, {list(self._backends)}, got {device}")
 
-    def exchange(self, sends: Sequence[Message], receives: Sequence[tuple[int, int]]) -> Transfer:
-        """Starts sending the messages, and receiving each (rank, count of rows) into one tensor, end to end.
+    def served(self, device: torch.device | None) -> torch.device:
+        """That device if the group serves it, and otherwise one that it does."""
+        return device if device and device.type in self._backends else torch.device(next(iter(self._backends)))
 
-        Messages between two ranks pair off in order. Every rank must have equally many for each of its peers.
+    def exchange(self, *parts: Messages) -> Transfer:
+        """Starts all the messages that are not empty, at once. Those between two ranks pair off in order.
+
+        NCCL wants every rank in a group's first operation, and here a rank may have no message. The comparison of
+        the first calls has come before.
         """
-        sent = [(rank, self._stage(rows)) for rank, rows in sends]
-        counts = [count for _, count in receives]
-        received = self._buffer(sent[0][1], sum(counts))
-        slots = [(rank, slot) for (rank, _), slot in zip(receives, received.split(counts), strict=True)]
-        device = sends[0][1].device
-        turns = zip(self._in_turns(slots), self._in_turns(sent), strict=True)
-        works = [work for incoming, outgoing in turns for work in self._all_to_all(incoming, outgoing, device)]
-        return Transfer(works, [rows for _, rows in sent], received, device)
+        outgoing, incoming, received = [], [], []
+        for sends, receives in parts:
+            staged = [(rank, self._stage(rows)) for rank, rows in sends]
+            counts = [count for _, count in receives]
+            received.append(self._buffer(staged[0][1], sum(counts)))
+            slots = zip(receives, received[-1].split(counts), strict=True)
+            outgoing += [(rank, _bytes(rows)) for rank, rows in staged if rows.numel()]
+            incoming += [(rank, _bytes(slot)) for (rank, _), slot in slots if slot.numel()]
+        device = parts[0].sends[0][1].device
+        return Transfer(self._start(incoming, outgoing, device), outgoing, received, device)
 
     def gather(self, tensor: Tensor) -> Tensor:
         """Every rank's tensor, stacked."""
         sent = self._stage(tensor)
         received = sent.new_empty((self.size, *sent.shape))
         if sent.numel():
-            dist.all_gather(list(map(_bytes, received)), _bytes(sent), group=self._group)
+            dist.all_gather(list(map(_bytes, received)), _bytes(sent), group=self.group)
         return received.to(tensor.device)
 
     def maximum(self, tensor: Tensor) -> Tensor:
         """Of each element, over the ranks."""
         return self.gather(tensor).amax(0)
 
-    def gather_texts(self, text: str) -> list[str]:
-        texts = [""] * self.size
-        dist.all_gather_object(texts, text, group=self._group)
-        return texts
+    def gather_texts(self, text: str, device: torch.device) -> list[str]:
+        """`all_gather_object` would use the current GPU, which need not be this rank's."""
+        encoded = text.encode()
+        longest = int(self.maximum(torch.tensor([len(encoded)], device=device)))
+        rows = self.gather(torch.tensor(list(encoded.ljust(longest)), dtype=torch.uint8, device=device))
+        return [bytes(row).decode().rstrip() for row in rows.tolist()]
 
-    def _in_turns(self, messages: list[Message]) -> list[list[Tensor]]:
-        """The bytes of each rank's first message, then of each one's second, and so on."""
-        by_rank: list[list[Tensor]] = [[] for _ in range(self.size)]
-        for rank, rows in messages:
-            by_rank[rank].append(_bytes(rows))
-        nothing = messages[0][1].new_empty(0, dtype=torch.uint8)
-        return [list(turn) for turn in itertools.zip_longest(*by_rank, fillvalue=nothing)]
-
-    def _all_to_all(self, incoming: list[Tensor], outgoing: list[Tensor], device: torch.device) -> list[Any]:
-        if self._backends[device.type] != "gloo":
-            return [dist.all_to_all(incoming, outgoing, self._group, async_op=True)]
-        # gloo's own takes only equal sizes, where it exists at all.
-        incoming[self.rank].copy_(outgoing[self.rank])
-        peers = [rank for rank in range(self.size) if rank != self.rank]
-        return [
-            *(dist.irecv(incoming[rank], group=self._group, group_src=rank) for rank in peers if len(incoming[rank])),
-            *(dist.isend(outgoing[rank], group=self._group, group_dst=rank) for rank in peers if len(outgoing[rank])),
+    def _start(self, incoming: list[Message], outgoing: list[Message], device: torch.device) -> list[Any]:
+        if self._backends[device.type] == "gloo":  # which cannot send to itself
+            slots, own = ([x for rank, x in messages if rank == self.rank] for messages in (incoming, outgoing))
+            for slot, rows in zip(slots, own, strict=True):
+                slot.copy_(rows)
+            incoming, outgoing = ([x for x in messages if x[0] != self.rank] for messages in (incoming, outgoing))
+        operations = [
+            dist.P2POp(operation, rows, group=self.group, group_peer=rank)
+            for operation, messages in ((dist.irecv, incoming), (dist.isend, outgoing))
+            for rank, rows in messages
         ]
+        return dist.batch_isend_irecv(operations) if operations else []
 
     def _buffer(self, like: Tensor, rows: int) -> Tensor:
         return like.new_empty((rows, *like.shape[1:]))

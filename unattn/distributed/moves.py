@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from unattn.distributed.link import Link
+from unattn.distributed.link import Link, Messages
 from unattn.distributed.rows import Rows
 from unattn.distributed.sharding import Sharding, rows_in_shards, rows_in_whole
 
@@ -20,7 +20,7 @@ class Packing(NamedTuple):
     unpack: Move
 
 
-class _Moved(torch.autograd.Function):
+class Moved(torch.autograd.Function):
     """A move, whose gradient goes the way `back`."""
 
     @staticmethod
@@ -30,7 +30,7 @@ class _Moved(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _Moved.apply(grad, *ctx.moves), None, None
+        return Moved.apply(grad, *ctx.moves), None, None
 
 
 class Shards:
@@ -42,20 +42,32 @@ class Shards:
         self._in_shard = rows_in_shards(sharding, range(link.rank, link.rank + 1))
 
     def shard(self, whole: Tensor) -> Tensor:
-        return _Moved.apply(whole, self._cut, self._place)
+        return Moved.apply(whole, self.cut, self.place)
 
     def unshard(self, shard: Tensor) -> Tensor:
-        return _Moved.apply(shard, self._gather, self._cut)
+        return Moved.apply(shard, self.gather, self.cut)
 
-    def _cut(self, whole: Tensor) -> Tensor:
+    def replicate(self, shard: Tensor) -> Tensor:
+        """As `unshard`, where each rank's gradient of the whole is only a share."""
+        return Moved.apply(shard, self.gather, self.sum_and_cut)
+
+    def sum_and_cut(self, share: Tensor) -> Tensor:
+        return self.cut(self._link.gather(share).sum(0, dtype=share.dtype))
+
+    def cut(self, whole: Tensor) -> Tensor:
         return self._in_shard.spread(self._in_whole.take(whole, self._dim), self._dim, self._sharding.shard_tokens)
 
-    def _place(self, shard: Tensor) -> Tensor:
+    def place(self, shard: Tensor) -> Tensor:
         return self._in_whole.spread(self._in_shard.take(shard, self._dim), self._dim, sum(self._sharding.lengths))
 
-    def _gather(self, shard: Tensor) -> Tensor:
+    def gather(self, shard: Tensor) -> Tensor:
         shards = self._link.gather(shard).movedim(0, self._dim).flatten(self._dim, self._dim + 1)
         return rows_in_shards(self._sharding, range(self._link.size)).take(shards, self._dim).contiguous()
+
+
+def describe_unshard(shard: Tensor, dim: int, sharding: Sharding) -> str:
+    """All that the ranks must agree on."""
+    return f"unshard of {tuple(shard.shape)} in {shard.dtype} along {dim}, {sharding}"
 
 
 class UlyssesGroup:
@@ -73,15 +85,16 @@ class UlyssesGroup:
             # With a message for each chunk, they land in order and need no sorting. Packed chunks are too many.
             self._by_member, self._by_position = sorted(2 * list(members)), [*members, *reversed(members)]
             self._real = Rows([range(self._real.count)])
+        self.real_tokens = self._real.count
         self._is_idle = self._size == 1 and self._real.covers(self._tokens)
 
     def join(self, shard: Tensor, packing: Packing | None = None) -> Tensor:
         if packing is not None and self._size > 1:
-            return _Moved.apply(shard, lambda x: packing.unpack(self._join(packing.pack(x))), self._leave)
-        return shard if self._is_idle else _Moved.apply(shard, self._join, self._leave)
+            return Moved.apply(shard, lambda x: packing.unpack(self._join(packing.pack(x))), self._leave)
+        return shard if self._is_idle else Moved.apply(shard, self._join, self._leave)
 
     def leave(self, joined: Tensor, padding: float = 0) -> Tensor:
-        return joined if self._is_idle else _Moved.apply(joined, lambda x: self._leave(x, padding), self._join)
+        return joined if self._is_idle else Moved.apply(joined, lambda x: self._leave(x, padding), self._join)
 
     def _join(self, shard: Tensor) -> Tensor:
         if self._size == 1:
@@ -102,7 +115,7 @@ class UlyssesGroup:
         """Sends equal parts of `rows` to the readers in turn, and returns the owners' parts."""
         count = len(rows) // len(readers)
         sends = list(zip(readers, rows.unflatten(0, (len(readers), count)), strict=True))
-        return self._link.exchange(sends, [(owner, count) for owner in owners]).wait()
+        return self._link.exchange(Messages(sends, [(owner, count) for owner in owners])).wait()[0]
 
 
 def _swap_ends(tensor: Tensor) -> Tensor:

@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from unattn.backends.common.memory import fresh_copy
+from unattn.backends.common.sinks import sinks_gradient
 from unattn.dispatch.plan import Plan
 from unattn.distributed.call import BlockCall
-from unattn.distributed.link import Link, Transfer
+from unattn.distributed.link import Link, Messages, Transfer
 from unattn.distributed.ring_schedule import RingSchedule, Round
+from unattn.distributed.rows import Rows
 from unattn.distributed.totals import Total
 from unattn.problem import Gradients, Inputs, Outputs, Problem
 
@@ -18,20 +20,24 @@ from unattn.problem import Gradients, Inputs, Outputs, Problem
 class RingPasses:
     """Queries stay put while keys and values come to them. Backward fetches those again rather than keep them."""
 
-    def __init__(self, problem: Problem, link: Link, schedule: RingSchedule, plans: dict[BlockCall, Plan]) -> None:
+    def __init__(
+        self, problem: Problem, link: Link, schedule: RingSchedule, plans: dict[BlockCall, Plan], ulysses_size: int
+    ) -> None:
         self.problem = problem
-        self._link, self._schedule, self._plans = link, schedule, plans
+        self._link, self._schedule, self._plans, self._ulysses_size = link, schedule, plans, ulysses_size
         self._query_rows = sum(call.queries.count for call in plans)
+        # In cross-attention, no block counts each query once.
+        self._adds_sinks = problem.sinks and not any(call.is_diagonal for call in plans)
 
     def forward(self, inputs: Inputs) -> Outputs:
+        """`max_logit` is over all ranks, for the heads of the whole Ulysses group."""
         problem = self.problem
-        total = Total(
-            (*inputs.query.shape[:3], problem.dim_v),
-            problem.out_dtype,
-            problem.device,
-            self._query_rows,
-            is_softmax=True,
-        )
+        batch, tokens, heads, _ = shape = (*inputs.query.shape[:3], problem.dim_v)
+        rows = self._query_rows + tokens * self._adds_sinks
+        total = Total(shape, problem.out_dtype, problem.device, rows, is_softmax=True)
+        if self._adds_sinks and inputs.sinks is not None:
+            zeros = inputs.query.new_zeros(shape, dtype=problem.out_dtype)
+            total.add(Rows([range(tokens)]), zeros, fresh_copy(inputs.sinks[:, None].expand(batch, heads, tokens)))
         max_logit = None
         if problem.max_logit:
             max_logit = inputs.query.new_full((problem.heads,), -math.inf, dtype=torch.float32)
@@ -49,6 +55,8 @@ class RingPasses:
             del key, value  # before the next buffers are allocated
         out, lse = total.result()
         assert lse is not None
+        if max_logit is not None:
+            max_logit = self._link.gather(max_logit).view(-1, self._ulysses_size * heads).amax(0)
         return Outputs(out, lse, max_logit)
 
     def backward(self, inputs: Inputs, outputs: Outputs, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
@@ -59,6 +67,8 @@ class RingPasses:
 
         (grad_query,), own = totals_like(inputs.query, rows=self._query_rows), totals_like(inputs.key, inputs.value)
         grad_sinks = None if inputs.sinks is None else torch.zeros_like(inputs.sinks)
+        if self._adds_sinks:
+            grad_sinks = sinks_gradient(inputs, outputs, grad_out, grad_lse)
         grad_mask = None
         if mask is not None and problem.mask_grad:
             is_summed = 1 in mask.shape[2:]  # otherwise each entry lies in one block
@@ -70,7 +80,7 @@ class RingPasses:
             block, lse_shift = call.inputs(problem, inputs, key, value)
             rows = call.queries
             lse = rows.take(outputs.lse, 2) if lse_shift is None else rows.take(outputs.lse, 2) - lse_shift
-            final = Outputs(_as_if_fresh(rows.take(outputs.out, 1)), _as_if_fresh(lse))
+            final = Outputs(as_if_fresh(rows.take(outputs.out, 1)), as_if_fresh(lse))
             block_grad_lse = None if grad_lse is None else rows.take(grad_lse, 2)
             grads = self._plans[call].backward(block, final, rows.take(grad_out, 1), block_grad_lse)
             grad_query.add(rows, grads.query)
@@ -82,19 +92,16 @@ class RingPasses:
                 grad_sinks.add_(grads.sinks)
 
         # A round's gradients go home while the next round computes.
-        returning: list[tuple[Round, Transfer, Total]] = []
+        returning: list[tuple[Round, Transfer]] = []
         for current, calls, key, value in self._arrivals(inputs):
             totals = own if current is None else totals_like(key, value)
             for call in calls:
                 run(call, key, value, totals)
-            _collect(returning)
+            _collect(returning, own)
             if current is not None:
-                returning = [
-                    (current, self._send_back(current, total.result()[0]), home)
-                    for total, home in zip(totals, own, strict=True)
-                ]
+                returning.append((current, self._link.exchange(*(_home(current, x.result()[0]) for x in totals))))
             del key, value, totals
-        _collect(returning)
+        _collect(returning, own)
         if mask is not None and grad_mask is not None:
             grad_mask = grad_mask.to(mask.dtype)
         dq, dk, dv = (total.result()[0] for total in (grad_query, *own))
@@ -105,35 +112,38 @@ class RingPasses:
         current: Round | None = None
         calls, key, value = self._schedule.own_calls, inputs.key, inputs.value
         for upcoming in self._schedule.rounds:
-            transfers = [self._send(upcoming, x) for x in (inputs.key, inputs.value)]
+            transfer = self._link.exchange(_outward(upcoming, inputs.key), _outward(upcoming, inputs.value))
             yield current, calls, key, value
-            key, value = (transfer.wait().transpose(0, 1) for transfer in transfers)
+            key, value = (rows.transpose(0, 1) for rows in transfer.wait())
             current, calls = upcoming, upcoming.calls
-            del transfers
+            del transfer
         yield current, calls, key, value
 
-    def _send(self, upcoming: Round, own: Tensor) -> Transfer:
-        """Tokens come first on the wire, so that each peer's rows arrive in one piece."""
-        sends = [(rank, rows.take(own.transpose(0, 1), 0)) for rank, rows in upcoming.sends.items()]
-        return self._link.exchange(sends, list(upcoming.receives.items()))
 
-    def _send_back(self, finished: Round, grads: Tensor) -> Transfer:
-        by_owner = grads.transpose(0, 1).split(list(finished.receives.values()))
-        receives = [(rank, rows.count) for rank, rows in finished.sends.items()]
-        return self._link.exchange(list(zip(finished.receives, by_owner, strict=True)), receives)
+def _outward(upcoming: Round, own: Tensor) -> Messages:
+    """Tokens come first on the wire, so that each peer's rows arrive in one piece."""
+    sends = [(rank, rows.take(own.transpose(0, 1), 0)) for rank, rows in upcoming.sends.items()]
+    return Messages(sends, list(upcoming.receives.items()))
 
 
-def _as_if_fresh(tensor: Tensor) -> Tensor:
+def _home(finished: Round, grads: Tensor) -> Messages:
+    by_owner = grads.transpose(0, 1).split(list(finished.receives.values()))
+    receives = [(rank, rows.count) for rank, rows in finished.sends.items()]
+    return Messages(list(zip(finished.receives, by_owner, strict=True)), receives)
+
+
+def as_if_fresh(tensor: Tensor) -> Tensor:
     """A kernel expects its own results back, contiguous and aligned."""
     return tensor if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0 else fresh_copy(tensor)
 
 
-def _collect(returning: list[tuple[Round, Transfer, Total]]) -> None:
-    """Adds the gradients that peers send back, and empties the list."""
+def _collect(returning: list[tuple[Round, Transfer]], totals: list[Total]) -> None:
+    """Adds the gradients of key and value that peers send back, and empties the list."""
     while returning:
-        finished, transfer, total = returning.pop(0)
+        finished, transfer = returning.pop()
         by_peer = list(finished.sends.values())
-        # Peers share rows, so one at a time keeps the order of the sum fixed.
-        for rows, part in zip(by_peer, transfer.wait().split([rows.count for rows in by_peer]), strict=True):
-            if rows.count:
-                total.add(rows, part.transpose(0, 1))
+        for total, received in zip(totals, transfer.wait(), strict=True):
+            # Peers share rows, so one at a time keeps the order of the sum fixed.
+            for rows, part in zip(by_peer, received.split([rows.count for rows in by_peer]), strict=True):
+                if rows.count:
+                    total.add(rows, part.transpose(0, 1))

@@ -10,18 +10,31 @@ from unattn.distributed.call import BlockCall
 from unattn.distributed.rows import Rows
 from unattn.distributed.sharding import Segment, Sharding
 
+_Lengths = tuple[tuple[int, ...], tuple[int, ...]]  # the parts of a sequence's queries, and of its keys
+
 
 class Geometry(NamedTuple):
     """All that the schedules depend on. It is the same on every rank."""
 
-    sharding: Sharding
+    queries: Sharding
+    keys: Sharding
     ulysses_size: int  # consecutive ranks that have scattered their heads, and so hold the same tokens
     pattern: Pattern
     ranks_per_round: int
+    bottom_right: bool = False
 
-    def ulysses_group_of(self, rank: int) -> range:
-        first = rank - rank % self.ulysses_size
-        return range(first, first + self.ulysses_size)
+    @property
+    def sequences(self) -> list[_Lengths]:
+        return list(zip(self.queries.sequences, self.keys.sequences, strict=True))
+
+    def first_query(self, lengths: _Lengths) -> int:
+        """The position of the key that it is level with."""
+        return sum(lengths[1]) - sum(lengths[0]) if self.bottom_right else 0
+
+
+def ulysses_group_of(rank: int, ulysses_size: int) -> range:
+    first = rank - rank % ulysses_size
+    return range(first, first + ulysses_size)
 
 
 class Round(NamedTuple):
@@ -42,33 +55,43 @@ class RingSchedule(NamedTuple):
 
 
 def make_schedule(geometry: Geometry, rank: int) -> RingSchedule:
-    own = geometry.sharding.segments(geometry.ulysses_group_of(rank))
-    shifts = range(geometry.ulysses_size, geometry.sharding.ranks, geometry.ulysses_size)
+    pattern, members = geometry.pattern, ulysses_group_of(rank, geometry.ulysses_size)
+    queries = own = geometry.keys.segments(members)
+    if geometry.queries == geometry.keys:
+        blocks = [own_blocks(pattern, segments) for segments in own]
+    else:
+        starts = map(geometry.first_query, geometry.sequences)
+        queries = [
+            [Segment(x.start + start, x.stop + start, x.row) for x in segments]
+            for start, segments in zip(starts, geometry.queries.segments(members), strict=True)
+        ]
+        blocks = [remote_blocks(pattern, *pair) for pair in zip(queries, own, strict=True)]
+    shifts = range(geometry.ulysses_size, geometry.keys.ranks, geometry.ulysses_size)
     used = [shift for shift in shifts if _is_used(geometry, shift)]
     # A few peers left over join the other rounds, which is cheaper than a round of their own.
     step = geometry.ranks_per_round
     count = max((len(used) + (step - 1) // 2) // step, bool(used))
     groups = [used[len(used) * n // count : len(used) * (n + 1) // count] for n in range(count)]
-    return RingSchedule(
-        _batch(geometry.pattern, [own_blocks(geometry.pattern, segments) for segments in own]),
-        [_make_round(geometry, rank, own, shifts) for shifts in groups],
-    )
+    return RingSchedule(_batch(pattern, blocks), [_make_round(geometry, rank, queries, own, x) for x in groups])
 
 
-def _needed(geometry: Geometry, length: int, reader: int, owner: int) -> list[range]:
-    queries, keys = (geometry.sharding.spans(length, geometry.ulysses_group_of(rank)) for rank in (reader, owner))
-    return spans_seen(geometry.pattern, queries, keys)
+def _needed(geometry: Geometry, lengths: _Lengths, reader: int, owner: int) -> list[range]:
+    size = geometry.ulysses_size
+    queries = geometry.queries.spans(lengths[0], ulysses_group_of(reader, size), geometry.first_query(lengths))
+    return spans_seen(geometry.pattern, queries, geometry.keys.spans(lengths[1], ulysses_group_of(owner, size)))
 
 
 def _is_used(geometry: Geometry, shift: int) -> bool:
-    """Whether any rank needs a key from the one `shift` before it. All must agree, as all join each exchange."""
-    lengths, ranks = geometry.sharding
-    pairs = itertools.product(set(lengths), range(0, ranks, geometry.ulysses_size))
-    return any(_needed(geometry, length, reader, (reader - shift) % ranks) for length, reader in pairs)
+    """Whether any rank needs a key from the one `shift` before it. All must agree, so that their rounds match."""
+    ranks = geometry.keys.ranks
+    pairs = itertools.product(set(geometry.sequences), range(0, ranks, geometry.ulysses_size))
+    return any(_needed(geometry, lengths, reader, (reader - shift) % ranks) for lengths, reader in pairs)
 
 
-def _make_round(geometry: Geometry, rank: int, own: list[list[Segment]], shifts: Sequence[int]) -> Round:
-    lengths, ranks = geometry.sharding
+def _make_round(
+    geometry: Geometry, rank: int, queries: list[list[Segment]], own: list[list[Segment]], shifts: Sequence[int]
+) -> Round:
+    lengths, ranks = geometry.sequences, geometry.keys.ranks
     sends = {
         reader: Rows(
             segment.clip(span.start, span.stop).rows
@@ -87,7 +110,7 @@ def _make_round(geometry: Geometry, rank: int, own: list[list[Segment]], shifts:
                 segments.append(Segment(span.start, span.stop, row))
                 row += len(span)
                 receives[owner] += len(span)
-    blocks = [remote_blocks(geometry.pattern, *pair) for pair in zip(own, arrivals, strict=True)]
+    blocks = [remote_blocks(geometry.pattern, *pair) for pair in zip(queries, arrivals, strict=True)]
     return Round(sends, receives, _batch(geometry.pattern, blocks))
 
 

@@ -35,31 +35,47 @@ class Sharding(NamedTuple):
 
     lengths: tuple[int, ...]
     ranks: int
+    fixed_chunk: int | None = None  # for the rows of a right-padded batch, which were cut alike whatever their lengths
+    is_one_sequence: bool = False  # the lengths are its parts, each sharded alone
 
     def chunk(self, length: int) -> int:
-        return ceil_div(length, 2 * self.ranks)
+        return self.fixed_chunk or ceil_div(length, 2 * self.ranks)
+
+    @property
+    def sequences(self) -> list[tuple[int, ...]]:
+        """The lengths of each one's parts."""
+        return [self.lengths] if self.is_one_sequence else list(zip(self.lengths))
+
+    @property
+    def longest(self) -> int:
+        return sum(self.lengths) if self.is_one_sequence else max(self.lengths, default=0)
 
     @property
     def shard_tokens(self) -> int:
         """Padding included, so it is the same on every rank."""
-        return 2 * sum(map(self.chunk, self.lengths))
+        return 2 * sum([self.chunk(length) for length in self.lengths])
 
-    def spans(self, length: int, members: range) -> list[range]:
-        """The positions that these consecutive ranks hold of a sequence, without padding."""
-        chunk, chunks = self.chunk(length), 2 * self.ranks
+    def spans(self, parts: tuple[int, ...], members: range, start: int = 0) -> list[range]:
+        """The positions that these consecutive ranks hold of a sequence that begins at `start`, without padding."""
+        chunks = 2 * self.ranks
         if members.stop == self.ranks:
             bounds = [(members.start, chunks - members.start)]
         else:
             bounds = [(members.start, members.stop), (chunks - members.stop, chunks - members.start)]
-        return [range(first * chunk, min(end * chunk, length)) for first, end in bounds if first * chunk < length]
+        spans = []
+        for length in parts:
+            chunk = self.chunk(length)
+            spans += [range(start + first * chunk, start + min(end * chunk, length)) for first, end in bounds]
+            start += length
+        return list(filter(None, spans))
 
     def segments(self, members: range) -> list[list[Segment]]:
         """For each sequence, where its tokens lie once `rows_in_shards` has picked them."""
         segments: list[list[Segment]] = []
         row = 0
-        for length in self.lengths:
+        for parts in self.sequences:
             segments.append([])
-            for span in self.spans(length, members):
+            for span in self.spans(parts, members):
                 segments[-1].append(Segment(span.start, span.stop, row))
                 row += len(span)
         return segments
@@ -83,10 +99,4 @@ def rows_in_shards(sharding: Sharding, members: range) -> Rows:
 @functools.lru_cache(maxsize=32)
 def rows_in_whole(sharding: Sharding, rank: int) -> Rows:
     """Picks a rank's tokens from the unsharded sequences."""
-    runs, offset = [], 0
-    for length in sharding.lengths:
-        runs += [
-            range(offset + span.start, offset + span.stop) for span in sharding.spans(length, range(rank, rank + 1))
-        ]
-        offset += length
-    return Rows(runs)
+    return Rows(sharding.spans(sharding.lengths, range(rank, rank + 1)))
