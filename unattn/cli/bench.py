@@ -13,9 +13,10 @@ from unattn.bench.contenders import PEERS, why_missing
 from unattn.bench.measure import measure
 from unattn.bench.report import Row, format_table
 from unattn.bench.warm import warm_caches
-from unattn.bench.workloads import make_case
+from unattn.bench.workloads import Workload, make_case
 from unattn.cli import options
 from unattn.cli.options import UsageError
+from unattn.cli.report import Report, add_report_argument
 from unattn.device import describe_device
 from unattn.dispatch.registry import all_backends, supported_backends
 from unattn.timing import Effort
@@ -31,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--calls", type=int, default=usual.calls, help="calls in a turn, or fewer if slow (default: %(default)s)")
     add("--spin-ms", type=float, default=usual.spin_ms, help="a GPU's pause before each call (default: %(default)s)")
     add("--warm", type=int, default=0, metavar="PROCESSES", help="first fill the compile caches in parallel")
+    add_report_argument(parser)
     options.add_workload_arguments(parser)
 
 
@@ -40,6 +42,7 @@ def run(arguments: argparse.Namespace) -> bool:
     contenders = _read_contenders(arguments.contenders, device)
     ours = [name for name in contenders if name not in PEERS]
     _check_options(arguments, can_compare=0 < len(ours) < len(contenders))
+    report = arguments.report and Report(arguments.report, describe_device(device))
     effort = Effort(arguments.rounds, arguments.calls, spin_ms=arguments.spin_ms)
     machine = {
         "device": str(describe_device(device)),
@@ -52,11 +55,15 @@ def run(arguments: argparse.Namespace) -> bool:
         warm_caches(workloads, contenders, arguments.passes, device, dtype, arguments.warm)
 
     rows: list[Row] = []
+    summaries: list[str] = []
     try:
         for number, workload in enumerate(workloads, 1):
             for row in measure(make_case(workload, device, dtype), contenders, arguments.passes, effort):
                 print(f"[{number}/{len(workloads)}] {row}", file=sys.stderr, flush=True)
                 rows.append(row)
+                if report:
+                    summaries.append(_summary(workload, machine["dtype"], row))
+                    report.write("bench", summaries)
                 if arguments.json:
                     arguments.json.write_text(json.dumps(machine | {"rows": list(map(dataclasses.asdict, rows))}))
     finally:  # a kernel's fault ends the process's use of the GPU, but what came before it stands
@@ -70,6 +77,22 @@ def run(arguments: argparse.Namespace) -> bool:
         draw_chart(rows, ours[0], title, arguments.chart)
     own = [row.measurements[name] for row in rows for name in ours]
     return not any(each.failed for each in own) and (not own or any(each.microseconds for each in own))
+
+
+def _summary(workload: Workload, dtype: str, row: Row) -> str:
+    """By its shape, since a user's workload may be named anything. An exception keeps only its type."""
+    options = ("causal", "window", "lens_q", "key_lens", "softcap", "sinks", "bias", "page_size", "fp8_cache")
+    described = [
+        "{batch} x {seq_q} over {seq_kv}, {heads}/{heads_kv} heads of {dim}/{dim_v}".format(**vars(workload)),
+        *(name for name in (*options, "shared_prefix") if getattr(workload, name)),
+        *([workload.mask["kind"]] if workload.mask else []),
+    ]
+    results = [
+        dataclasses.replace(each, failed=each.failed and each.failed.partition(":")[0]).describe(name)
+        for name, each in row.measurements.items()
+        if not each.skipped
+    ]
+    return f"{', '.join(described)}, {dtype}, {row.which}: {', '.join(results)}"
 
 
 def _read_contenders(names: list[str] | None, device: torch.device) -> list[str]:
@@ -98,6 +121,8 @@ def _check_options(arguments: argparse.Namespace, can_compare: bool) -> None:
         raise UsageError("--chart needs both unattn and a peer among the contenders")
     if arguments.chart and not importlib.util.find_spec("matplotlib"):
         raise UsageError("--chart needs matplotlib; install it with `pip install matplotlib`")
+    if arguments.report and arguments.json and arguments.report.resolve() == arguments.json.resolve():
+        raise UsageError(f"--json and --report must name different files, got {arguments.report} for both")
     for flag, path in (("--json", arguments.json), ("--chart", arguments.chart)):
         if path and arguments.file and path.resolve() == arguments.file.resolve():
             raise UsageError(f"{flag} would overwrite the workloads in {path}")

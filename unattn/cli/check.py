@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import re
 from collections.abc import Sequence
 
 import torch
@@ -10,6 +11,7 @@ from rich.table import Table
 
 from unattn.backends import Backend
 from unattn.cli.options import UsageError, take_device
+from unattn.cli.report import Report, add_report_argument
 from unattn.device import describe_device
 from unattn.dispatch.checks.accuracy import QUANTITIES, Measurement, measure, takes
 from unattn.dispatch.checks.samples import Operands, name_of, operands_of, samples_of_every_feature, samples_with
@@ -20,12 +22,14 @@ from unattn.problem import Problem
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _MAIN_DIM = 64
 _OTHER_DIMS = ((40, 40), (128, 128), (192, 128), (256, 256))
+_REPORTED_FAULTS = 3  # for each row
 
 _Results = dict[tuple[Backend, Operands], list[Measurement]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--backend", action="append", help="check only this backend (repeatable)")
+    add_report_argument(parser)
 
 
 def run(arguments: argparse.Namespace) -> bool:
@@ -35,14 +39,17 @@ def run(arguments: argparse.Namespace) -> bool:
     names = list(dict.fromkeys(backend.name for backend in usable))
     if unusable := [name for name in arguments.backend or () if name not in names]:
         raise UsageError(f"--backend must be one of {names} on {described}, got {unusable}; `unattn info` says why")
-    return _check([backend for backend in usable if backend.name in (arguments.backend or names)], device)
+    report = arguments.report and Report(arguments.report, described)
+    return _check([backend for backend in usable if backend.name in (arguments.backend or names)], device, report)
 
 
-def _check(backends: Sequence[Backend], device: torch.device) -> bool:
+def _check(backends: Sequence[Backend], device: torch.device, report: Report | None) -> bool:
     """Prints the errors, and returns whether something ran and all of it was right."""
     console = Console(markup=False, highlight=False)
     console.print(f"device: {describe_device(device)}")
     results = _measure_all(backends, device)
+    if report:
+        report.write("check", sorted(_summary(*subject, measurements) for subject, measurements in results.items()))
     console.print(_table(backends, results))
     faults = [
         f"{label_of(backend)}, {operands}: {each.fault}"
@@ -97,12 +104,27 @@ def _table(backends: Sequence[Backend], results: _Results) -> Table:
     for backend in backends:
         rows = sorted((operands for each, operands in results if each is backend), key=lambda x: (str(x.dtype), x.dim))
         for operands in rows:
-            measurements = results[backend, operands]
-            errors = ([each.errors[name] for each in measurements if name in each.errors] for name in QUANTITIES)
-            worst = (f"{max(each):.0e}" if each else "-" for each in errors)
-            faulty = [each for each in measurements if each.fault]
-            verdict = "ok" if not faulty else "wrong" if all(each.errors for each in faulty) else "crashed"
-            table.add_row(label_of(backend), str(operands), *worst, verdict, style="red" if faulty else None)
+            worst, verdict = _judge(results[backend, operands])
+            table.add_row(label_of(backend), str(operands), *worst, verdict, style=None if verdict == "ok" else "red")
         if not rows:
             table.add_row(label_of(backend), "takes no call", *"-" * len(QUANTITIES), "skipped", style="yellow")
     return table
+
+
+def _judge(measurements: list[Measurement]) -> tuple[list[str], str]:
+    """The worst error of each quantity, and the verdict."""
+    errors = ([each.errors[name] for each in measurements if name in each.errors] for name in QUANTITIES)
+    faulty = [each for each in measurements if each.fault]
+    verdict = "ok" if not faulty else "wrong" if all(each.errors for each in faulty) else "crashed"
+    return [f"{max(each):.0e}" if each else "-" for each in errors], verdict
+
+
+def _summary(backend: Backend, operands: Operands, measurements: list[Measurement]) -> str:
+    worst, verdict = _judge(measurements)
+    errors = [f"{name} {error}" for name, error in zip(QUANTITIES, worst, strict=True) if error != "-"]
+    # An exception keeps only its type.
+    faults = [re.sub(r"(?s)(raised \w*|ran out of memory).*", r"\1", x.fault) for x in measurements if x.fault]
+    counted = [f"{len(faults)} of {len(measurements)} passes failed"] if faults else []
+    return "; ".join(
+        [f"{label_of(backend)}, {operands}: {', '.join([verdict, *errors])}", *counted, *faults[:_REPORTED_FAULTS]]
+    )

@@ -28,11 +28,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> bool:
     device = read_device(arguments)
-    toolkit = f"ROCm {torch.version.hip}" if torch.version.hip else torch.version.cuda and f"CUDA {torch.version.cuda}"
     versions = [
-        f"unattn {_own_version()}",
+        f"unattn {own_version()}",
         f"torch {torch.__version__}",
-        toolkit,
+        toolkit(),
         f"Python {platform.python_version()}",
     ]
     console = Console(markup=False, highlight=False)
@@ -78,7 +77,11 @@ def _why_unprepared(backend: Backend, device: Device, arguments: argparse.Namesp
     return failures.last_failure(backend, device)
 
 
-def _own_version() -> str:
+def toolkit() -> str | None:
+    return f"ROCm {torch.version.hip}" if torch.version.hip else torch.version.cuda and f"CUDA {torch.version.cuda}"
+
+
+def own_version() -> str:
     try:
         return importlib.metadata.version("unattn")
     except importlib.metadata.PackageNotFoundError:
