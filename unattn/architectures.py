@@ -82,10 +82,10 @@ TABLE = (
     Architecture("gfx908", "gfx90a", "MI100, MI250X", "3.5", "amd", 64, _OTHER_AMD),
     Architecture("gfx942", "gfx942", "MI300X", "3.5", "amd", 64, _INSTINCT),
     Architecture("gfx950", "gfx950", "MI355X", "3.5", "amd", 160, _INSTINCT),
-    Architecture("gfx1030", "gfx1036", "RX 6900 XT", "3.5", "amd", 64, ("triton",)),
-    Architecture("gfx1100", "gfx1103", "RX 7900 XTX", "3.5", "amd", 64, _OTHER_AMD),
-    Architecture("gfx1150", "gfx1153", "Ryzen AI Max", "3.5", "amd", 64, _OTHER_AMD),
-    Architecture("gfx1200", "gfx1201", "RX 9070 XT", "3.5", "amd", 64, _OTHER_AMD),
+    Architecture("gfx1030", "gfx1036", "RX 6900 XT", "3.5", "radeon", 64, ("triton",)),
+    Architecture("gfx1100", "gfx1103", "RX 7900 XTX", "3.5", "radeon", 64, _OTHER_AMD),
+    Architecture("gfx1150", "gfx1153", "Ryzen AI Max", "3.5", "radeon", 64, _OTHER_AMD),
+    Architecture("gfx1200", "gfx1201", "RX 9070 XT", "3.5", "radeon", 64, _OTHER_AMD),
 )
 UNKNOWN = Architecture("", "", "any other", None, None, 64, _TORCH_FIRST)
 

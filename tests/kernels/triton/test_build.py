@@ -4,6 +4,7 @@ import pathlib
 import re
 import subprocess
 import sys
+import tempfile
 
 import pytest
 import torch
@@ -16,6 +17,8 @@ from unattn.device import Device
 from unattn.problem import Mask, Problem, Side
 
 pytest.importorskip("triton", minversion="3.6", reason="needs Triton")
+import triton
+
 from tests.kernels.triton import printed
 from unattn.kernels.triton import loader, passes, tiling
 
@@ -57,7 +60,23 @@ def assert_fit(kernels, arch):
     assert max(kernel.runner.metadata.shared for kernel in kernels) <= tiling.shared_memory(gpu(arch))
 
 
-@pytest.mark.parametrize("arch", ARCHITECTURES)
+def spills(kernel):
+    """Registers on AMD, and bytes of stack on NVIDIA."""
+    if "amdgcn" in kernel.runner.asm:
+        return int(re.search(r"\.vgpr_spill_count: +(\d+)", kernel.runner.asm["amdgcn"])[1])
+    with tempfile.NamedTemporaryFile(buffering=0) as file:
+        file.write(kernel.runner.asm["cubin"])
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    return int(re.search(r"STACK:(\d+)", usage)[1])
+
+
+@pytest.mark.skipif(triton.__version__ != "3.7.1", reason="the tiles were fitted to the registers of Triton 3.7.1")
+@pytest.mark.parametrize("arch", ["sm80", "sm100", "sm120", "gfx942", "gfx950", "gfx1100"])
+def test_untimed_tiles_do_not_spill_on_a_plain_call(arch):
+    assert [spills(kernel) for kernel in compiled(PLAIN, arch)] == [0] * 4
+
+
+@pytest.mark.parametrize("arch", [*ARCHITECTURES, "gfx1100"])
 def test_the_tables_tiles_compile_and_fit(arch):
     forward, merge, grad_query, grad_keys = compiled(PLAIN, arch)
     decode, _ = compiled(PAGED_FP8, arch, backward=False)
