@@ -54,7 +54,7 @@ CHANGES = {
     "score_mod": (lambda score, b, h, q, kv: -score, {}),
     "mask_mod": (lambda b, h, q, kv: kv != 3, {}),
     "block_mask": (BLOCKS[:, :1], {"block_mask": BLOCKS, "block_size": 7}),
-    "shared_prefix": (3, {"page_table": torch.zeros(1, 1, dtype=torch.int32), "seqlens_KV": [9]}),
+    "shared_prefix": (3, {"page_table": torch.zeros(1, 1, dtype=torch.int32), "seqlens_KV": [9], "window_size": None}),
     "batch_invariant": (True, {}),
     "block_size": (6, {"block_mask": BLOCKS, "block_size": 7}),
 }
