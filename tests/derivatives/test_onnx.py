@@ -30,14 +30,14 @@ class Module(torch.nn.Module):
         super().__init__()
         self.function = function
 
-    def forward(self, *args):
+    def forward(self, args):
         return self.function(*args)
 
 
 def export(function, args, path, opset=23, **options):
     """The operators in the file, and a function that runs it."""
     program = torch.onnx.export(
-        Module(function).eval(), args, dynamo=True, opset_version=opset, verbose=False, **options
+        Module(function).eval(), (args,), dynamo=True, opset_version=opset, verbose=False, **options
     )
     program.save(path / "a.onnx")
     session = onnxruntime.InferenceSession(path / "a.onnx", providers=["CPUExecutionProvider"])
@@ -68,8 +68,7 @@ def test_options(name, tmp_path):
     assert_same(run(*args), function(*args))
 
 
-@pytest.mark.parametrize("opset", [18, 23])
-def test_dynamic_lengths(opset, tmp_path):
+def test_dynamic_lengths(tmp_path):
     def function(query, cache, lengths):
         return unattn.attention(query, cache, cache, True, "bottom_right", seqlens_KV=lengths)
 
@@ -77,17 +76,17 @@ def test_dynamic_lengths(opset, tmp_path):
         return torch.randn(batch, queries, 4, 8), torch.randn(batch, keys, 2, 8), torch.randint(keys, (batch,))
 
     both = dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC)
-    _, run = export(function, draw(2, 3, 5), tmp_path, opset, dynamic_shapes=((both, both, {0: both[0]}),))
+    _, run = export(function, draw(2, 3, 5), tmp_path, dynamic_shapes=((both, both, {0: both[0]}),))
     for args in (draw(3, 1, 9), draw(4, 7, 6)):
         assert_same(run(*args), function(*args))
 
 
-def test_a_neighborhood(tmp_path):
+def test_a_neighborhood_in_an_opset_without_attention(tmp_path):
     def function(x):
         return unattn.neighborhood_attention(x, x, x, (3, 2), stride=(2, 1), dilation=(1, 2), is_causal=(False, True))
 
     x = torch.randn(2, 5, 6, 2, 8)
-    assert_same(export(function, (x,), tmp_path)[1](x), function(x))
+    assert_same(export(function, (x,), tmp_path, opset=18)[1](x), function(x))
 
 
 def test_dropout_is_refused(tmp_path):

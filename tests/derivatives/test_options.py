@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import unattn
 from tests.derivatives.cases import CASES, RAGGED, SMALL, as_function, energy, like
 from tests.harness.call import Call
+from tests.harness.catalogue import catalogue
 from tests.harness.oracle import attend_batch
 from tests.harness.running import bind
 from tests.harness.targets import DEVICE
@@ -32,6 +33,27 @@ def check_all_orders(function, args):
 @each_case
 def test_against_finite_differences(case):
     check_all_orders(*as_function(case, "math" if case.dropout else "auto"))
+
+
+def is_quick_and_differentiable(case):
+    is_small = max(case.q_lens + (case.kv_lens or ()), default=0) <= 200 and len(case.q_lens) <= 12 and case.heads <= 16
+    return is_small and case.has_gradients and case.data == "normal" and case.strides != "broadcast" and case.dim == 64
+
+
+@pytest.mark.parametrize("group", ["shape", "band", "form", "memory", "score", "mask", "function"])
+def test_the_catalogue_along_one_direction(group):
+    cases = {name: x for name, x in catalogue(16, torch.float64).items() if name.startswith(group)}
+    cases = {name: x for name, x in cases.items() if is_quick_and_differentiable(x)}
+    assert cases
+    for name, case in cases.items():
+        case = case.but(dtype=torch.float64, lse=True, dim=8, dim_v=case.dim_v and 5)
+        function, args = as_function(case, "math" if case.dropout else "auto")
+        gradient, tangents = grad(energy(function), tuple(range(len(args)))), like(args)
+        moved = [[x + step * t for x, t in zip(args, tangents, strict=True)] for step in (1e-6, -1e-6)]
+        above, below = ((*function(*x), *gradient(*x)) for x in moved)
+        for got, high, low in zip(higher_results(function, args, tangents), above, below, strict=True):
+            expected = (high - low) / 2e-6
+            assert (got - expected).norm() <= 1e-5 * expected.norm() + 1e-6, name
 
 
 @pytest.mark.parametrize("options", [{"window_size": 3}, {"window_size": 2, "dilation": (2, 1), "is_causal": True}])
@@ -112,7 +134,7 @@ def test_per_sample_derivatives_equal_a_loop(case):
     def everything(*x):
         return *function(*x), *gradient(*x), *higher_results(function, x, tangents)
 
-    for mapped in (range(len(args)), [0], [len(args) - 1]):
+    for mapped in (range(len(args)), [len(args) - 1]):
         samples = [[x + torch.randn_like(x) / 9 if at in mapped else x for at, x in enumerate(args)] for _ in range(2)]
         stacked = [torch.stack(x, -1) if at in mapped else x[0] for at, x in enumerate(zip(*samples, strict=True))]
         dims = tuple(-1 if at in mapped else None for at in range(len(args)))

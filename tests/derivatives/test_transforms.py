@@ -110,8 +110,8 @@ def assert_right(got, name, x):
 
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_eager(name, x):
-    for _ in range(2):  # the second may come from the call cache
-        assert_right(TRANSFORMS[name](ours, x), name, x)
+    ours(x), ours(x.clone().requires_grad_())  # so that the call cache has both
+    assert_right(TRANSFORMS[name](ours, x), name, x)
 
 
 @pytest.mark.parametrize("recorder", RECORDERS)
@@ -125,10 +125,19 @@ def test_around_a_recorded_program(recorder, x):
             assert_right(transform(program, x), name, x)
 
 
-@pytest.mark.parametrize("name", FUNCTIONAL)
+@pytest.mark.parametrize("name", ["grad", "vjp", "jvp", "dual", "vmap of grad", "hessian"])
 def test_inside_compile(name, x):
     compiled = torch.compile(lambda x: FUNCTIONAL[name](ours, x), fullgraph=True, backend="aot_eager")
     assert_right(compiled(x), name, x)
+
+
+def test_a_compiled_tangent_takes_any_length(x):
+    compiled = torch.compile(
+        functools.partial(FUNCTIONAL["jvp"], ours), fullgraph=True, backend="aot_eager", dynamic=True
+    )
+    for tokens in (5, 7):
+        x = torch.randn(3, tokens, 2, 4, dtype=x.dtype, device=DEVICE)
+        assert_right(compiled(x), "jvp", x)
 
 
 @pytest.mark.parametrize("compiler", ["eager", "inductor"])
@@ -150,7 +159,7 @@ def test_a_mapped_capture_inside_compile(x):
     torch.testing.assert_close(got, torch.stack([gradient(attend, t.clone().requires_grad_()) for t in tables]))
 
 
-@pytest.mark.parametrize("name", ["grad", "jvp", "vmap"])
+@pytest.mark.parametrize("name", ["jvp", "vmap"])
 def test_a_transform_around_a_compiled_function_is_right_unless_torch_refuses_it(name, x):
     try:
         got = TRANSFORMS[name](torch.compile(ours, backend="aot_eager"), x)

@@ -1,11 +1,13 @@
 """Calls on DTensors equal the call on whole tensors, and communicate only where they must."""
 
+import contextlib
 import copy
 import functools
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.autograd import forward_ad
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
@@ -89,8 +91,10 @@ def compare(shape, case, q, kv, kept, wrap=lambda function: function, again=Fals
     torch.testing.assert_close(got, with_gradients(attend(*call.args), leaves, again), atol=1e-5, rtol=1e-5)
 
 
-@pytest.mark.parametrize("ranks", [2, 4])
-@pytest.mark.parametrize("name", CASES)
+ON_FOUR = ("batch", "heads", "one KV head", "functions by heads", "uneven groups", "uneven batch", "tokens")
+
+
+@pytest.mark.parametrize("ranks, name", [*((2, name) for name in CASES), *((4, name) for name in ON_FOUR)])
 def test_placements(pool, ranks, name):
     case, *placements = CASES[name]
     pool.run(ranks, compare, (ranks,), case, *([x] for x in placements))
@@ -119,11 +123,48 @@ def compiled_with_breaks(function):
 
 def test_compiled(pool):
     pool.run(2, compare, (2,), SCORES.but(lengths_as="cpu"), [BATCH], [BATCH], [BATCH], compiled)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="an older Dynamo may fail at this graph break, as 2.9 does")
+def test_compiled_with_functions(pool):
     pool.run(2, compare, (2,), FUNCTIONS, [HEADS], [HEADS], [HEADS], compiled_with_breaks)
 
 
+def second_derivative():
+    is_refused = torch.__version__ < "2.13"
+    for case, *placements in (CASES["one KV head"], CASES["mixed"]):
+        with pytest.raises(RuntimeError, match=r"needs torch 2\.13") if is_refused else contextlib.nullcontext():
+            compare((2,), case, *([x] for x in placements), again=True)
+
+
 def test_a_second_derivative(pool):
-    pool.run(2, compare, (2,), PLAIN, [HEADS], [HEADS], [HEADS], again=True)
+    pool.run(2, second_derivative)
+
+
+def transformed():
+    x = spread(torch.randn(2, 4, 2, 4), mesh_of(2), [HEADS])
+    with pytest.raises(RuntimeError):
+        torch.func.jvp(lambda x: unattn.attention(x, x, x), (x,), (x,))
+    with pytest.raises(RuntimeError):
+        torch.func.grad(lambda x: unattn.attention(x, x, x).sum())(x)
+    with pytest.raises(RuntimeError), forward_ad.dual_level():
+        unattn.attention(forward_ad.make_dual(x, x), x, x)
+
+
+def ring_tangent():
+    context, x = unattn.ContextParallel(groups[2]), torch.randn(1, 4, 2, 4)
+    with pytest.raises(RuntimeError, match=r"no forward-mode derivative|jvp"), forward_ad.dual_level():
+        context.attention(forward_ad.make_dual(x, x), x, x)
+    with pytest.raises(RuntimeError):
+        torch.func.jvp(lambda q: context.attention(q, x, x), (x,), (x,))
+
+
+def test_context_parallelism_refuses_a_tangent(pool):
+    pool.run(2, ring_tangent)
+
+
+def test_forward_mode_and_torch_func_are_errors(pool):
+    pool.run(2, transformed)
 
 
 def sharded_options():

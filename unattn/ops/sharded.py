@@ -17,6 +17,7 @@ from unattn.ops.validate import has_sequences_in_rows
 from unattn.problem import Inputs
 
 _MODULE = "torch.distributed.tensor"  # slow to import, and no DTensor exists until someone else has
+_HAS_DOUBLE_BACKWARD = torch.__version__ >= "2.13"  # an older to_local cuts the graph without a word
 _AXES = tuple(FIELDS[name].axes for name in Inputs._fields[:-1])
 # What an axis of the mesh splits, as letters of Field.axes.
 _BATCH, _HEADS, _QUERY_HEADS, _NOTHING = "bn", "hg", "h", ""
@@ -64,11 +65,18 @@ def _run(inputs: Inputs, options: Options) -> tuple[Any, ...]:
             tape, captures = with_copy_of_first_capture(tape), (_slice(captures[0], "nhqk", splits), *captures)
         options = options._replace(tape=tape)
     out, lse, max_logit, _ = call_op("attention", (), Inputs(*local, captures), options)  # type: ignore[call-arg]
+    if not (_HAS_DOUBLE_BACKWARD or torch.compiler.is_dynamo_compiling()) and out.grad_fn is not None:
+        out.grad_fn.register_prehook(_refuse_double_backward)
     out = dt.DTensor.from_local(out, mesh, _placements("bthd", splits))
     lse = dt.DTensor.from_local(lse, mesh, _placements("bht", splits)) if options.return_lse else None
     if not options.return_max_logit:
         return out, lse, None, None
     return out, lse, dt.DTensor.from_local(max_logit, mesh, _placements("h", splits, dt.Partial("max"))), None
+
+
+def _refuse_double_backward(grads: Any) -> None:
+    if torch.is_grad_enabled():
+        raise RuntimeError("unattn.attention on DTensors needs torch 2.13 for create_graph=True")
 
 
 def _choose_splits(inputs: Inputs, mesh: Any) -> list[_Split]:
