@@ -178,6 +178,8 @@ def is_dynamo_propagating() -> bool:
 
 def running_flop_formulas() -> list[dict[Any, Any]]:
     """The table of each `FlopCounterMode` that is counting now."""
+    if not _C._len_torch_dispatch_stack():
+        return []
     modes = map(_C._get_dispatch_stack_at, range(_C._len_torch_dispatch_stack()))
     counters = [getattr(mode, "counter", None) for mode in modes]
     return [counter.flop_registry for counter in counters if hasattr(counter, "flop_registry")]  # type: ignore[union-attr]

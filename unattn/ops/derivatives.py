@@ -35,7 +35,7 @@ _SECOND_FORWARD = "of a forward-mode or second derivative; jacfwd(jacrev(f)) and
 def _forward(*call: Any) -> tuple[Tensor, ...]:
     inputs, options = from_arguments(call)
     if not duals.has_tangents(inputs):
-        return _record_forward(inputs, options, inputs)
+        return _record_forward(call, inputs, options, inputs)
     if (
         options.compiled
         and _torch.is_forward_ad_active()
@@ -49,15 +49,15 @@ def _forward(*call: Any) -> tuple[Tensor, ...]:
         raise duals.no_forward_mode("by alibi_slopes; detach it, or use a float attn_mask")
     primals, tangents = duals.unpack(differentiable(inputs))
     plain = with_differentiable(inputs, primals)
-    results = _record_forward(inputs, options, plain)
+    results = _record_forward(to_arguments(plain, options), inputs, options, plain)
     return *map(duals.make_dual, results[:2], run_tangent(plain, options, tangents)), *results[2:]
 
 
-def _record_forward(inputs: Inputs, options: Options, primals: Inputs) -> tuple[Any, ...]:
-    """A program may need gradients although its example did not."""
+def _record_forward(call: Sequence[Any], inputs: Inputs, options: Options, primals: Inputs) -> tuple[Any, ...]:
+    """`call` holds `primals`. A program may need gradients although its example did not."""
     needs = with_gradient_needs(primals, options._replace(backward=False))
     if not needs.backward:
-        return tuple(library.OpPasses(options).forward(primals))
+        return _torch.below_this_autograd()(torch.ops.unattn.attention.default, *call)
     return record_in_op(library.OpPasses(needs), inputs, primals)
 
 

@@ -15,7 +15,7 @@ _LEVEL = 0  # torch has no other
 def has_tangents(arguments: Sequence[Any]) -> bool:
     """Also in a compiled graph, which enters forward mode without telling `forward_ad`."""
     found: list[bool] = []
-    items = [x for each in arguments for x in (each if type(each) in (tuple, list) else (each,))]
+    items = [x for each in arguments if each is not None for x in (each if type(each) in (tuple, list) else (each,))]
     _apply_probe(found, *[x for x in items if isinstance(x, Tensor)])
     return bool(found)
 

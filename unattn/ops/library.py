@@ -147,12 +147,19 @@ def define(name: str, schema: str, kernel: Any, fake: Any, tags: tuple[torch.Tag
 
 
 def define_autograd(name: str, kernel: Any) -> None:
-    def counted(*arguments: Any) -> Any:
+    names = list(_torch.op_defaults(getattr(torch.ops.unattn, name)))
+    lists = [place for place, each in enumerate(names) if each in ("neighborhood", "block_shape")]
+
+    def prepared(*given: Any) -> Any:
         tell_flop_counters()  # a recorded program has no other code of ours that runs before they look
+        arguments = list(given)
+        for place in lists:
+            if place < len(given) and given[place] is None:  # as AOTInductor passes an empty list
+                arguments[place] = []
         return kernel(*arguments)
 
     # register_autograd would drop a tangent, and could not tell the forward pass that gradients are needed.
-    _library.impl(name, counted, "Autograd")
+    _library.impl(name, prepared, "Autograd")
 
 
 def define_vmap(name: str, rule: Any) -> None:
