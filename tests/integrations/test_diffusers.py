@@ -128,7 +128,7 @@ def test_options_that_a_model_would_drop_are_refused(build, argument):
 @pytest.mark.parametrize("build", [cosmos, dit, unet, vae])
 def test_a_switch_without_effect_says_so(build, record):
     calls, (model, inputs) = record("diffusers.backend"), build()
-    advice = "inside `with diffusers.attention_backend" if build is cosmos else "write a processor"
+    advice = "inside `with diffusers.attention_backend" if build is cosmos else "inside `with unattn.patch"
     with pytest.warns(UserWarning, match=f"no effect on {type(model).__name__}.*{advice}"):
         model.set_attention_backend("unattn")
     expected = model(**inputs, return_dict=False)

@@ -77,7 +77,7 @@ def _warn_of_missed_layers(model: nn.Module, is_block: bool) -> None:
     if needs_block:
         advice = f"Run the model inside `with diffusers.attention_backend({NAME!r}):`"
     else:
-        advice = "To use unattn there, write a processor that calls unattn.scaled_dot_product_attention"
+        advice = "To use unattn there, run the model inside `with unattn.patch():`"
     warnings.warn(f"The attention backend {NAME!r} {effect} {type(model).__name__}: {reason}. {advice}", stacklevel=3)
 
 

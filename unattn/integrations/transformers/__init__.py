@@ -10,9 +10,10 @@ def register() -> None:
     require("transformers", "5.17")
     from transformers import AttentionInterface, AttentionMaskInterface
 
-    from unattn.integrations.transformers import forward, guard, masks, packing
+    from unattn.integrations.transformers import continuous, forward, guard, masks, packing
 
     packing.install()
     AttentionInterface.register(guard.NAME, forward.attention_forward)
     AttentionMaskInterface.register(guard.NAME, masks.make_mask)
     guard.install()
+    continuous.install()

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from unattn.errors import UnsupportedError
 from unattn.frontend.attention import attention
+from unattn.integrations.transformers.continuous import is_continuous, read_batch
 from unattn.integrations.transformers.functions import within_labels
 from unattn.integrations.transformers.guard import is_eager_only
 from unattn.integrations.transformers.lazy import LazyMask
@@ -47,7 +48,12 @@ def attention_forward(
 
     has_offsets = kwargs.get("cu_seq_lens_q") is not None or kwargs.get("cu_seq_lens_k") is not None
     is_joined = False
-    if isinstance(attention_mask, LazyMask):
+    if is_continuous(kwargs):
+        for name, given in (("attention_mask", attention_mask), ("position_bias", position_bias), ("indices", indices)):
+            if given is not None:
+                raise _refusal(module, name, "continuous batching has no positions to index it by")
+        (key, value, options), has_offsets = read_batch(module, key, value, kwargs), False
+    elif isinstance(attention_mask, LazyMask):
         options = attention_mask.options
         is_joined = "cumulative_seqlen_Q" in options
         is_combined = has_offsets or position_bias is not None or indices is not None
@@ -64,7 +70,7 @@ def attention_forward(
 
     if is_joined and position_bias is None and indices is None:
         query, key, value = (x.transpose(1, 2).flatten(0, 1)[None].transpose(1, 2) for x in (query, key, value))
-    elif "cumulative_seqlen_Q" in options:
+    elif "cumulative_seqlen_Q" in options and not is_continuous(kwargs):
         options = _unpack(options, shape)
     if indices is not None:
         options = options | {"attn_mask": _combine(_read_indices(module, indices, shape), options.get("attn_mask"))}
