@@ -39,7 +39,7 @@ def _draft_tree() -> tuple[Callable[[], Any], ...]:
     pages = {"page_table": torch.randperm(len(key)).int().view(32, -1), "seqlens_KV": torch.full((32,), 4096).int()}
     mask = torch.ones(32, 1, 16, 4096, dtype=torch.bool)
     mask[..., -16:] = (torch.rand(32, 1, 16, 16) < 0.3).tril() | torch.eye(16, dtype=torch.bool)
-    attend = functools.partial(unattn.attention, query, key, value, **pages)
+    attend = functools.partial(unattn.attention, query, key, value, max_seqlen_KV=4096, **pages)
     return functools.partial(attend, attn_mask=mask), functools.partial(attend, True, "bottom_right")
 
 

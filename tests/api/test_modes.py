@@ -52,7 +52,7 @@ def test_auto_keeps_its_dropout_mask_when_a_learned_bias_is_recomputed(axes):
 def test_a_selective_policy_saves_the_second_forward(monkeypatch, kind, forwards):
     call, runs, forward = Call(DENSE, DEVICE), [], Plan.forward
     monkeypatch.setattr(Plan, "forward", lambda *args: runs.append(None) or forward(*args))
-    results_of(functools.partial(checkpoint, bind(call), **CHECKPOINTS[kind]), *call.args)
+    results_of(functools.partial(checkpoint, bind(call, "math"), **CHECKPOINTS[kind]), *call.args)
     assert len(runs) == forwards
 
 

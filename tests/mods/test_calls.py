@@ -45,14 +45,16 @@ def test_random_functions_match_eager_flex(target, backend, seed):
         return assert_close(ours, on_flex(*tensors, score_mod=score_mod, block_mask=block_mask))
     tensors, table = [x.requires_grad_() for x in tensors], captures["table"].requires_grad_()
 
-    def biased(score, b, h, q, kv):  # a term that is constant along the keys has a gradient of rounding errors alone
-        return score_mod(score, b, h, q, kv) + table[kv % len(table), h]
+    def results(attend, function, **options):
+        def biased(score, b, h, q, kv):  # a term that is constant along the keys has only rounding for a gradient
+            return function(score, b, h, q, kv) + table[kv % len(table), h]
 
-    def results(attend, **options):
         return results_of(lambda *x: attend(*x[:3], score_mod=biased, **options), *tensors, table)
 
-    ours = results(unattn.attention, mask_mod=mask_mod, backend=backend)
-    right = results(on_flex, block_mask=flex.create_block_mask(mask_mod, 2, 3, 150, 150, DEVICE))
+    # On a GPU, torch 2.11 cannot vmap logsigmoid.
+    for_flex = function_of(draw_source(seed, "score_mod").replace("F.logsigmoid(", "-F.softplus(-"), captures)
+    ours = results(unattn.attention, score_mod, mask_mod=mask_mod, backend=backend)
+    right = results(on_flex, for_flex, block_mask=flex.create_block_mask(mask_mod, 2, 3, 150, 150, DEVICE))
     for got, expected in zip(ours, right, strict=True):
         assert (got is None) == (expected is None) and (got is None or assert_close(got, expected, dtype=DTYPE) is None)
 

@@ -142,7 +142,8 @@ def differentiate(passes_for: Callable[[Options], OpPasses], call: Sequence[Any]
 
 def define(name: str, schema: str, kernel: Any, fake: Any, tags: tuple[torch.Tag, ...] = ()) -> None:
     _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
-    _library.impl(name, torch.no_grad()(kernel), "CompositeExplicitAutograd")
+    # Under torch.func, Dynamo may pass over the caller and then compile the op's own Python.
+    _library.impl(name, _torch.not_compiled(torch.no_grad()(kernel)), "CompositeExplicitAutograd")
     torch.library.register_fake(f"unattn::{name}", fake, lib=_library)
 
 
@@ -159,11 +160,11 @@ def define_autograd(name: str, kernel: Any) -> None:
         return kernel(*arguments)
 
     # register_autograd would drop a tangent, and could not tell the forward pass that gradients are needed.
-    _library.impl(name, prepared, "Autograd")
+    _library.impl(name, _torch.not_compiled(prepared), "Autograd")
 
 
 def define_vmap(name: str, rule: Any) -> None:
-    torch.library.register_vmap(f"unattn::{name}", rule, lib=_library)
+    torch.library.register_vmap(f"unattn::{name}", _torch.not_compiled(rule), lib=_library)
 
 
 def define_forward(name: str, schema: str, kernel: Any, fake: Any, autograd_kernel: Any = None) -> None:

@@ -117,7 +117,7 @@ def test_bits_do_not_depend_on_who_folds_the_splits(dim, cache_dtype, window):
     lengths = [3 * schedule.INVARIANT_SPLIT_KEYS + 50, schedule.INVARIANT_SPLIT_KEYS + 1, 300]
     requests = make_requests(lengths, 8, 2, dim, torch.bfloat16, DEVICE, cache_dtype)
     options = {"is_causal": True, "window_size": window, "sinks": torch.rand(8, device=DEVICE), "backend": "hopper"}
-    options["descale"] = cache_dtype and (None, 0.7, 1.3)
+    options["descale"] = cache_dtype and (None, 0.5, 1.3)
     wholes = [attend_whole(request, options) for request in requests]
     plain = unattn.attention(*(x[None] for x in requests[0]), **options)
     torch.testing.assert_close(wholes[0][0], plain[0], atol=0.03, rtol=0.02)
