@@ -114,32 +114,33 @@ class Tagged(torch.Tensor):
 
 
 def penalty(q, k, v):
-    with sdpa_kernel(SDPBackend.MATH):
-        (grad,) = torch.autograd.grad(causal(q, k, v).square().sum(), q, create_graph=True)
-    return torch.autograd.grad(grad.square().sum(), k)[0]
+    (grad,) = torch.autograd.grad(causal(q, k, v).square().sum(), q, create_graph=True)
+    return torch.autograd.grad(grad.square().sum(), k, create_graph=True)[0]
 
 
 def tangent(q, k, v):
-    with sdpa_kernel(SDPBackend.MATH), torch.autograd.forward_ad.dual_level():
-        dual = torch.autograd.forward_ad.make_dual(q.detach(), k.detach())
-        return torch.autograd.forward_ad.unpack_dual(causal(dual, k.detach(), v.detach())).tangent
+    return torch.func.jvp(lambda q: causal(q, k.detach(), v.detach()), (q.detach(),), (k.detach(),))[1]
 
 
-@pytest.mark.parametrize(
-    "run",
-    [
-        penalty,
-        tangent,
-        lambda q, k, v: torch.func.grad(lambda q: causal(q, k, v).square().sum())(q),
-        lambda q, k, v: causal(q.as_subclass(Tagged), k, v).as_subclass(torch.Tensor),
-    ],
-)
-def test_what_only_torch_can_do_still_works(run):
+def gradient(q, k, v):
+    return torch.func.grad(lambda q: causal(q, k, v).square().sum())(q)
+
+
+@pytest.mark.parametrize("run", [penalty, tangent, gradient])
+def test_derivatives_are_ours_unless_torchs_math_is_asked_for(run):
     tensors = qkv()
-    right = run(*tensors)
+    with unattn.patch() as theirs, sdpa_kernel(SDPBackend.MATH):
+        right = run(*tensors)
+    with unattn.patch() as ours:
+        assert (run(*tensors) - right).norm() < 1e-4 * right.norm()
+    assert theirs.calls == {"original": 1} and ours.calls.total() == 1 and not ours.calls["original"]
+
+
+def test_a_tensor_subclass_goes_to_torch():
+    q, k, v = qkv()
     with unattn.patch() as patch:
-        assert_same([run(*tensors)], [right])
-    assert patch.calls == {"original": 1}
+        out = causal(q.as_subclass(Tagged), k, v)
+    assert type(out) is Tagged and torch.equal(out, causal(q, k, v)) and patch.calls == {"original": 1}
 
 
 class Causal(torch.nn.Module):

@@ -72,8 +72,6 @@ def _tensors_among(args: Any, kwargs: Any) -> list[Tensor]:
 def _find_obstacle(tensors: list[Tensor]) -> str:
     if _is_being_saved():
         return "an exported or traced program must run without unattn"
-    if _torch.is_transformed() or _torch.is_forward_ad_active():
-        return "it is inside a torch.func transform or forward-mode differentiation"
     for tensor in tensors:
         if type(tensor) in PLAIN_TENSORS:
             continue
@@ -85,8 +83,11 @@ def _find_obstacle(tensors: list[Tensor]) -> str:
 
 
 def _wants_torchs_math(tensors: list[Tensor]) -> str:
-    is_asked_for = _has_only_math() and torch.is_grad_enabled() and any([x.requires_grad for x in tensors])
-    return "only torch's math kernel is enabled, as for a second derivative" if is_asked_for else ""
+    """It has derivatives of every order, and ours would refuse a third only when it is too late to fall back."""
+    is_asked_for = _has_only_math() and (
+        _torch.is_transformed() or (torch.is_grad_enabled() and any([x.requires_grad for x in tensors]))
+    )
+    return "it is differentiated with only torch's math kernel enabled" if is_asked_for else ""
 
 
 @_torch.constant_when_compiled  # some releases of Dynamo take is_exporting() to be always true
