@@ -53,6 +53,10 @@ assert_on_device: Callable[[Tensor, str], None] = torch._assert_async
 OP_TYPES = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 
 _PRE_DISPATCH = _C.DispatchKey.PreDispatch
+_TRANSFORM_KEYS = (
+    "FuncTorchDynamicLayerFrontMode", "FuncTorchDynamicLayerBackMode", "FuncTorchGradWrapper", "FuncTorchVmapMode",
+    "FuncTorchBatched", "ADInplaceOrView", "ZeroTensor",
+)  # fmt: skip
 
 
 def is_traced() -> bool:
@@ -158,6 +162,19 @@ def apart_from_caller() -> Iterator[None]:
         without_autocast(),
         torch.no_grad(),
     ):
+        yield
+
+
+@contextlib.contextmanager
+def own_transforms() -> Iterator[None]:
+    """Lets a kernel use torch.func, which a dispatch mode switches off for it, and which refuses saved-tensor hooks."""
+    with contextlib.ExitStack() as restore:
+        for key in map(_C._parse_dispatch_key, _TRANSFORM_KEYS):
+            if _C._dispatch_tls_is_dispatch_key_excluded(key):
+                restore.enter_context(_C._SetExcludeDispatchKeyGuard(key, False))
+        while hooks := _C._autograd._top_saved_tensors_default_hooks(True):
+            _C._autograd._pop_saved_tensors_default_hooks()
+            restore.callback(_C._autograd._push_saved_tensors_default_hooks, *hooks)
         yield
 
 

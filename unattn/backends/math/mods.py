@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from unattn import _torch
 from unattn.mods.evaluate import evaluate
 from unattn.mods.mods import Function, Mods
 from unattn.mods.replay import replay
@@ -59,8 +60,9 @@ class TileMods:
             return scores
         modify, primals = self._as_function(counts, scores.dtype)
         # The transpose of the backward pass, since forward mode cannot be nested in the caller's.
-        _, push_forward = torch.func.vjp(torch.func.vjp(modify, *primals)[1], torch.zeros_like(scores))[:2]
-        return push_forward(self._tangents(primals, scores, captures, counts))[0]
+        with _torch.own_transforms():
+            _, push_forward = torch.func.vjp(torch.func.vjp(modify, *primals)[1], torch.zeros_like(scores))[:2]
+            return push_forward(self._tangents(primals, scores, captures, counts))[0]
 
     def second_order(
         self, grad: Tensor, t_grad: Tensor, t_scores: Tensor, t_captures: Sequence[Tensor | None], counts: Tensor,
@@ -74,10 +76,10 @@ class TileMods:
         def gradients(*primals: Tensor) -> tuple[Tensor, ...]:
             return torch.func.vjp(modify, *primals)[1](torch.where(counts, grad, 0))
 
-        (first, *_), by_hessian = torch.func.vjp(gradients, *primals)[:2]
-        curved = self._collect(
-            by_hessian(self._tangents(primals, t_scores, t_captures, counts)), counts, t_capture_grads
-        )
+        with _torch.own_transforms():
+            (first, *_), by_hessian = torch.func.vjp(gradients, *primals)[:2]
+            products = by_hessian(self._tangents(primals, t_scores, t_captures, counts))
+        curved = self._collect(products, counts, t_capture_grads)
         return torch.where(counts, first, 0).to(grad.dtype), self.differentiate(
             t_grad, counts, t_capture_grads
         ) + curved
@@ -85,7 +87,8 @@ class TileMods:
     def _differentiate_replay(self, grad: Tensor, counts: Tensor, capture_grads: Sequence[Tensor | None]) -> Tensor:
         modify, primals = self._as_function(counts, grad.dtype)
         # torch.func also works in an op, where autograd is switched off.
-        grads = torch.func.vjp(modify, *primals)[1](torch.where(counts, grad, 0))
+        with _torch.own_transforms():
+            grads = torch.func.vjp(modify, *primals)[1](torch.where(counts, grad, 0))
         return self._collect(grads, counts, capture_grads).to(grad.dtype)
 
     def _as_function(self, counts: Tensor, dtype: torch.dtype) -> tuple[Callable[..., Tensor], list[Tensor]]:
@@ -131,7 +134,8 @@ class TileMods:
         for axis in reversed(range(4)):
             mapped = torch.vmap(mapped, tuple(0 if each else None for each in varies[axis]))
         fixed = [tuple(axis for axis in range(4) if not varies[axis][place]) for place in range(len(inputs))]
-        return mapped(*(x.squeeze(axes) for x, axes in zip(inputs.values(), fixed, strict=True)))
+        with _torch.own_transforms():
+            return mapped(*(x.squeeze(axes) for x, axes in zip(inputs.values(), fixed, strict=True)))
 
 
 def _scatter_add(total: Any, indices: Sequence[Tensor], values: Tensor) -> None:
