@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 
+import unattn
 from tests.harness.doubles import Double
 from tests.harness.targets import built_in
 from unattn.backends.math import Math
@@ -82,6 +83,15 @@ def test_a_bad_option_is_named_before_anything_runs(options, message, capsys):
         main(["bench", *options])
     printed = capsys.readouterr()
     assert message in printed.err and not printed.out
+
+
+def test_a_patch_cannot_pass_our_stand_ins_off_as_peers(capsys):
+    with unattn.patch():
+        with pytest.raises(SystemExit, match="2"):
+            main(["bench", *SHAPE, *BRIEFLY])
+        assert "own stand-ins" in capsys.readouterr().err
+        main(["bench", *SHAPE, *BRIEFLY, "-c", "unattn"])
+    assert "[1/1]" in capsys.readouterr().err
 
 
 def test_workloads_are_checked():

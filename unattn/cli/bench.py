@@ -17,6 +17,7 @@ from unattn.bench.workloads import Workload, make_case
 from unattn.cli import options
 from unattn.cli.options import UsageError
 from unattn.cli.report import Report, add_report_argument
+from unattn.compat.patching import counting
 from unattn.device import describe_device
 from unattn.dispatch.registry import all_backends, supported_backends
 from unattn.timing import Effort
@@ -41,6 +42,10 @@ def run(arguments: argparse.Namespace) -> bool:
     workloads, dtype = options.read_workloads(arguments, device), options.read_dtype(arguments, device)
     contenders = _read_contenders(arguments.contenders, device)
     ours = [name for name in contenders if name not in PEERS]
+    if counting.patched and ours != contenders:
+        raise UsageError(
+            "under patch() or `unattn run` the peers would be unattn's own stand-ins; run bench outside it"
+        )
     _check_options(arguments, can_compare=0 < len(ours) < len(contenders))
     report = arguments.report and Report(arguments.report, describe_device(device))
     effort = Effort(arguments.rounds, arguments.calls, spin_ms=arguments.spin_ms)
