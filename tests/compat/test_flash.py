@@ -47,6 +47,10 @@ SIGNATURES = {
     f"cu_seqlens_q=None, cu_seqlens_k_new=None, max_seqlen_q=None, rotary_seqlens=None, {_DESCALES}, "
     f"softmax_scale=None, causal=False, {_BAND}, rotary_interleaved=True, scheduler_metadata=None, num_splits=0, "
     "pack_gqa=None, sm_margin=0, return_softmax_lse=False",
+    third.get_scheduler_metadata: "batch_size, max_seqlen_q, max_seqlen_k, num_heads_q, num_heads_kv, headdim, "
+    "cache_seqlens, qkv_dtype=torch.bfloat16, headdim_v=None, cu_seqlens_q=None, cu_seqlens_k_new=None, "
+    "cache_leftpad=None, page_size=None, max_seqlen_k_new=0, causal=False, window_size=(-1, -1), attention_chunk=0, "
+    "has_softcap=False, num_splits=0, pack_gqa=None, sm_margin=0",
 }
 OPTIONS = {"softmax_scale": 0.2, "causal": True, "window_size": (7, 2), "softcap": 3.0, "return_attn_probs": True}
 MEANING = {"scale": 0.2, "causal": True, "window": (7, 2), "softcap": 3.0, "bottom_right": True}
@@ -232,3 +236,13 @@ def test_unpadding_and_padding_again():
     assert (offsets.tolist(), used.tolist()) == ([0, 3, 7], [2, 4])
     _, indices, offsets, longest = padding.unpad_input_for_concatenated_sequences(x, integers([[1, 2, 0, 0], [1] * 4]))
     assert (indices.tolist(), offsets.tolist(), longest) == ([0, 1, 2, 4, 5, 6, 7], [0, 1, 3, 4, 5, 6, 7], 2)
+
+
+def test_a_schedule_can_be_copied_into_a_buffer_and_passed_on():
+    q, k, v = dense()
+    lens, buffer = torch.full((2,), 20, device=q.device), torch.zeros(3, dtype=torch.int32, device=q.device)
+    schedule = third.get_scheduler_metadata(2, 12, 20, 4, 2, 32, lens, q.dtype, causal=True)
+    assert (schedule.dtype, schedule.device) == (buffer.dtype, buffer.device)
+    buffer[: len(schedule)] = schedule
+    out = third.flash_attn_with_kvcache(q, k, v, cache_seqlens=lens, causal=True, scheduler_metadata=schedule)
+    assert_close(out, oracle.attend_batch(q, k, v, causal=True, bottom_right=True)[0], dtype=DTYPE)
