@@ -197,6 +197,11 @@ def test_pages_and_float8_run_with_inputs_that_require_gradients_and_refuse_the_
             out.sum().backward()
 
 
+def test_it_compiles_with_symbolic_numbers():
+    run = torch.compile(second.flash_attn_func, fullgraph=True, dynamic=True, backend="aot_eager")
+    compare(functools.partial(run, **OPTIONS), right_dense, dense())
+
+
 def test_a_packed_call_compiles_whole():
     offsets = offsets_of([13, 6])
     run = functools.partial(second.flash_attn_varlen_qkvpacked_func, **OPTIONS)

@@ -16,6 +16,7 @@ from tests.compat.flash_cases import (
     with_own_caches,
 )
 from tests.harness.checker import assert_close
+from tests.harness.oracle import attend_batch
 from tests.harness.targets import DEVICE, DTYPE
 from unattn.compat import flash_attn, flash_attn_interface
 
@@ -97,10 +98,19 @@ def test_inputs_may_require_gradients_but_the_result_has_none():
     assert not out.requires_grad
 
 
-def test_it_compiles_whole():
+def test_torch_func_gets_the_gradient_or_an_error_and_never_a_zero():
+    q, k, v = normal(2, 3, HEADS, DIM), normal(2, 9, HEADS, DIM), normal(2, 9, HEADS, DIM)
+    got = torch.func.grad(lambda q: flash_attn.flash_attn_with_kvcache(q, k, v).sum())(q)
+    assert_close(got, torch.func.grad(lambda q: attend_batch(q, k, v)[0].sum())(q.double()), dtype=DTYPE)
+    with pytest.raises(ValueError, match="for inference"):
+        torch.func.grad(lambda q: flash_attn.flash_attn_with_kvcache(q, k, v, q, q, cache_seqlens=2).sum())(q)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_it_compiles_whole(dynamic):
     call = draw_cache_call(0, ["append", "rotary", "batch_idx", "leftpad"])
     own = with_own_caches(call)
-    compiled = torch.compile(flash_attn.flash_attn_with_kvcache, fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(flash_attn.flash_attn_with_kvcache, fullgraph=True, dynamic=dynamic, backend="aot_eager")
     assert_close(compiled(**call), attend_to_cache(own)[0])
     assert torch.equal(call["v_cache"], own["v_cache"])
 

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from unattn.frontend.tensors import check_tensor
 
+_PLAIN = (type(None), float, int)
+
 
 def read_window(window: Any) -> tuple[Any, Any] | None:
     """None if it has no bound. Any negative number is no bound."""
@@ -32,7 +34,8 @@ def read_longest(longest: Any) -> Any:
 
 
 def as_number(number: Any) -> Any:
-    return number.item() if hasattr(number, "item") else number
+    # Dynamo cannot ask a symbolic number for an attribute.
+    return number if type(number) in _PLAIN or not hasattr(number, "item") else number.item()
 
 
 def read_descales(q: Tensor | None, k: Tensor | None, v: Tensor | None) -> tuple[Tensor | None, ...] | None:

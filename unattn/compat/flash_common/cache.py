@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
+from unattn import _torch
 from unattn.arguments.scalars import read_bound
 from unattn.compat.flash_common.arguments import read_window
 from unattn.frontend.append import append_kv
@@ -134,9 +135,9 @@ def skip_left_padding(cache: Cache, padding: Tensor) -> Cache:
 
 
 def detach(*tensors: Any) -> Sequence[Any]:
-    """flash-attn records no gradient here, whatever its inputs require."""
+    """flash-attn records no gradient here, whatever its inputs require. torch.func would report that as a zero."""
     for tensor in tensors if torch.is_grad_enabled() else ():
-        if tensor is not None and getattr(tensor, "requires_grad", False):
+        if tensor is not None and getattr(tensor, "requires_grad", False) and not _torch.is_transformed():
             return [x.detach() if isinstance(x, Tensor) else x for x in tensors]
     return tensors
 
