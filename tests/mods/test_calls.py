@@ -245,6 +245,39 @@ def test_compiled_whole_with_changing_lengths(compiler):
         assert_same(layer_results(compiled, layer, tokens), layer_results(layer, layer, tokens))
 
 
+def test_augmented_assignments_compile():
+    def score_mod(score, b, h, q, kv):
+        score += kv / 9
+        score *= 2
+        score -= q / 9
+        score /= 3
+        return score
+
+    def mask_mod(b, h, q, kv):
+        number = q + kv
+        number **= 2
+        number <<= 2
+        number >>= 1
+        number //= 3
+        number %= 5
+        number ^= 1
+        visible = number > 1
+        visible &= q >= kv
+        visible |= kv == 0
+        return visible
+
+    def in_place(score, b, h, q, kv):
+        score.mul_(2)
+        return score
+
+    torch.compiler.reset()
+    tensors, compiled = qkv(20, grad=True), torch.compile(unattn.attention, fullgraph=True, backend="aot_eager")
+    functions = {"score_mod": score_mod, "mask_mod": mask_mod}
+    assert_same(results_of(compiled, *tensors, **functions), results_of(unattn.attention, *tensors, **functions))
+    with pytest.raises(RuntimeError, match="cannot change a tensor in place"):
+        compiled(*tensors, score_mod=in_place)
+
+
 def test_a_graph_break_within_a_function():
     torch.compiler.reset()
 

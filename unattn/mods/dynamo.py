@@ -51,6 +51,7 @@ def _begin(query: Tensor, table: Tensor | None) -> tuple[Any, ...]:
     if not _torch.is_dynamo_propagating():
         tape = Tape(query, table)
         tape.argument, tape.follows_gradients = "score_mod or mask_mod", torch.is_grad_enabled()
+        tape.is_compiled = True
         return Traced(tape, 0), *tape.indices
     score = query[..., :0].sum(dtype=Tape(query).score_dtype)  # it needs a gradient if the query does
     return score, *[query.new_zeros((), dtype=torch.int64) for _ in range(4)]

@@ -22,6 +22,10 @@ from unattn.mods import replay
 ARGUMENTS = ("score", "b", "h", "q", "kv")  # the first steps of every tape
 _FIRST_STEPS = [(name,) for name in ARGUMENTS]
 _NUMBERS = {bool: "bool", int: "int", float: "float"}
+_ASSIGNMENTS = {  # the method that Dynamo records for `x += y` and the like, and the operator that it means
+    "add_": "add", "sub_": "sub", "mul_": "mul", "div_": "truediv", "floor_divide_": "floordiv", "remainder_": "mod",
+    "pow_": "pow", **{f"__i{name}__": name for name in ("floordiv", "pow", "and", "or", "xor", "lshift", "rshift")},
+}  # fmt: skip
 
 
 @dataclasses.dataclass
@@ -47,6 +51,8 @@ _trace_unseen = _torch.not_compiled(_trace)
 
 
 class Tape:
+    is_compiled = False  # whether a graph of Dynamo's records it
+
     def __init__(self, query: Tensor, first_capture: Tensor | None = None) -> None:
         self.steps: list[tuple[Any, ...]] = _FIRST_STEPS[:]
         self.captures: list[Tensor] = []
@@ -182,7 +188,11 @@ class Traced:
             return getattr(replay.example(self.tape.finish(self, None), self.tape.score_dtype, captures), name)
         if name in ("device", "is_cuda"):
             return getattr(self.tape.query, name)
+        if self.tape.is_compiled and name in _ASSIGNMENTS:
+            return functools.partial(_assign, self, _ASSIGNMENTS[name])
         if name.startswith("_") or not hasattr(Tensor, name):
+            if name == "step":
+                raise TypeError(f"{self.tape.argument} cannot change a tensor in place; write x = x + y for x += y")
             raise AttributeError(name)
         if not callable(getattr(Tensor, name)):
             return self.tape.record((f"Tensor.{name}.__get__", self.step))
@@ -227,6 +237,13 @@ def _call(tape: Tape, name: str, args: Any, kwargs: Any) -> Traced:
     for keyword, value in kwargs.items() if kwargs else ():
         encoded.append(("keyword", keyword, tape.encode(value)))
     return tape.record((name, *encoded))
+
+
+def _assign(target: Traced, name: str, other: Any) -> Traced:
+    """`target += other` looks like a change in place, and differs from one only if the old value is used again."""
+    result = getattr(target, f"__{name}__")(other)
+    del target.step
+    return result
 
 
 def _find_tape(values: Any) -> Any:
