@@ -6,17 +6,20 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from benchmarks import context_parallel as benchmark
 from tests.distributed.pool import LOOPBACK, TIMEOUT
 
 ROOT = pathlib.Path(__file__).parents[2]
 
 
-def test_the_example_gets_the_loss_of_one_process():
+@pytest.mark.parametrize("script", ["context_parallel.py", "context_parallel_transformers.py"])
+def test_the_example_gets_the_loss_of_one_process(script):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     on_loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     done = subprocess.run(
-        [*torchrun, *on_loopback, ROOT / "examples" / "context_parallel.py"],
+        [*torchrun, *on_loopback, ROOT / "examples" / script],
         env=os.environ | {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": LOOPBACK, "CUDA_VISIBLE_DEVICES": ""},
         capture_output=True,
         text=True,

@@ -6,6 +6,7 @@ No check depends on the rank, so ranks that make the same call raise the same er
 import inspect
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from unattn.arguments.scalars import read_layout
@@ -72,6 +73,15 @@ def read_dim(x: Any, dim: Any) -> int:
     if not -x.ndim <= dim < x.ndim:
         raise ValueError(f"dim must be an axis of x, whose shape is {tuple(x.shape)}, got {dim}")
     return dim % x.ndim
+
+
+def check_fill(x: Tensor, fill: Any) -> None:
+    if not isinstance(fill, (int, float)):
+        raise TypeError(f"fill must be a number, got {fill!r}")
+    if not (x.is_floating_point() or x.is_complex()):
+        low, high = (0, 1) if x.dtype == torch.bool else (torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max)
+        if not low <= fill <= high or fill != int(fill):
+            raise ValueError(f"fill must be a value of x's {x.dtype}, got {fill}")
 
 
 def read_host_lengths(name: str, lengths: Any) -> Tensor | list[int] | None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from unattn import _torch
 from unattn.distributed import ops  # noqa: F401 (it defines them)
 from unattn.distributed.agreement import Agreement
-from unattn.distributed.arguments import read_dim, read_host_lengths, read_sharded_call
+from unattn.distributed.arguments import check_fill, read_dim, read_host_lengths, read_sharded_call
 from unattn.distributed.attention import attend
 from unattn.distributed.lengths import sharding_of_shard, sharding_of_whole
 from unattn.distributed.link import Link
@@ -44,8 +44,14 @@ class ContextParallel:
         self._link: Link | None = None  # until an unpickled one finds its group
         self._join(_read_group(group))
 
-    def shard(self, x: Tensor, dim: int = 1, seqlens: Lengths | None = None) -> Tensor:
-        """This rank's tokens of `x` along `dim`, padded with zeros. `seqlens` gives the lengths of packed sequences."""
+    def shard(self, x: Tensor, dim: int = 1, seqlens: Lengths | None = None, fill: float = 0) -> Tensor:
+        """This rank's tokens of `x` along `dim`, padded with `fill`. `seqlens` has the lengths of packed sequences."""
+        dim = read_dim(x, dim)
+        check_fill(x, fill)
+        if fill != 0:
+            is_real = self.shard(x.new_ones(x.shape[dim], dtype=torch.bool), 0, seqlens)
+            is_real = is_real.view(len(is_real), *[1] * (x.ndim - dim - 1))
+            return torch.where(is_real, self.shard(x, dim, seqlens), x.new_full((), fill))
         if not self._is_traced() or isinstance(seqlens, Tensor):  # whose values set the result's size
             return self._shard(x, dim, seqlens)
         dim, sharding = _read_whole(x, dim, seqlens, self._ranks)

@@ -40,9 +40,7 @@ def attention_forward(
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     """Takes [B, H, S, D] and returns [B, S, H, Dv]."""
-    for name in kwargs.keys() & _REFUSED.keys():
-        if kwargs[name] is not None and kwargs[name] is not False:
-            raise _refusal(module, name, _REFUSED[name])
+    check_keywords(module, kwargs)
     batch, _, q_length, _ = query.shape
     shape = (batch, 1, q_length, key.shape[2])
 
@@ -90,6 +88,12 @@ def attention_forward(
         **options,
     ).transpose(1, 2)
     return out.view(batch, q_length, *out.shape[2:]) if is_joined else out, None
+
+
+def check_keywords(module: nn.Module, kwargs: dict[str, Any]) -> None:
+    for name in kwargs.keys() & _REFUSED.keys():
+        if kwargs[name] is not None and kwargs[name] is not False:
+            raise _refusal(module, name, _REFUSED[name])
 
 
 def _refusal(module: nn.Module, name: str, reason: str) -> UnsupportedError:

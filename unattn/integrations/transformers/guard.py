@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 from unattn.errors import UnsupportedError
 
 NAME = "unattn"
+NAMES = {NAME}  # and those registered for context parallelism
 
 
 @functools.cache
@@ -23,32 +24,36 @@ def install() -> None:
 
     @functools.wraps(validate)
     def validate_name(self: Any, requested_attention: Any, *args: Any, **kwargs: Any) -> Any:
-        if requested_attention == NAME:
+        if _is_ours(requested_attention):
             _check_uses_interface(type(self))
             for table in _layer_tables(type(self)):
-                table.setdefault(NAME, functools.partial(_refuse, type(self), table["eager"].__name__))
+                table.setdefault(requested_attention, functools.partial(_refuse, type(self), table["eager"].__name__))
         return validate(self, requested_attention, *args, **kwargs)
 
     @functools.wraps(switch)
     def switch_name(self: Any, attn_implementation: Any, *args: Any, **kwargs: Any) -> Any:
         parts = [module for module in self.modules() if isinstance(module, PreTrainedModel)]
-        if attn_implementation == NAME:
+        if _is_ours(attn_implementation):
             for part in parts:
                 _check_uses_interface(type(part))
         before = self.config._attn_implementation
         result = switch(self, attn_implementation, *args, **kwargs)
-        if NAME in (before, attn_implementation) and isinstance(attn_implementation, str):
+        if (_is_ours(before) or _is_ours(attn_implementation)) and isinstance(attn_implementation, str):
             # T5's encoder and decoder each keep a copy of the config, which transformers 5.17 passes over.
             for part in parts:
                 if type(part.config) is type(self.config):
                     part.config._attn_implementation_internal = self.config._attn_implementation
         for part in parts:
-            if part.config._attn_implementation == NAME:
+            if _is_ours(part.config._attn_implementation):
                 _warn_of_fixed_layers(part)
         return result
 
     PreTrainedModel.get_correct_attn_implementation = validate_name  # type: ignore[method-assign]
     PreTrainedModel.set_attn_implementation = switch_name  # type: ignore[method-assign]
+
+
+def _is_ours(name: Any) -> bool:
+    return isinstance(name, str) and name in NAMES
 
 
 @torch.compiler.assume_constant_result
