@@ -25,7 +25,7 @@ def train(device, cp=None):
     )
     name = "unattn_cp" if cp else "unattn"  # under "unattn", a shard would attend only to itself
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=name).to(device)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
 
     positions = torch.stack([torch.cat([torch.arange(length) for length in row]) for row in ROWS]).to(device)
     ids = 7 * positions % VOCABULARY

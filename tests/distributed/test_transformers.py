@@ -69,6 +69,11 @@ def test_checkpointing_in_each_mode(pool, comm):
     pool.run(2, compare, "mistral", "packed", is_checkpointed=True, comm=comm)
 
 
+@pytest.mark.parametrize("batch", ["packed", "right"])
+def test_contiguous_order(pool, batch):
+    pool.run(2, compare, "gemma2", batch, order="contiguous")
+
+
 def refuse():
     import transformers
 

@@ -30,11 +30,14 @@ class ShardedCall(NamedTuple):
     options: Options
     replicated: int
     is_exact: bool  # the lengths are those that `shard` was given
+    is_contiguous: bool
     layout: str = "bshd"
     fp8: Fp8 | None = None
 
 
-def read_sharded_call(args: tuple[Any, ...], kwargs: dict[str, Any], seqlens: Any, replicated: Any) -> ShardedCall:
+def read_sharded_call(
+    args: tuple[Any, ...], kwargs: dict[str, Any], seqlens: Any, replicated: Any, is_contiguous: bool
+) -> ShardedCall:
     given = _bind(args, kwargs)
     layout = read_layout("layout", given["layout"])
     query, key, value = read_qkv(given["query"], given["key"], given["value"], layout, False)
@@ -58,7 +61,7 @@ def read_sharded_call(args: tuple[Any, ...], kwargs: dict[str, Any], seqlens: An
     inputs, options, _ = read_named_call(given | local)
     inputs = Inputs(**{**inputs._asdict(), "mask": mask, "q_lens": q_lens, "kv_lens": kv_lens})
     options = options if mask is None else with_gradient_needs(inputs, options)
-    return ShardedCall(inputs, options, replicated, seqlens is not None, layout, given["fp8"])
+    return ShardedCall(inputs, options, replicated, seqlens is not None, is_contiguous, layout, given["fp8"])
 
 
 def count_lengths(q_lens: Any, kv_lens: Any) -> int:

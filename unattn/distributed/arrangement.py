@@ -1,4 +1,4 @@
-"""Brings a call's tensors to the form that the ring knows, zigzag shards of dense or packed rows, and back."""
+"""Brings a call's tensors to the form that the ring knows, shards of dense or packed rows, and back."""
 
 import math
 from collections.abc import Callable

@@ -33,13 +33,13 @@ class _Planned(NamedTuple):
 
 def attend(
     link: Link, mode: Mode, agreement: Agreement, args: tuple[Any, ...], kwargs: dict[str, Any], seqlens: Any = None,
-    replicated: Any = 0,
+    replicated: Any = 0, is_contiguous: bool = False,
 ) -> Any:  # fmt: skip
     """`args` and `kwargs` are those of `unattn.attention`."""
     call, shardings, shards, partition, problem, passes = agreement.reach(
         link,
         args[0],
-        lambda: _plan(link, mode, read_sharded_call(args, kwargs, seqlens, replicated)),
+        lambda: _plan(link, mode, read_sharded_call(args, kwargs, seqlens, replicated, is_contiguous)),
         lambda planned: describe_call(planned.call, planned.shardings, mode),
     )
     members = ulysses_group_of(link.rank, mode.ulysses_size)
@@ -93,4 +93,4 @@ def _plan(link: Link, mode: Mode, call: ShardedCall) -> _Planned:
 
 
 def _replicated(link: Link, call: ShardedCall) -> Shards:
-    return Shards(link, Sharding((call.replicated,), link.size), 1)
+    return Shards(link, Sharding((call.replicated,), link.size, is_contiguous=call.is_contiguous), 1)

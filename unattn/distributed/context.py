@@ -22,6 +22,7 @@ from unattn.ops.lengths import Lengths
 from unattn.ops.schema import to_arguments
 
 _COMMS = ("p2p", "all_gather", "a2a", "a2a+p2p")
+_ORDERS = ("zigzag", "contiguous")
 _Subgroup = tuple[str, list[int]] | None  # its name and its ranks, unless it is the default group
 
 
@@ -35,12 +36,18 @@ class ContextParallel:
         comm: "p2p" fetches keys and values from a few ranks at a time, and "all_gather" from all at once.
             "a2a" is Ulysses: it trades heads for tokens. "a2a+p2p" does that within groups, and a ring between them.
         a2a_size: how many consecutive ranks make a Ulysses group under "a2a+p2p".
+        order: "zigzag" gives each rank an early and a late chunk of a sequence, which balances a causal mask.
+            "contiguous" gives rank r the r-th chunk.
     """
 
-    def __init__(self, group: Any = None, comm: str = "p2p", a2a_size: int | None = None) -> None:
+    def __init__(
+        self, group: Any = None, comm: str = "p2p", a2a_size: int | None = None, order: str = "zigzag"
+    ) -> None:
         if not isinstance(comm, str) or comm not in _COMMS:
             raise ValueError(f"comm must be one of {list(_COMMS)}, got {comm!r}")
-        self._comm, self._a2a_size = comm, a2a_size
+        if not isinstance(order, str) or order not in _ORDERS:
+            raise ValueError(f"order must be one of {list(_ORDERS)}, got {order!r}")
+        self._comm, self._a2a_size, self._is_contiguous = comm, a2a_size, order == "contiguous"
         self._link: Link | None = None  # until an unpickled one finds its group
         self._join(_read_group(group))
 
@@ -54,15 +61,19 @@ class ContextParallel:
             return torch.where(is_real, self.shard(x, dim, seqlens), x.new_full((), fill))
         if not self._is_traced() or isinstance(seqlens, Tensor):  # whose values set the result's size
             return self._shard(x, dim, seqlens)
-        dim, sharding = _read_whole(x, dim, seqlens, self._ranks)
-        return torch.ops.unattn.move_tokens(x, "cut", self._group_name, dim, list(sharding.lengths))
+        dim, sharding = _read_whole(x, dim, seqlens, self._ranks, self._is_contiguous)
+        return torch.ops.unattn.move_tokens(
+            x, "cut", self._group_name, dim, list(sharding.lengths), self._is_contiguous
+        )
 
     def unshard(self, x: Tensor, dim: int = 1, seqlens: Lengths | None = None) -> Tensor:
         """The whole, from every rank's shard; without padding if given `seqlens`. Backward keeps this rank's slice."""
         if not self._is_traced() or isinstance(seqlens, Tensor):
             return self._unshard(x, dim, seqlens)
-        dim, sharding = _read_shard(x, dim, seqlens, self._ranks)
-        return torch.ops.unattn.move_tokens(x, "gather", self._group_name, dim, list(sharding.lengths))
+        dim, sharding = _read_shard(x, dim, seqlens, self._ranks, self._is_contiguous)
+        return torch.ops.unattn.move_tokens(
+            x, "gather", self._group_name, dim, list(sharding.lengths), self._is_contiguous
+        )
 
     def attention(
         self, query: Tensor, key: Tensor, value: Tensor, *args: Any, seqlens: Lengths | None = None,
@@ -81,10 +92,11 @@ class ContextParallel:
         args = (query, key, value, *args)
         if not self._is_traced() or options.get("fp8") is not None:
             return self._attend(args, options, seqlens, replicated)
-        call = read_sharded_call(args, options, seqlens, replicated)
+        call = read_sharded_call(args, options, seqlens, replicated, self._is_contiguous)
         results = torch.ops.unattn.sharded_attention(
-            self._group_name, *self._mode, replicated, call.is_exact, *to_arguments(call.shards, call.options)
-        )
+            self._group_name, *self._mode, replicated, call.is_exact, call.is_contiguous,
+            *to_arguments(call.shards, call.options),
+        )  # fmt: skip
         results = [from_bshd(x, call.layout) if x.ndim == 4 else x for x in results]
         return results[0] if len(results) == 1 else tuple(results)
 
@@ -93,14 +105,14 @@ class ContextParallel:
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"_comm": self._comm, "_a2a_size": self._a2a_size, "_subgroup": self._subgroup}
+        return {name: vars(self)[name] for name in ("_comm", "_a2a_size", "_is_contiguous", "_subgroup")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_mode" in state:  # the first release could pickle one over all ranks
             size, one_round = state["_mode"]
             comm, a2a_size = ("all_gather", None) if one_round else ("a2a+p2p", size)
             state = {"_comm": comm, "_a2a_size": a2a_size, "_subgroup": None}
-        vars(self).update(state, _link=None)
+        vars(self).update({"_is_contiguous": False} | state, _link=None)
         with contextlib.suppress(ValueError):  # a model may be loaded where it will not attend
             self._joined()
 
@@ -110,7 +122,7 @@ class ContextParallel:
     @_torch.not_compiled
     def _shard(self, x: Tensor, dim: int, seqlens: Lengths | None) -> Tensor:
         link = self._joined()
-        dim, sharding = _read_whole(x, dim, seqlens, link.size)
+        dim, sharding = _read_whole(x, dim, seqlens, link.size, self._is_contiguous)
         return Shards(link, sharding, dim).shard(x)
 
     @_torch.not_compiled
@@ -118,7 +130,7 @@ class ContextParallel:
         link = self._joined()
 
         def read() -> tuple[int, Sharding]:
-            checked = _read_shard(x, dim, seqlens, link.size)
+            checked = _read_shard(x, dim, seqlens, link.size, self._is_contiguous)
             link.check_device("x", x.device)
             return checked
 
@@ -127,7 +139,9 @@ class ContextParallel:
 
     @_torch.not_compiled
     def _attend(self, args: tuple[Any, ...], options: dict[str, Any], seqlens: Any, replicated: Any) -> Any:
-        return attend(self._joined(), self._mode, self._agreement, args, options, seqlens, replicated)
+        return attend(
+            self._joined(), self._mode, self._agreement, args, options, seqlens, replicated, self._is_contiguous
+        )
 
     def _joined(self) -> Link:
         return self._link or self._join(_find_group(self._subgroup))
@@ -142,14 +156,14 @@ class ContextParallel:
         return link
 
 
-def _read_whole(x: Any, dim: Any, seqlens: Any, ranks: int) -> tuple[int, Sharding]:
+def _read_whole(x: Any, dim: Any, seqlens: Any, ranks: int, is_contiguous: bool) -> tuple[int, Sharding]:
     dim = read_dim(x, dim)
-    return dim, sharding_of_whole(x.shape[dim], read_host_lengths("seqlens", seqlens), ranks)
+    return dim, sharding_of_whole(x.shape[dim], read_host_lengths("seqlens", seqlens), ranks, is_contiguous)
 
 
-def _read_shard(x: Any, dim: Any, seqlens: Any, ranks: int) -> tuple[int, Sharding]:
+def _read_shard(x: Any, dim: Any, seqlens: Any, ranks: int, is_contiguous: bool) -> tuple[int, Sharding]:
     dim = read_dim(x, dim)
-    return dim, sharding_of_shard("x", x.shape[dim], read_host_lengths("seqlens", seqlens), ranks)
+    return dim, sharding_of_shard("x", x.shape[dim], read_host_lengths("seqlens", seqlens), ranks, is_contiguous)
 
 
 def _find_group(subgroup: _Subgroup) -> Any:

@@ -39,17 +39,17 @@ def read_shardings(call: ShardedCall, ranks: int) -> tuple[Sharding, Sharding]:
     return queries, keys
 
 
-def sharding_of_whole(tokens: int, seqlens: Any, ranks: int) -> Sharding:
+def sharding_of_whole(tokens: int, seqlens: Any, ranks: int, is_contiguous: bool) -> Sharding:
     lengths = (tokens,) if seqlens is None else _values(seqlens)
     if sum(lengths) != tokens:
         raise ValueError(f"seqlens must sum to the {tokens} tokens of x, got {sum(lengths)}")
-    return Sharding(lengths, ranks)
+    return Sharding(lengths, ranks, is_contiguous=is_contiguous)
 
 
-def sharding_of_shard(name: str, tokens: int, seqlens: Any, ranks: int) -> Sharding:
-    if seqlens is None and tokens % 2:
+def sharding_of_shard(name: str, tokens: int, seqlens: Any, ranks: int, is_contiguous: bool) -> Sharding:
+    if seqlens is None and tokens % 2 and not is_contiguous:
         raise ValueError(f"{name} must be a shard, which has an even number of tokens, got {tokens}")
-    sharding = Sharding((tokens * ranks,) if seqlens is None else _values(seqlens), ranks)
+    sharding = Sharding((tokens * ranks,) if seqlens is None else _values(seqlens), ranks, is_contiguous=is_contiguous)
     if sharding.shard_tokens != tokens:
         raise ValueError(
             f"{name} must have the {sharding.shard_tokens} tokens that shard gives each of {ranks} ranks for these "
@@ -60,19 +60,21 @@ def sharding_of_shard(name: str, tokens: int, seqlens: Any, ranks: int) -> Shard
 
 def _read_side(call: ShardedCall, name: str, tokens: int, lengths: Any, ranks: int) -> Sharding:
     if call.replicated:
-        sharded = sharding_of_shard(f"{name}, past its replicated tokens,", tokens - call.replicated, lengths, ranks)
-        return Sharding((call.replicated, *sharded.lengths), ranks, is_one_sequence=True)
+        name = f"{name}, past its replicated tokens,"
+        sharded = sharding_of_shard(name, tokens - call.replicated, lengths, ranks, call.is_contiguous)
+        return sharded._replace(lengths=(call.replicated, *sharded.lengths), is_one_sequence=True)
     entries = count_lengths(call.shards.q_lens, call.shards.kv_lens)
     if call.is_exact or (entries != 1 and call.shards.query.shape[0] == 1):
-        return sharding_of_shard(name, tokens, lengths, ranks)
-    (room,) = sharding_of_shard(name, tokens, None, ranks).lengths
-    sharding = Sharding((room,) * entries if lengths is None else _values(lengths), ranks)
+        return sharding_of_shard(name, tokens, lengths, ranks, call.is_contiguous)
+    full = sharding_of_shard(name, tokens, None, ranks, call.is_contiguous)
+    (room,) = full.lengths
+    sharding = full._replace(lengths=(room,) * entries if lengths is None else _values(lengths))
     if sharding.longest > room:
         raise ValueError(
             f"the lengths of {name} must be at most the {room} tokens that {ranks} such shards hold, "
             f"got {sharding.longest}"
         )
-    return sharding if sharding.shard_tokens == entries * tokens else sharding._replace(fixed_chunk=tokens // 2)
+    return sharding if sharding.shard_tokens == entries * tokens else sharding._replace(fixed_chunk=full.chunk(room))
 
 
 def _values(seqlens: Tensor | list[int]) -> tuple[int, ...]:

@@ -81,7 +81,7 @@ class UlyssesGroup:
         self._real = rows_in_shards(sharding, members)
         # Whose each message is: as the shards hold them, and as the group's tokens do.
         self._by_member = self._by_position = list(members)
-        if len(sharding.lengths) == 1:
+        if len(sharding.lengths) == 1 and not sharding.is_contiguous:
             # With a message for each chunk, they land in order and need no sorting. Packed chunks are too many.
             self._by_member, self._by_position = sorted(2 * list(members)), [*members, *reversed(members)]
             self._real = Rows([range(self._real.count)])

@@ -36,23 +36,26 @@ from unattn.ops.validate import with_gradient_needs
 from unattn.problem import Gradients, Inputs, Outputs
 
 _GROUP = "str group, int ulysses_size, bool one_round"
-_CALL = f"{_GROUP}, SymInt replicated, bool is_exact, {CALL_SCHEMA}"
+_CALL = f"{_GROUP}, SymInt replicated, bool is_exact, bool is_contiguous, {CALL_SCHEMA}"
 _RING = f"{_GROUP}, Tensor query_sharding, Tensor key_sharding, {CALL_SCHEMA}"
 _GRADIENT_OF_MOVE = {"cut": "place", "place": "cut", "gather": "cut", "gather_for_all": "sum_and_cut"}
 _agreements: weakref.WeakKeyDictionary[Any, Agreement] = weakref.WeakKeyDictionary()  # a graph names only the group
 
 
 def _sharded_attention(
-    group: str, ulysses_size: int, one_round: bool, replicated: int, is_exact: bool, *arguments: Any
-) -> list[Tensor]:
+    group: str, ulysses_size: int, one_round: bool, replicated: int, is_exact: bool, is_contiguous: bool,
+    *arguments: Any,
+) -> list[Tensor]:  # fmt: skip
     inputs, options = from_arguments(arguments)
     options = with_gradient_needs(inputs, options._replace(backward=False, mask_grad=False))
-    call, where = ShardedCall(inputs, options, replicated, is_exact), (group, ulysses_size, one_round)
+    call, where = ShardedCall(inputs, options, replicated, is_exact, is_contiguous), (group, ulysses_size, one_round)
     with torch.no_grad():
-        shardings = torch.ops.unattn.read_shardings(*where, replicated, is_exact, *to_arguments(inputs, options))
+        shardings = torch.ops.unattn.read_shardings(
+            *where, replicated, is_exact, is_contiguous, *to_arguments(inputs, options)
+        )
 
     def move_replicated(move: str, tensor: Tensor) -> Tensor:
-        return torch.ops.unattn.move_tokens(tensor, move, group, 1, [replicated])
+        return torch.ops.unattn.move_tokens(tensor, move, group, 1, [replicated], is_contiguous)
 
     def trade(joins: bool, sharding: Tensor, tensor: Tensor, padding: float | None = None) -> Tensor:
         there, back = (
@@ -95,10 +98,11 @@ class _RingOps:
 
 
 def _read_shardings(
-    group: str, ulysses_size: int, one_round: bool, replicated: int, is_exact: bool, *arguments: Any
-) -> tuple[Tensor, ...]:
+    group: str, ulysses_size: int, one_round: bool, replicated: int, is_exact: bool, is_contiguous: bool,
+    *arguments: Any,
+) -> tuple[Tensor, ...]:  # fmt: skip
     """Every collective of the call takes a result of this, and so comes after the ranks' comparison."""
-    link, call = _link(group), ShardedCall(*from_arguments(arguments), replicated, is_exact)
+    link, call = _link(group), ShardedCall(*from_arguments(arguments), replicated, is_exact, is_contiguous)
 
     def read() -> tuple[Sharding, Sharding]:
         link.check_device("query", call.shards.query.device)
@@ -107,20 +111,22 @@ def _read_shardings(
     mode = Mode(ulysses_size, one_round)
     shardings = _agreement(link).reach(link, call.shards.query, read, lambda x: describe_call(call, x, mode))
     return tuple(
-        torch.tensor([x.fixed_chunk or 0, x.is_one_sequence, *x.lengths], dtype=torch.int64, device="cpu")
+        torch.tensor(
+            [x.fixed_chunk or 0, x.is_one_sequence, is_contiguous, *x.lengths], dtype=torch.int64, device="cpu"
+        )
         for x in shardings
     )
 
 
 def _fake_shardings(*arguments: Any) -> tuple[Tensor, ...]:
-    replicated, (inputs, _) = arguments[3], from_arguments(arguments[5:])
-    size = 2 + (2 if replicated else count_lengths(inputs.q_lens, inputs.kv_lens))
+    replicated, (inputs, _) = arguments[3], from_arguments(arguments[6:])
+    size = 3 + (2 if replicated else count_lengths(inputs.q_lens, inputs.kv_lens))
     return tuple(torch.empty(size, dtype=torch.int64, device="cpu") for _ in range(2))
 
 
 def _decode(sharding: Tensor, ranks: int) -> Sharding:
-    fixed_chunk, is_one_sequence, *lengths = sharding.tolist()
-    return Sharding(tuple(lengths), ranks, fixed_chunk or None, bool(is_one_sequence))
+    fixed_chunk, is_one_sequence, is_contiguous, *lengths = sharding.tolist()
+    return Sharding(tuple(lengths), ranks, fixed_chunk or None, bool(is_one_sequence), bool(is_contiguous))
 
 
 def _trade_heads(x: Tensor, joins: bool, group: str, members: int, sharding: Tensor, padding: float = 0.0) -> Tensor:
@@ -192,9 +198,9 @@ def _restore(real: Rows, tensor: Tensor, dim: int, size: int, padding: float = 0
     return as_if_fresh(tensor) if real.covers(size) else real.spread(tensor, dim, size, padding)
 
 
-def _move_tokens(x: Tensor, move: str, group: str, dim: int, lengths: list[int]) -> Tensor:
+def _move_tokens(x: Tensor, move: str, group: str, dim: int, lengths: list[int], is_contiguous: bool) -> Tensor:
     link = _link(group)
-    sharding = Sharding(tuple(lengths), link.size)
+    sharding = Sharding(tuple(lengths), link.size, is_contiguous=is_contiguous)
     if move == "gather":
         _agreement(link).reach(
             link, x, lambda: link.check_device("x", x.device), lambda _: describe_unshard(x, dim, sharding)
@@ -202,8 +208,8 @@ def _move_tokens(x: Tensor, move: str, group: str, dim: int, lengths: list[int])
     return getattr(Shards(link, sharding, dim), move.removesuffix("_for_all"))(x)
 
 
-def _fake_move(x: Tensor, move: str, group: str, dim: int, lengths: list[int]) -> Tensor:
-    sharding = Sharding(tuple(lengths), dist.get_world_size(_torch.group_named(group)))
+def _fake_move(x: Tensor, move: str, group: str, dim: int, lengths: list[int], is_contiguous: bool) -> Tensor:
+    sharding = Sharding(tuple(lengths), dist.get_world_size(_torch.group_named(group)), is_contiguous=is_contiguous)
     tokens = sharding.shard_tokens if move.endswith("cut") else sum(lengths)
     return x.new_empty((*x.shape[:dim], tokens, *x.shape[dim + 1 :]))
 
@@ -214,7 +220,7 @@ def _save_move(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _move_back(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     move, *rest = ctx.arguments
-    return torch.ops.unattn.move_tokens(grad, _GRADIENT_OF_MOVE[move], *rest), None, None, None, None
+    return torch.ops.unattn.move_tokens(grad, _GRADIENT_OF_MOVE[move], *rest), None, None, None, None, None
 
 
 def _link(group: str) -> Link:
@@ -239,7 +245,12 @@ define(
     _ring_backward,
     _fake_ring_backward,
 )
-define("move_tokens", "(Tensor x, str move, str group, int dim, SymInt[] lengths) -> Tensor", _move_tokens, _fake_move)
+define(
+    "move_tokens",
+    "(Tensor x, str move, str group, int dim, SymInt[] lengths, bool is_contiguous) -> Tensor",
+    _move_tokens,
+    _fake_move,
+)
 torch.library.register_autograd("unattn::move_tokens", _move_back, setup_context=_save_move)
 torch.library.define("unattn::sharded_attention", f"({_CALL}) -> Tensor[]", tags=(torch.Tag.pt2_compliant_tag,))
 torch.library.impl("unattn::sharded_attention", "CompositeImplicitAutograd", _sharded_attention)

@@ -1,4 +1,4 @@
-"""Which tokens each rank holds, in zigzag order. Every rank works this out for all from the lengths alone."""
+"""Which tokens each rank holds. Every rank works this out for all from the lengths alone."""
 
 import functools
 from typing import NamedTuple
@@ -30,16 +30,22 @@ class Segment(NamedTuple):
 class Sharding(NamedTuple):
     """Each sequence is padded at its end and cut into 2 * ranks chunks. Rank r holds the r-th from either end.
 
-    Under a causal mask an early chunk and a late one add up to the same work on every rank.
+    Under a causal mask an early chunk and a late one add up to the same work on every rank. In contiguous order there
+    is one chunk for each rank.
     """
 
     lengths: tuple[int, ...]
     ranks: int
     fixed_chunk: int | None = None  # for the rows of a right-padded batch, which were cut alike whatever their lengths
     is_one_sequence: bool = False  # the lengths are its parts, each sharded alone
+    is_contiguous: bool = False
+
+    @property
+    def chunks_held(self) -> int:
+        return 1 if self.is_contiguous else 2
 
     def chunk(self, length: int) -> int:
-        return self.fixed_chunk or ceil_div(length, 2 * self.ranks)
+        return self.fixed_chunk or ceil_div(length, self.chunks_held * self.ranks)
 
     @property
     def sequences(self) -> list[tuple[int, ...]]:
@@ -53,12 +59,14 @@ class Sharding(NamedTuple):
     @property
     def shard_tokens(self) -> int:
         """Padding included, so it is the same on every rank."""
-        return 2 * sum([self.chunk(length) for length in self.lengths])
+        return self.chunks_held * sum([self.chunk(length) for length in self.lengths])
 
     def spans(self, parts: tuple[int, ...], members: range, start: int = 0) -> list[range]:
         """The positions that these consecutive ranks hold of a sequence that begins at `start`, without padding."""
         chunks = 2 * self.ranks
-        if members.stop == self.ranks:
+        if self.is_contiguous:
+            bounds = [(members.start, members.stop)]
+        elif members.stop == self.ranks:
             bounds = [(members.start, chunks - members.start)]
         else:
             bounds = [(members.start, members.stop), (chunks - members.stop, chunks - members.start)]
@@ -85,14 +93,16 @@ class Sharding(NamedTuple):
 def rows_in_shards(sharding: Sharding, members: range) -> Rows:
     """From these ranks' shards, laid end to end, picks the real tokens by sequence and then by position."""
     tokens, last = sharding.shard_tokens, 2 * sharding.ranks - 1
-    chunks = [(rank, rank, 0) for rank in members] + [(last - rank, rank, 1) for rank in reversed(members)]
+    chunks = [(rank, rank, 0) for rank in members]
+    if not sharding.is_contiguous:
+        chunks += [(last - rank, rank, 1) for rank in reversed(members)]
     runs, offset = [], 0
     for length in sharding.lengths:
         chunk = sharding.chunk(length)
         for index, rank, half in chunks:
             row = (rank - members.start) * tokens + offset + half * chunk
             runs.append(range(row, row + min(chunk, length - index * chunk)))
-        offset += 2 * chunk
+        offset += sharding.chunks_held * chunk
     return Rows(runs)
 
 

@@ -68,13 +68,17 @@ def make_mask(
     if batch is None or batch.shape != (batch_size, q_length) or q_length != kv_length:
         _refuse("this model", "it makes a mask for other tokens than those of the position_ids given to its forward")
     pattern = Pattern(right=0) if mask_function is causal_mask_function else recognise(mask_function)
+    # A layer raises the refusal, because some models make masks that no layer uses.
     if use_vmap or pattern is None or pattern.right != 0 or pattern.chunks is not None:
-        _refuse("this model", "its mask is neither causal nor a causal sliding window")
-    if pattern.left is not None and batch.has_holes:
-        _refuse("this batch", "a sliding window would count the padding between its tokens. Pad only at the ends")
+        options = {"refusal": "its mask is neither causal nor a causal sliding window"}
+    elif pattern.left is not None and batch.has_holes:
+        options = {"refusal": "its sliding window would count the padding between tokens. Pad only at the ends"}
+    else:
+        options = band_options(pattern)
     build = functools.partial(_refuse, "this model", "it computes on its mask, which would cover only a shard")
-    options = band_options(pattern) | {"batch": batch}
-    return LazyMask((batch_size, 1, q_length, kv_length), dtype, torch.device(device), build, options)
+    return LazyMask(
+        (batch_size, 1, q_length, kv_length), dtype, torch.device(device), build, options | {"batch": batch}
+    )
 
 
 def attention_forward(
@@ -90,6 +94,8 @@ def attention_forward(
         _refuse(type(module).__name__, "it does not pass on a mask from transformers' masking_utils")
     options = dict(attention_mask.options)
     batch = options.pop("batch")
+    if "refusal" in options:
+        _refuse(type(module).__name__, options["refusal"])
     if any((x.shape[0], x.shape[2]) != batch.shape for x in (query, key)):
         _refuse(type(module).__name__, "it attends over other tokens than the model was given")
     out = batch.attend(

@@ -29,8 +29,8 @@ class ShardedBatch:
         else:
             lengths = [length for row in rows for length in row]
             self._lengths = {"seqlens": lengths}
-            whole, documents = Sharding((self.tokens,), link.size), Sharding(tuple(lengths), link.size)
-            self._documents = DocumentShards(link, whole, keep, documents)
+            whole = Sharding((self.tokens,), link.size, is_contiguous=cp._is_contiguous)
+            self._documents = DocumentShards(link, whole, keep, whole._replace(lengths=tuple(lengths)))
 
     @_torch.not_compiled
     def attend(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
