@@ -74,6 +74,22 @@ def test_contiguous_order(pool, batch):
     pool.run(2, compare, "gemma2", batch, order="contiguous")
 
 
+def keep_max_logit():
+    cp, models = start()
+    positions, found = models.positions_of([[5, 7]]).cpu(), []
+    for name, shard in (("unattn", torch.clone), ("unattn_cp", cp.shard)):
+        model = models.tiny("llama", name).cpu()
+        options = unattn.integrations.configure(model.model.layers[1].self_attn, max_logit=True)
+        model(shard(positions + 3), position_ids=shard(positions))
+        found.append(options.max_logit)
+    assert found[0].min() > 0.1
+    models.assert_close(*found)
+
+
+def test_the_max_logit_covers_all_ranks(pool):
+    pool.run(2, keep_max_logit)
+
+
 def refuse():
     import transformers
 

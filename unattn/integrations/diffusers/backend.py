@@ -8,6 +8,7 @@ from torch.nn.attention.flex_attention import BlockMask
 from unattn.errors import UnsupportedError
 from unattn.frontend.attention import attention
 from unattn.integrations.diffusers.parallel import attend_in_parallel
+from unattn.integrations.layers import attend_with_options
 
 NAME = "unattn"
 OPTIONS = ("return_lse", "window_size", "softcap", "deterministic", "fp8")  # what attention_kwargs may add
@@ -54,9 +55,9 @@ def attention_forward(
         if block_mask is not None:
             raise UnsupportedError("diffusers' context parallelism cannot run this call: it does not take a BlockMask")
         return attend_in_parallel(query, key, value, attn_mask, return_lse, options, unparallel, _parallel_config)
-    result = attention(
-        query, key, value, is_causal, "top_left", return_lse=return_lse, attn_mask=attn_mask, dropout_p=dropout_p,
-        window_size=window_size, scale=scale, softcap=softcap, deterministic=deterministic, fp8=fp8,
-        block_mask=block_mask,
+    result = attend_with_options(
+        attention, query, key, value, is_causal, "top_left", return_lse=return_lse, attn_mask=attn_mask,
+        dropout_p=dropout_p, window_size=window_size, scale=scale, softcap=softcap, deterministic=deterministic,
+        fp8=fp8, block_mask=block_mask,
     )  # fmt: skip
     return (result[0], result[1].squeeze(3), *result[2:]) if return_lse else result

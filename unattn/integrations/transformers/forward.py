@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from unattn.errors import UnsupportedError
 from unattn.frontend.attention import attention
+from unattn.integrations.layers import attend_with_options
 from unattn.integrations.transformers.continuous import is_continuous, read_batch
 from unattn.integrations.transformers.functions import within_labels
 from unattn.integrations.transformers.guard import is_eager_only
@@ -75,7 +76,8 @@ def attention_forward(
     if position_bias is not None:
         options = options | {"attn_mask": _combine(position_bias, options.get("attn_mask"))}
 
-    out = attention(
+    out = attend_with_options(
+        attention,
         query,
         key,
         value,

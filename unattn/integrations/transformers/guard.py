@@ -13,6 +13,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from unattn.errors import UnsupportedError
+from unattn.integrations.transformers.towers import pack_calls
 
 NAME = "unattn"
 NAMES = {NAME}  # and those registered for context parallelism
@@ -28,6 +29,9 @@ def install() -> None:
             _check_uses_interface(type(self))
             for table in _layer_tables(type(self)):
                 table.setdefault(requested_attention, functools.partial(_refuse, type(self), table["eager"].__name__))
+        if requested_attention == NAME:
+            for names in _files(type(self)):
+                pack_calls(names, NAME)
         return validate(self, requested_attention, *args, **kwargs)
 
     @functools.wraps(switch)

@@ -1,5 +1,6 @@
 """A batch whose rows are spread over the ranks: finds its documents and padding, and attends within them."""
 
+import functools
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from unattn import _torch
 from unattn.distributed.context import ContextParallel
 from unattn.distributed.documents import DocumentShards
 from unattn.distributed.sharding import Sharding
+from unattn.integrations.layers import attend_with_options
 
 
 class ShardedBatch:
@@ -35,10 +37,11 @@ class ShardedBatch:
     @_torch.not_compiled
     def attend(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
         """Takes and returns [B, S, H, D]."""
+        attend = functools.partial(attend_with_options, self._cp.attention, **self._lengths, **options)
         if self._documents is None:
-            return self._cp.attention(query, key, value, **self._lengths, **options)
+            return attend(query, key, value)
         query, key, value = map(self._documents.pack, (query, key, value))
-        return self._documents.unpack(self._cp.attention(query, key, value, **self._lengths, **options))
+        return self._documents.unpack(attend(query, key, value))
 
 
 def _find_lengths(positions: Tensor) -> list[int]:
