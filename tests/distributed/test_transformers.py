@@ -25,12 +25,14 @@ def start(**settings):
     return cp, language_models
 
 
-def compare(kind, batch, is_checkpointed=False, **settings):
+def compare(kind, batch, is_checkpointed=False, is_compiled=False, **settings):
     cp, models = start(**settings)
     rows, hidden = BATCHES[batch]
     alone, sharded = models.tiny(kind, "eager").cpu(), models.tiny(kind, "unattn_cp").cpu()
     if is_checkpointed:
         sharded.gradient_checkpointing_enable()
+    if is_compiled:
+        sharded.compile(backend="eager")
     positions = models.positions_of(rows).cpu()
     ids, keep = torch.randint(3, models.VOCABULARY, positions.shape), torch.ones_like(positions)
     for row, columns in enumerate(hidden or []):
@@ -72,6 +74,10 @@ def test_checkpointing_in_each_mode(pool, comm):
 @pytest.mark.parametrize("batch", ["packed", "right"])
 def test_contiguous_order(pool, batch):
     pool.run(2, compare, "gemma2", batch, order="contiguous")
+
+
+def test_compiled(pool):
+    pool.run(2, compare, "llama", "packed", is_compiled=True)
 
 
 def keep_max_logit():
