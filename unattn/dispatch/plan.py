@@ -55,10 +55,12 @@ class Plan(NamedTuple):
     @property
     def forward_backend(self) -> Backend | None:
         """None if the call is empty, or yet to be timed."""
-        step = self.forward_chain
-        while isinstance(step, Rewrite):
-            step = step.inner
-        return step.backend if isinstance(step, BackendStep) else None
+        return _backend_of(self.forward_chain)
+
+    @property
+    def backward_backend(self) -> Backend | None:
+        """Also None if the call needs no gradients."""
+        return _backend_of(self.backward_chain)
 
     def bind(self, inputs: Inputs) -> Launch | None:
         """The forward kernel's own launch, if no rewrite stands before it."""
@@ -177,3 +179,9 @@ def _warn_once_of_math(problem: Problem, selection: Selection) -> None:
 
 def _list_refusals(selection: Selection) -> str:
     return "\n".join(f"  {name}: {'; '.join(reasons)}" for name, reasons in selection.refusals.items())
+
+
+def _backend_of(step: Step | None) -> Backend | None:
+    while isinstance(step, Rewrite):
+        step = step.inner
+    return step.backend if isinstance(step, BackendStep) else None

@@ -95,7 +95,9 @@ class _Search:
     def choose(self, backward: bool, among: list[Backend]) -> Route | None:
         needed = self._passes if self.keeps_one_kernel else (backward,)
         if self._problem.batch_invariant and not backward:  # rules, times and drawbacks all depend on sizes
-            in_place_first = sorted(among, key=lambda x: (x.name == _LAST_RESORT, self._must_dequantise(x)))
+            in_place_first = sorted(
+                among, key=lambda x: (x.name == _LAST_RESORT, Dequantise.is_needed(self._problem, x, False))
+            )
             able = (x for x in in_place_first if not any(self._against(x, each) for each in needed))
             return next((self._route(x, False) for x in able if self._get_ready(x, False)), None)
         for route in self._timed_routes(among, backward):
@@ -172,9 +174,6 @@ class _Search:
         return gathers or bool(
             route.backend in BUILT_IN and route.backend.drawback(route.problem, self._device, backward)
         )
-
-    def _must_dequantise(self, backend: Backend) -> bool:
-        return "fp8" in self._problem.features and "fp8" not in backend.features
 
     def _route(self, backend: Backend, backward: bool) -> Route:
         if (backend, backward) not in self._known_routes:

@@ -11,9 +11,7 @@ from unattn.arguments.table import Options
 from unattn.device import describe_device
 from unattn.dispatch.plan import Plan
 from unattn.dispatch.registry import all_backends, why_unusable
-from unattn.dispatch.rewrites import Rewrite
 from unattn.dispatch.selection import Request, select
-from unattn.dispatch.steps import BackendStep, Step
 from unattn.ops.watchers import WATCHERS
 from unattn.problem import Problem
 
@@ -103,7 +101,7 @@ def _count(target: str, kind: Kind) -> None:
 @functools.lru_cache(maxsize=2048)
 def _kind_of(target: str, plan: Plan, *settings: str) -> Kind:
     problem, request = plan.forward_chain.problem, Request(*settings)
-    forward, backward = _backend_of(plan.forward_chain), _backend_of(plan.backward_chain)
+    forward, backward = (each and each.name for each in (plan.forward_backend, plan.backward_backend))
     if forward is None:  # an empty call, or one that was yet to be timed
         selection = select(problem, describe_device(problem.device), request, thorough=False)
         forward, backward = (route and route.backend.name for route in selection[:2])
@@ -117,12 +115,6 @@ def _kind_of(target: str, plan: Plan, *settings: str) -> Kind:
     if "math" in (forward, backward) and kind not in reasons:
         reasons[kind] = _why_math(problem, request)
     return kind
-
-
-def _backend_of(step: Step | None) -> str | None:
-    while isinstance(step, Rewrite):
-        step = step.inner
-    return step.backend.name if isinstance(step, BackendStep) else None
 
 
 def _why_math(problem: Problem, request: Request) -> list[str]:

@@ -138,22 +138,14 @@ def reads_prefix_once(problem: Problem) -> bool:
 
 def _needs_balancing(problem: Problem, schedule: Schedule, processors: int) -> bool:
     """Whether the tiles of `schedule` could differ in length by more than another launch costs."""
-    keys = _likely_loop(problem, problem.kv, schedule.tile_tokens, 1)
     if reads_prefix_once(problem):
         return True
+    keys = _likely_loop(problem, problem.kv, schedule.tile_tokens, 1)
+    has_fixed_splits = problem.batch_invariant and keys > INVARIANT_SPLIT_KEYS
     if problem.q.batch * problem.q.tokens >= _LONG_PREFILL * problem.sequences:
-        return (
-            problem.batch_invariant
-            and keys > INVARIANT_SPLIT_KEYS
-            and schedule.most_tiles(problem, problem.q) < processors
-        )
-    if problem.batch_invariant and keys > INVARIANT_SPLIT_KEYS:
-        return True
-    return (
-        problem.sequences > 1
-        and problem.kv.form in ("paged", "padded")
-        and keys > _KEYS_WORTH_BALANCING * schedule.splits
-    )
+        return has_fixed_splits and schedule.most_tiles(problem, problem.q) < processors
+    is_ragged_cache = problem.sequences > 1 and problem.kv.form in ("paged", "padded")
+    return has_fixed_splits or (is_ragged_cache and keys > _KEYS_WORTH_BALANCING * schedule.splits)
 
 
 def _fullest_pack(problem: Problem, rows: int) -> int:
