@@ -53,6 +53,13 @@ class Mask(NamedTuple):
     shape: tuple[int, ...]  # [sequences, heads, at least q.longest, at least kv.longest], each of which may be 1
 
 
+class KeyIndices(NamedTuple):
+    """The last two axes of `key_indices`."""
+
+    heads: int  # heads_kv, or 1 if they all share a list
+    size: int  # the entries in a query's list
+
+
 class Axis(NamedTuple):
     """One axis of a neighborhood's grid, with 1 <= stride <= window and window * dilation <= length.
 
@@ -120,6 +127,7 @@ class Problem(NamedTuple):
     mods: Mods | None = None  # score_mod, mask_mod and block_mask
     batch_invariant: bool = False  # the bits of a query's results must not depend on any size, form or other query
     shared_prefix: int | None = None  # so many keys are in the same pages for every sequence; a backend may ignore it
+    key_indices: KeyIndices | None = None  # each query lists the keys that it may see
 
     @property
     def out_dtype(self) -> torch.dtype:
@@ -132,7 +140,7 @@ class Problem(NamedTuple):
     @property
     def is_empty(self) -> bool:
         """Whether there is no query or no key at all."""
-        return 0 in (self.sequences, self.q.longest, self.kv.longest, self.kv.batch)
+        return 0 in (self.sequences, self.q.longest, self.kv.longest, self.kv.batch, *(self.key_indices or ()))
 
     @property
     def is_causal(self) -> bool:
@@ -169,7 +177,7 @@ def _features_of(problem: Problem) -> frozenset[str]:
 
 
 class Inputs(NamedTuple):
-    """A call's tensors, all on one device. Lengths and the page table are contiguous; the rest have any strides."""
+    """A call's tensors, all on one device. Lengths, pages and indices are contiguous; the rest have any strides."""
 
     query: Tensor  # [q.batch, q.tokens, heads, dim]
     key: Tensor  # [kv.batch, kv.tokens, heads_kv, dim]
@@ -186,6 +194,8 @@ class Inputs(NamedTuple):
     k_descale: Tensor | None = None
     v_descale: Tensor | None = None
     seed: Tensor | None = None  # int64 [1], given with dropout
+    # int32 [q.batch, q.tokens, heads_kv or 1, size]: positions in the sequence. An entry outside it is unused.
+    key_indices: Tensor | None = None
     captures: Any = None  # a tuple of the tensors that `mods` index, with any dtypes
 
 

@@ -56,6 +56,7 @@ CHANGES = {
     "block_mask": (BLOCKS[:, :1], {"block_mask": BLOCKS, "block_size": 7}),
     "shared_prefix": (3, {"page_table": torch.zeros(1, 1, dtype=torch.int32), "seqlens_KV": [9], "window_size": None}),
     "batch_invariant": (True, {}),
+    "key_indices": (torch.zeros(1, 8, 1, 1, dtype=torch.int32), {}),
     "block_size": (6, {"block_mask": BLOCKS, "block_size": 7}),
 }
 
@@ -66,7 +67,7 @@ def test_every_parameter_is_declared_in_order():
 
 
 def test_every_tensor_is_declared_and_every_field_is_in_the_schema():
-    assert set(table.FIELDS) == set(Inputs._fields) == {*ADDRESS_WORDS, "seed", "captures"}
+    assert set(table.FIELDS) == set(Inputs._fields) == {*ADDRESS_WORDS, "seed", "key_indices", "captures"}
     assert [Inputs._fields[index] for index in DIFFERENTIABLE] == list(Gradients._fields)
     assert sorted(schema.NAMES) == sorted([*Inputs._fields, *table.Options._fields])
 
@@ -77,7 +78,7 @@ def test_a_changed_argument_reaches_the_backend_and_never_shares_a_cached_call(n
 
     class Recorder(Double):
         def forward(self, problem, inputs):
-            tensors = (*inputs[3:-2], *(inputs.captures or ()))
+            tensors = (*inputs[3:-3], inputs.key_indices, *(inputs.captures or ()))
             seen.append((problem, [None if x is None else x.float().flatten().tolist() for x in tensors]))
             return super().forward(problem, inputs)
 

@@ -21,7 +21,7 @@ H100 = Device("cuda", "nvidia", "sm90", "H100", 132)
 TAKEN = {
     "hopper": 418, "hopper (fp8)": 15, "hopper (fp8-cache)": 19, "triton": 440, "cudnn (torch)": 117,
     "sdpa (flash)": 278, "sdpa (efficient)": 162, "sdpa (ROCm flash)": 161, "sdpa (ROCm efficient)": 149,
-    "sdpa (cpu)": 360, "math": 445,
+    "sdpa (cpu)": 360, "math": 467,
 }  # fmt: skip
 TAKEN_BY_VENDORS = {
     "flash2": 288, "flash2-cache": 16, "flash2-rocm": 280, "flash3": 283, "flash3-fp8": 14, "flash4": 282,

@@ -34,6 +34,8 @@ CASES = {
     "gated": LEARNED.but(score_mod="gated", q_lens=(3, 5), q_form="packed", dropout=0.2),
     "hiding": SMALL.but(score_mod="hiding", block_size=(2, 3)),
     "nan if later": SMALL.but(score_mod="nan_if_later", mask_mod="causal"),
+    "key indices": RAGGED.but(key_indices=9, causal=True, sinks=True, mask="float", mask_grad=True, softcap=2.0),
+    "indices by head": LEARNED.but(key_indices=7, indices_by_head=True, score_mod="relative", dropout=0.2),
 }
 
 

@@ -18,6 +18,7 @@ AS_ATTENTION = {
     "padded": RAGGED.but(causal=True, mask="float", alibi="bh"),
     "gapped": RAGGED.but(q_form="gapped", kv_form="counted", window=(2, 1), align="top_left", mask="bool"),
     "paged": RAGGED.but(q_form="packed", kv_form="paged", page_size=2, layout="thd", mask_mod="prefix"),
+    "indices": RAGGED.but(q_form="packed", key_indices=9, indices_by_head=True, causal=True),
 }
 AS_FORMULA = {
     "sinks": RAGGED.but(q_form="packed", causal=True, sinks=True, softcap=1.0, lse=True, max_logit=True),

@@ -54,6 +54,7 @@ class Call:
             q, k, v = (0.75, 1.5, 0.625) if case.descale == "scalar" else map(self._put, self._uniform(3, *shape) + 0.5)
             self.descale = (q if case.fp8 == "qkv" else None, k, v)
         self.captures, self.block_mask = self._make_captures(), self._make_block_mask()
+        self.key_indices = None if case.key_indices is None else self._make_key_indices()
         self.args = (self.query, self.key, self.value)
         self.kwargs = self._options() | self._lengths("Q", self.q, self.q_lens)
         if not is_self:
@@ -177,6 +178,19 @@ class Call:
         leading = [size if axis in case.mask_axes else 1 for axis, size in (("b", len(self.q_lens)), ("h", case.heads))]
         return self._put(self._uniform(*leading, *blocks) < 0.5)
 
+    def _make_key_indices(self):
+        """Distinct positions in any order. Some lie just outside the sequence, and some far outside it."""
+        case = self.case
+        rows = (self.q.batch, self.q.tokens, self.heads_kv if case.indices_by_head else 1)
+        choices = max(max(self.kv_lens, default=0) + 6, case.key_indices)
+        indices = self._uniform(*rows, choices).argsort()[..., : case.key_indices] - 3
+        indices[:, 3:4] = -1  # a query that lists no key
+        if case.lengths_as == "device":
+            indices = torch.where(indices % 7 == 0, indices + 2**32 * (indices % 2 * 2 - 1), indices)
+        else:
+            indices = torch.where(indices == -2, 2**31 - 1, torch.where(indices == -3, -(2**31), indices)).int()
+        return self._put(to_layout(indices, case.layout))
+
     def _options(self):
         case = self.case
         return {
@@ -200,6 +214,7 @@ class Call:
             "mask_mod": case.mask_mod and functools.partial(MASK_MODS[case.mask_mod], self.captures),
             "block_mask": self.block_mask,
             "block_size": case.block_size,
+            "key_indices": self.key_indices,
         }
 
     def _lengths(self, suffix, placement, lens):

@@ -38,6 +38,8 @@ class Case:
     score_mod: str | None = None  # names from functions.py
     mask_mod: str | None = None
     block_size: tuple[int, int] | None = None  # of a random block_mask
+    key_indices: int | None = None  # the entries in each query's list, some of them unused
+    indices_by_head: bool = False  # a list for each KV head
     sinks: bool = False
     dropout: float = 0.0
     fp8: str | None = None  # "kv" or "qkv"
@@ -69,7 +71,7 @@ class Case:
     def variant(self):
         """What decides which kernel is compiled. Cases are sorted by it, so that workers seldom compile the same."""
         options = (self.softcap, self.alibi, self.dropout, self.kv_form == "paged", self.batch_invariant)
-        functions = (self.score_mod, self.mask_mod, self.block_size, self.capture_grad)
+        functions = (self.score_mod, self.mask_mod, self.block_size, self.capture_grad, self.key_indices is None)
         return str((self.dtype, self.dim, self.dim_v, self.fp8, self.mask, *map(bool, options), *functions))
 
     def __str__(self):

@@ -32,6 +32,7 @@ def catalogue(tile, dtype):
         "function": _functions(t, dense, cross, ragged),
         "inference": _inference(t, dense, cross, ragged),
         "serving": _serving(t, dense, ragged),
+        "indices": _key_indices(t, cross, packed, ragged),
         "data": _hard_data(t, dense),
         "pitfall": _pitfalls(dense),
     }
@@ -276,6 +277,35 @@ def _serving(t, dense, ragged):
     }
     yield from ((f"prefix-{name}", case) for name, case in prefixed.items())
     yield from ((f"invariant-{name}", case.but(batch_invariant=True)) for name, case in invariant.items())
+
+
+def _key_indices(t, cross, packed, ragged):
+    dense = cross.but(q_lens=(t // 2 + 5,) * 2, heads=8, heads_kv=2, key_indices=t + 7)
+    ragged = ragged.but(q_lens=(t // 2 + 3, 1, 0, 9, 20), heads=8, heads_kv=2, key_indices=t + 7)
+    decode = ragged.but(q_lens=(1,) * 5, q_form="dense", kv_form="paged", causal=True)
+    latent = {"heads": 20, "heads_kv": 1, "dim": 576, "dim_v": 512}
+    yield "dense", dense
+    yield "by-head", dense.but(indices_by_head=True, lse_grad=True, layout="bhsd", lengths_as="device")
+    yield "self-causal", packed.but(key_indices=t, causal=True, indices_by_head=True, layout="thd")
+    yield "one", dense.but(key_indices=1, strides="stepped")
+    yield "more-than-keys", dense.but(kv_lens=(9, 9), strides="permuted", scale=-0.1)
+    yield "long", dense.but(q_lens=(3,), kv_lens=(1500,), key_indices=1100)
+    yield "padded", ragged.but(q_form="padded", kv_form="padded", window=(t, 2), sinks=True, max_logit=True)
+    yield "gapped", ragged.but(q_form="gapped", kv_form="gapped", causal=True, align="top_left", lengths_as="list")
+    yield "peaked", dense.but(data="peaked", dim=128)
+    yield "very-negative", dense.but(data="very_negative", grad=False)
+    yield "odd-dims", dense.but(dim=72, dim_v=40, heads=6)
+    yield "deterministic", dense.but(deterministic=True)
+    yield "scores", ragged.but(softcap=3.0, alibi="bh", mask="float", mask_grad=True, indices_by_head=True)
+    yield "key-mask", dense.but(mask="bool", mask_axes="bk")
+    yield "functions", ragged.but(mask_mod="streaming", score_mod="relative", capture_grad=True, indices_by_head=True)
+    yield "dropout", ragged.but(dropout=0.25, indices_by_head=True)
+    yield "paged", decode.but(lengths_as="device", indices_by_head=True)
+    yield "paged-window", decode.but(q_lens=(3,) * 5, window=(t // 2, 0), page_size=3)
+    yield "fp8", decode.but(fp8="kv", descale="heads")
+    yield "invariant", ragged.but(batch_invariant=True, causal=True)
+    yield "latent", dense.but(q_lens=(9,), kv_lens=(2 * t,), causal=True, **latent)
+    yield "latent-paged", decode.but(page_size=64, sinks=True, **latent)
 
 
 def _hard_data(t, dense):

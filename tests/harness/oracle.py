@@ -18,11 +18,12 @@ class Attended(NamedTuple):
 
 def attend(
     query, key, value, *, scale=None, bottom_right=False, causal=False, window=None, softcap=None, slopes=None,
-    mask=None, sinks=None, keep=None, dropout_p=0.0, score_mod=None, mask_mod=None,
+    mask=None, sinks=None, keep=None, dropout_p=0.0, score_mod=None, mask_mod=None, key_indices=None,
 ):  # fmt: skip
     """Tensors are [tokens, heads, dim]. `mask` and `keep`, which is dropout's draw, broadcast to [H, Sq, Skv].
 
-    The two functions take indices of heads, queries and keys that broadcast likewise.
+    The two functions take indices of heads, queries and keys that broadcast likewise. `key_indices` is
+    [Sq, Hkv or 1, any].
     """
     (len_q, heads, dim), len_kv, dtype = query.shape, key.shape[0], query.dtype
     key, value = (x.repeat_interleave(heads // x.shape[1], 1) for x in (key, value))
@@ -51,6 +52,11 @@ def attend(
         scores = scores + mask.to(dtype)
     h, q, kv = (torch.arange(size, device=query.device) for size in scores.shape)
     indices = h[:, None, None], q[:, None], kv
+    if key_indices is not None:
+        lists = key_indices.long().transpose(0, 1)
+        places = torch.where((lists >= 0) & (lists < len_kv), lists, len_kv)
+        is_listed = visible.new_zeros((len(lists), len_q, len_kv + 1)).scatter(2, places, True)[..., :len_kv]
+        visible = visible & is_listed.repeat_interleave(heads // len(lists), 0)
     if mask_mod is not None:
         visible = visible & mask_mod(*indices)
     if score_mod is not None:  # only on visible pairs, since it may give NaN for the rest

@@ -40,6 +40,7 @@ def reference(call, dtype, grad_out=None, grad_lse=None, keeps=None):
             softcap=case.softcap, slopes=call.slopes[index] if case.alibi == "bh" else call.slopes,
             mask=None if mask is None else _mask_of(mask, index, len(q), len(k)), sinks=sinks,
             keep=None if keeps is None else keeps[index], dropout_p=case.dropout, **_functions(call, captures, index),
+            key_indices=None if call.key_indices is None else to_bshd(call.key_indices, case.layout)[q_span],
         )  # fmt: skip
         out[q_span], lse[q_span] = one.out, one.lse
         max_logit = torch.maximum(max_logit, one.max_logit)

@@ -183,6 +183,10 @@ ARGUMENTS = (
         features=(Feature("batch_invariant", "batch_invariant", lambda p: p.batch_invariant,
             {"batch_invariant": True}, is_for_forward=True),),
     ),
+    Argument("key_indices", fields=(Field("key_indices", "btgd"),),
+        unsharded="a query's keys may lie on any rank; gather key and value with cp.unshard, and call unattn.attention",
+        features=(Feature("key_indices", "key_indices", lambda p: p.key_indices, {"key_indices": True}),),
+    ),
 )
 # fmt: on
 

@@ -224,11 +224,15 @@ class RepeatKvHeads(Rewrite):
 
     @staticmethod
     def simplify(problem: Problem, backend: Backend) -> Problem:
-        return problem._replace(heads_kv=problem.heads)
+        lists = problem.key_indices
+        lists = lists._replace(heads=problem.heads) if lists and lists.heads > 1 else lists
+        return problem._replace(heads_kv=problem.heads, key_indices=lists)
 
     def convert(self, inputs: Inputs) -> Inputs:
         group = self.problem.heads // self.problem.heads_kv
         by_kv_head = {name: x for name, x in inputs._asdict().items() if x is not None and "g" in FIELDS[name].axes}
+        if self.problem.key_indices and self.problem.key_indices.heads == 1:
+            del by_kv_head["key_indices"]
         return inputs._replace(
             **{name: _repeat(x, group, FIELDS[name].axes.index("g")) for name, x in by_kv_head.items()}
         )

@@ -61,6 +61,7 @@ def attention(
     out: Tensor | None = None,
     shared_prefix: int | None = None,
     batch_invariant: bool | None = None,
+    key_indices: Tensor | None = None,
 ) -> Any:
     """Compute softmax(scale * query key') value with the fastest kernel that is right for the call.
 
@@ -97,6 +98,8 @@ def attention(
         shared_prefix: promises that so many first keys of every sequence are in the same pages. It changes only speed.
         batch_invariant: give each query the same bits however tokens are batched, paged or cut into calls. By
             default, whether `UNATTN_BATCH_INVARIANT` is 1.
+        key_indices: integers with the query's axes, but `Hkv` or 1 heads and a last axis of any size. They list the
+            keys that each query may see, as distinct positions within its sequence. An entry outside it is unused.
 
     Returns:
         `out`, in the query's layout; or a tuple of `out`, then `lse` and `max_logit` as requested, then the
@@ -111,7 +114,7 @@ def attention(
             tape, captures = trace(query, tape)
     tensors = (  # in the order of Inputs
         query, key, value, attn_mask, sinks, alibi_slopes, cumulative_seqlen_Q, seqlens_Q, cumulative_seqlen_KV,
-        seqlens_KV, page_table, q_descale, k_descale, v_descale, None, captures,
+        seqlens_KV, page_table, q_descale, k_descale, v_descale, None, key_indices, captures,
     )  # fmt: skip
     scalars = (  # in the order of the signature
         is_causal, causal_type, return_lse, backend, scale, layout, max_seqlen_Q, max_seqlen_KV, window_size, softcap,

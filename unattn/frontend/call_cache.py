@@ -163,11 +163,12 @@ def _remember(
         _store(_forms, form_key, form)
     direct = bind_directly(tensors, call, plan, inputs, results)
     _store(_calls, (form, sizes), (direct.run if direct else through_plan(tensors, call, plan, inputs), plan))
-    # Masks and a list of lengths are checked against the exact sizes.
+    # Masks, key indices and a list of lengths are checked against the exact sizes.
     if (
         direct
         and plan.holds_for_kind
         and problem.mask is None
+        and problem.key_indices is None
         and not call.options.tape
         and list not in map(type, call.inputs)
     ):

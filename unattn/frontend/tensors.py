@@ -16,9 +16,8 @@ from unattn.problem import Inputs
 
 def read_inputs(given: Sequence[Any], layout: str) -> Inputs:
     """`given` is in the order of Inputs. In the result, lengths may still be lists and descales numbers."""
-    query, key, value, mask, sinks, alibi, q_offsets, q_lens, kv_offsets, kv_lens, table, *descales, seed, captures = (
-        given
-    )
+    query, key, value, mask, sinks, alibi, q_offsets, q_lens, kv_offsets, kv_lens, table = given[:11]
+    *descales, seed, indices, captures = given[11:]
     query, key, value = read_qkv(query, key, value, layout, table is not None)
     for name, tensor in (("attn_mask", mask), ("sinks", sinks), ("alibi_slopes", alibi), ("page_table", table)):
         if tensor is not None:
@@ -28,7 +27,9 @@ def read_inputs(given: Sequence[Any], layout: str) -> Inputs:
         lengths = _read_sides(query, key, table is not None, *lengths)
     if not (descales[0] is None and descales[1] is None and descales[2] is None):
         descales = [_read_descale(f"descale[{index}]", entry) for index, entry in enumerate(descales)]
-    return Inputs._make((query, key, value, mask, sinks, alibi, *lengths, table, *descales, seed, captures))
+    if indices is not None:
+        indices = _view_key_indices(indices, layout)
+    return Inputs._make((query, key, value, mask, sinks, alibi, *lengths, table, *descales, seed, indices, captures))
 
 
 def split_descale(descale: Any) -> Sequence[Any]:
@@ -113,3 +114,10 @@ def _read_descale(name: str, descale: Any) -> Tensor | float | None:
         check_tensor(name, descale)
         return descale
     return None if descale is None else read_number(name, descale)
+
+
+def _view_key_indices(indices: Any, layout: str) -> Tensor:
+    check_tensor("key_indices", indices)
+    if indices.ndim != len(layout):
+        raise ValueError(f"key_indices must have the query's axes, {spell(layout)}, got shape {tuple(indices.shape)}")
+    return as_bshd(indices, layout)

@@ -37,7 +37,10 @@ def _formulas() -> dict[Any, Callable[..., int]]:
 def _count(first: int, by_dim: int, by_dim_v: int, *arguments: Any, out_val: Any = None) -> int:
     inputs, options = from_arguments(arguments[first:])
     (batch, queries, heads, dim), (kv_batch, keys, _, dim_v) = inputs.query.shape, inputs.value.shape
-    if options.neighborhood:
+    if inputs.key_indices is not None:
+        q_lens = _lengths(inputs.q_offsets, inputs.q_lens, batch, queries, options.max_seqlen_q)
+        pairs = sum(q_lens) * inputs.key_indices.shape[3]
+    elif options.neighborhood:
         pairs = batch * queries * math.prod(options.neighborhood[Axis._fields.index("window") :: len(Axis._fields)])
     elif all(x is None for x in inputs[6:10]):
         pairs = batch * queries * keys

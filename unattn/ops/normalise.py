@@ -14,10 +14,11 @@ from unattn.device import is_capturing
 from unattn.ops.lengths import Sequences, place_side, read_side, to_device
 from unattn.ops.mods import describe_mods, fit_blocks
 from unattn.ops.pages import check_pages
-from unattn.problem import UNBOUNDED, Axis, Inputs, Mask, Problem, Side
+from unattn.problem import UNBOUNDED, Axis, Inputs, KeyIndices, Mask, Problem, Side
 
 # The fields that Problem has gained since the first release. Each is copied from the option of its name, if any.
 _LATER_FIELDS = Problem._fields[Problem._fields.index("plain_float8") + 1 :]
+_LARGEST_INDEX = 2**31 - 1
 
 
 def normalise(inputs: Inputs, options: Options) -> tuple[Problem, Inputs]:
@@ -85,6 +86,7 @@ def describe(inputs: Inputs, options: Options) -> Problem:
         neighborhood=neighborhood,
         plain_float8=dtype.itemsize == 1 and inputs.q_descale is inputs.k_descale is inputs.v_descale is None,
         mods=mods,
+        key_indices=None if inputs.key_indices is None else KeyIndices(*inputs.key_indices.shape[2:]),
         **{name: getattr(options, name) for name in _LATER_FIELDS if name in Options._fields},
     )
 
@@ -93,7 +95,7 @@ def place(inputs: Inputs, problem: Problem) -> Inputs:
     """Converts what is not yet as Inputs describes. Checks nothing, and reads nothing from a GPU."""
     tensors: list[Any] = [_in_memory(x) if isinstance(x, Tensor) else x for x in inputs]
     query, key, value, mask, sinks, alibi, q_offsets, q_lens, kv_offsets, kv_lens, table = tensors[:11]
-    *descales, seed, captures = tensors[11:]
+    *descales, seed, indices, captures = tensors[11:]
     if captures and any([_is_lazy(x) for x in captures]):
         captures = tuple(map(_in_memory, captures))
     device, sequences = problem.device, problem.sequences
@@ -108,9 +110,21 @@ def place(inputs: Inputs, problem: Problem) -> Inputs:
     kv = q if is_shared else place_side(problem.kv, kv_offsets, kv_lens, device)
     if problem.key_dtype.itemsize == 1:
         descales = [x if x is None else as_descale(x, device).expand(sequences, problem.heads_kv) for x in descales]
+    if indices is not None:
+        indices = _place_key_indices(indices, problem.batch_invariant)
     return Inputs._make(
-        (query, key, value, mask, sinks, alibi, *q, *kv, to_device(table, device), *descales, seed, captures)
+        (query, key, value, mask, sinks, alibi, *q, *kv, to_device(table, device), *descales, seed, indices, captures)
     )
+
+
+def _place_key_indices(indices: Tensor, is_invariant: bool) -> Tensor:
+    if indices.dtype == torch.int64:  # a cast alone could wrap an unused entry into the sequence
+        indices = indices.clamp(-1, _LARGEST_INDEX)
+    if indices.dtype != torch.int32:
+        indices = indices.to(torch.int32, memory_format=torch.contiguous_format)
+    if is_invariant:  # so that neither a list's order nor its unused entries decide the order of a sum
+        indices = indices.masked_fill(indices < 0, _LARGEST_INDEX).sort().values
+    return indices.contiguous()
 
 
 def as_descale(descale: Tensor | float, device: torch.device) -> Tensor:

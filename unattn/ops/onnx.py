@@ -111,7 +111,8 @@ class _Pairs:
         """In the sense of SDPA's `is_causal`."""
         is_top_left = self.options.alignment in ("top_left", "unnamed", "dont_care")  # the others have equal lengths
         others = (self.q.inside, self._kv.inside, self._inputs.mask, self._inputs.alibi, self._mods)
-        return (self._left, self._right) == (UNBOUNDED, 0) and is_top_left and all(x is None for x in others)
+        is_causal = (self._left, self._right) == (UNBOUNDED, 0) and is_top_left
+        return is_causal and all(x is None for x in (*others, self._inputs.key_indices))
 
     def bias(self) -> Tensor | None:
         mask, alibi, bias = self._inputs.mask, self._inputs.alibi, None
@@ -139,6 +140,8 @@ class _Pairs:
             conditions.append(self._pick(mask if mask.dtype == torch.bool else mask != -math.inf))
         if self._mods is not None and self._mods.mask is not None:
             conditions.append(self._run(self._mods.mask))
+        if self._inputs.key_indices is not None:
+            conditions.append(self._is_listed(self._inputs.key_indices))
         if self._axes:
             positions, starts, ends = window_bounds(self._axes, self._heads.device)
             lines = torch.meshgrid(
@@ -151,6 +154,14 @@ class _Pairs:
                     line.reshape(-1) == line.reshape(-1, 1),
                 ]
         return functools.reduce(torch.logical_and, conditions) if conditions else None
+
+    def _is_listed(self, indices: Tensor) -> Tensor:
+        lists = (indices.flatten(0, 1)[None] if self._is_packed else indices).transpose(1, 2).long()
+        rows, keys = lists.shape[:3], self._kv.position.shape[3]
+        places = torch.where((lists >= 0) & (lists < keys), lists, keys)  # unused entries mark a spare column
+        marks = lists.new_zeros((*rows, keys + 1)).scatter(3, places, torch.ones_like(places))
+        is_listed = marks.gather(3, (self._kv.position % keys).expand(*rows, keys)) > 0
+        return is_listed if rows[1] == 1 else is_listed.repeat_interleave(self._heads.shape[1] // rows[1], 1)
 
     def _distance(self) -> Tensor:
         distance = self._kv.position - self.q.position

@@ -47,6 +47,8 @@ def validate(inputs: Inputs, options: Options, layout: str = "bshd") -> None:
             )
     if not (inputs.q_descale is None and inputs.k_descale is None and inputs.v_descale is None):
         _check_descales(inputs, (sequences, kv_shape[2]))
+    if inputs.key_indices is not None:
+        _check_key_indices(inputs.key_indices, query, kv_shape[2], layout)
     for capture in inputs.captures or ():
         _check_device("a tensor that score_mod or mask_mod uses", capture, device)
         if capture.is_nested or capture.layout != torch.strided:
@@ -199,6 +201,17 @@ def _check_descales(inputs: Inputs, shape: tuple[int, int]) -> None:
                 raise ValueError(
                     f"{name} must broadcast to [sequences, Hkv] = {shape}, got shape {tuple(descale.shape)}"
                 )
+
+
+def _check_key_indices(indices: Tensor, query: Tensor, heads_kv: int, layout: str) -> None:
+    _check_device("key_indices", indices, query.device)
+    check_integers("key_indices", indices, 4, query.device)
+    (batch, tokens, heads, _), (q_batch, q_tokens, _, _) = indices.shape, query.shape
+    if batch != q_batch or tokens != q_tokens or (heads != heads_kv and heads != 1):
+        raise ValueError(
+            f"key_indices must have the shape of query, {tuple(from_bshd(query, layout).shape)}, but with {heads_kv} "
+            f"or 1 heads and any last axis, got {tuple(from_bshd(indices, layout).shape)}"
+        )
 
 
 def _check_alignment(alignment: str, is_dense: bool, queries: int, keys: int) -> None:

@@ -101,7 +101,7 @@ def _rule(name: str, info: Any, dims: Sequence[Any], *arguments: Any) -> tuple[A
     if signature.takes_tangents:
         leading += [[fold.join(x, _GRADIENT_AXES[at]) for x, at in zip(tangents, places, strict=True)], places]
     may_broadcast = {Inputs._fields.index("alibi"), *({_MASK} - differentiated)}
-    fixed: Sequence[Any] = inputs[:-1]
+    fixed: Sequence[Any] = (_with_a_list_for_each_head(inputs) if "g" in fold.letters else inputs)[:-1]
     joined = [fold.join(fixed[at], axes, at not in may_broadcast) for at, axes in enumerate(_AXES)]
     captures = inputs.captures and tuple(x.tensor[0] for x in inputs.captures)
     results = op(*leading, *to_arguments(Inputs._make((*joined, captures)), options))
@@ -109,6 +109,14 @@ def _rule(name: str, info: Any, dims: Sequence[Any], *arguments: Any) -> tuple[A
     for grad, x, axes in zip(results[len(split) :], wanted, _GRADIENT_AXES, strict=False):
         split.append(fold.split(grad, "") if x is None else fold.split(grad, axes, x.shape))
     return type(results)(split), 0
+
+
+def _with_a_list_for_each_head(inputs: Any) -> Any:
+    """Once the mapped axis has joined the KV heads, they no longer share one list of keys."""
+    if inputs.key_indices is None:
+        return inputs
+    lists = inputs.key_indices.tensor.expand(-1, -1, -1, inputs.key.shape[2], -1)
+    return inputs._replace(key_indices=inputs.key_indices._replace(tensor=lists))
 
 
 def _map(argument: Any, dim: Any, size: int) -> Any:

@@ -13,6 +13,7 @@ from unattn.backends.math.dropout import Dropout, DropoutSource
 from unattn.backends.math.groups import Group, Result, split_into_groups
 from unattn.backends.math.higher import TangentTiles
 from unattn.backends.math.invariant import InvariantTiles
+from unattn.backends.math.listed import InvariantListedTiles, ListedTiles
 from unattn.backends.math.neighborhood import NeighborhoodTiles
 from unattn.backends.math.scores import ScoreTiles, probabilities
 from unattn.device import Device
@@ -23,7 +24,7 @@ from unattn.problem import FEATURES, Gradients, Inputs, Outputs, Problem, Tangen
 class Math(Backend):
     name = "math"
     dtypes = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-    features = (*FEATURES, "score_mod", "mask_mod", "capture_grad", "batch_invariant")
+    features = (*FEATURES, "score_mod", "mask_mod", "capture_grad", "batch_invariant", "key_indices")
     _judges_by_kind = _skips_unseen_pages = _has_higher_passes = True
 
     def __init__(self, dropout: DropoutSource = Dropout) -> None:
@@ -51,7 +52,8 @@ class Math(Backend):
         with _torch.without_autocast():
             for group in split_into_groups(problem, inputs):
                 if problem.batch_invariant:
-                    tiles: ScoreTiles = InvariantTiles(problem, inputs, group, self._dropout)
+                    kind = InvariantListedTiles if problem.key_indices else InvariantTiles
+                    tiles: ScoreTiles = kind(problem, inputs, group, dtype, self._dropout)
                 else:
                     tiles = self._tiles(problem, inputs, group, dtype)
                 group_out, group_lse = _attend(tiles, inputs.sinks, max_logit)
@@ -127,7 +129,8 @@ class Math(Backend):
         return largest.tensor[..., 0].mT.clone(memory_format=torch.contiguous_format)
 
     def _tiles(self, problem: Problem, inputs: Inputs, group: Group, dtype: torch.dtype) -> ScoreTiles:
-        return (NeighborhoodTiles if problem.neighborhood else ScoreTiles)(problem, inputs, group, dtype, self._dropout)
+        kind = ListedTiles if problem.key_indices else NeighborhoodTiles if problem.neighborhood else ScoreTiles
+        return kind(problem, inputs, group, dtype, self._dropout)
 
 
 class _GradientSums:
@@ -166,7 +169,7 @@ def _arithmetic_dtype(problem: Problem) -> torch.dtype:
 def _attend(tiles: ScoreTiles, sinks: Tensor | None, max_logit: Tensor | None) -> tuple[Tensor, Tensor]:
     """A group's output and LSE. Raises `max_logit` in place."""
     query = tiles.scaled_query
-    out = query.new_zeros((*query.shape[:3], tiles.value.shape[3]))
+    out = query.new_zeros((*query.shape[:3], tiles.dim_v))
     # A finite start keeps inf - inf out of the rows that have seen no key yet.
     peak = query.new_full((*query.shape[:3], 1), torch.finfo(query.dtype).min)
     total = torch.zeros_like(peak)
@@ -211,13 +214,14 @@ def _differentiate(
     dcaptures: Sequence[Tensor | None],
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of a group's scaled query, key and value. Adds to `dmask` and `dcaptures` in place."""
-    dq, dk, dv = (torch.zeros_like(x) for x in (tiles.scaled_query, tiles.key, tiles.value))
+    dq, dk, dv = tiles.zero_gradients()
     for queries, visible in tiles.by_query_block():
         block_query, block_dout = (tiles.by_kv_head(x[:, :, queries]) for x in (tiles.scaled_query, dout))
         for keys, scores, tanh, dropout, mods in visible:
             weights = probabilities(scores.sub_(lse[:, :, queries]))
-            dv[:, :, keys] += tiles.by_kv_head(weights if dropout is None else weights * dropout).mT @ block_dout
-            dweights = tiles.by_head(block_dout @ tiles.value[:, :, keys].mT)
+            kept = weights if dropout is None else weights * dropout
+            tiles.add_to_rows(dv, keys, tiles.by_kv_head(kept).mT @ block_dout)
+            dweights = tiles.by_head(block_dout @ tiles.pick(tiles.value, keys).mT)
             if dropout is not None:
                 dweights.mul_(dropout)
             dscores = dweights.sub_(delta[:, :, queries]).mul_(weights)
@@ -228,6 +232,6 @@ def _differentiate(
             if tanh is not None:
                 dscores.mul_(1 - tanh.square_())
             dscores = tiles.by_kv_head(dscores)
-            dq[:, :, queries] += tiles.by_head(dscores @ tiles.key[:, :, keys])
-            dk[:, :, keys] += dscores.mT @ block_query
+            dq[:, :, queries] += tiles.by_head(dscores @ tiles.pick(tiles.key, keys))
+            tiles.add_to_rows(dk, keys, dscores.mT @ block_query)
     return dq, dk, dv

@@ -18,9 +18,14 @@ class Dropout:
         self._boost = 0.0 if p == 1 else 1 / (1 - p)
         self._streams = _draw(_draw(seed, sequences)[:, None], torch.arange(heads, device=seed.device))
 
-    def factors(self, queries: slice, keys: slice, dtype: torch.dtype) -> Tensor:
-        """[n, heads, queries, keys]: 0 where a probability is dropped, else 1 / (1 - p)."""
-        i, j = (torch.arange(span.start, span.stop, device=self._streams.device) for span in (queries, keys))
+    def factors(self, queries: slice, keys: slice | Tensor, dtype: torch.dtype) -> Tensor:
+        """[n, heads, queries, keys]: 0 where a probability is dropped, else 1 / (1 - p).
+
+        A tensor of keys holds their positions, and broadcasts to the result.
+        """
+        device = self._streams.device
+        i = torch.arange(queries.start, queries.stop, device=device)
+        j = torch.arange(keys.start, keys.stop, device=device) if isinstance(keys, slice) else keys
         bits = _draw(_draw(self._streams[..., None], i)[..., None], j)
         return (bits.bitwise_right_shift_(32) >= self._threshold).to(dtype).mul_(self._boost)
 

@@ -1,5 +1,6 @@
 """Splits a call into groups of sequences, and moves each group to and from small padded tensors."""
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -36,22 +37,36 @@ class Tokens:
         self.side = side
         self.shortest, self.longest = bounds
         self.lens: Tensor | None = None  # [n], unless dense
-        self.outside: Tensor | None = None  # [n, longest], unless dense
-        self._index: tuple[Any, Any] = (members, slice(self.longest))
-        if side.form == "dense":
-            return
-        if lens is None:
-            assert offsets is not None
-            lens = offsets.diff()
-        # Lengths that were never validated may hold anything, hence the clamps.
-        self.lens = lens[members].clamp(0, self.longest)
-        position = torch.arange(self.longest, device=lens.device)
-        self.outside = position >= self.lens[:, None]
-        if offsets is not None:
-            self._index = (0, (offsets[:-1][members, None] + position).clamp(0, side.tokens - 1))
-        elif page_table is not None:
-            pages = page_table[members][:, position // side.tokens].clamp(0, side.batch - 1)
-            self._index = (pages.long(), position % side.tokens)
+        self._members, self._offsets, self._page_table = members, offsets, page_table
+        if side.form != "dense":
+            if lens is None:
+                assert offsets is not None
+                lens = offsets.diff()
+            # Lengths that were never validated may hold anything, hence the clamps.
+            self.lens = lens[members].clamp(0, self.longest)
+
+    @functools.cached_property
+    def outside(self) -> Tensor | None:
+        """[n, longest], unless dense."""
+        return None if self.lens is None else torch.arange(self.longest, device=self.lens.device) >= self.lens[:, None]
+
+    @functools.cached_property
+    def _index(self) -> tuple[Any, Any]:
+        if self.lens is None or self.side.form == "padded":
+            return self._members, slice(self.longest)
+        return self.locate(torch.arange(self.longest, device=self.lens.device)[None])
+
+    def locate(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """The batch rows and tokens of [n or 1, any] positions, each of which is below `longest`."""
+        side, members = self.side, self._members
+        if self._offsets is not None:
+            tokens = (self._offsets[:-1][members, None] + positions).clamp(0, side.tokens - 1)
+            return tokens.new_zeros((1, 1)), tokens
+        rows = side.batch if self._page_table is None else len(self._page_table)
+        row = torch.arange(rows, device=positions.device)[members, None]
+        if self._page_table is None:
+            return row, positions
+        return self._page_table[row, positions // side.tokens].clamp(0, side.batch - 1).long(), positions % side.tokens
 
     def gather(self, tensor: Tensor, dtype: torch.dtype, fill: float = 0.0) -> Tensor:
         """[batch, tokens, heads, dim] -> a new [n, heads, longest, dim], with `fill` past each sequence's end."""
@@ -93,6 +108,11 @@ def tile_budget(device: torch.device) -> int:
     return 1 << 19 if device.type == "cpu" else 1 << 24
 
 
+def cost_of_listed_key(problem: Problem) -> int:
+    """In scores: those of all heads, or else a share of the key that is gathered for them."""
+    return max(problem.heads, problem.heads_kv * max(problem.dim, problem.dim_v) // 4)
+
+
 def split_into_groups(problem: Problem, inputs: Inputs) -> Iterator[Group]:
     is_dense = problem.q.form == problem.kv.form == "dense"
     batches = _by_length(problem, inputs) if problem.may_sync and not is_dense else _in_order(problem)
@@ -109,6 +129,9 @@ def split_into_groups(problem: Problem, inputs: Inputs) -> Iterator[Group]:
 def _capacity(problem: Problem, q_len: int, kv_len: int) -> int:
     """How many sequences of these lengths make a group."""
     scores = problem.heads * q_len * kv_len
+    if problem.key_indices:
+        scores = q_len * problem.key_indices.size * cost_of_listed_key(problem)
+        kv_len *= problem.backward  # only their gradients are held whole
     copies = (problem.heads * q_len + problem.heads_kv * kv_len) * max(problem.dim, problem.dim_v)
     return max(1, tile_budget(problem.device) // max(scores, copies // 2, 1))
 

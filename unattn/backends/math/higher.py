@@ -26,15 +26,13 @@ class TangentTiles:
         sinks: Tensor | None,
     ) -> None:  # fmt: skip
         self._tiles, self._given, self._softcap, self._primal_out = tiles, tangents, problem.softcap, out
-        self._query, self._key, self._value = (
-            torch.zeros_like(primal) if tangent is None else tokens.gather(tangent, primal.dtype)
-            for tokens, primal, tangent in (
-                (group.q, tiles.scaled_query, tangents.query),
-                (group.kv, tiles.key, tangents.key),
-                (group.kv, tiles.value, tangents.value),
-            )
-        )
+        query, rows = tiles.scaled_query, (problem.kv.batch, problem.kv.tokens, problem.heads_kv)
+        self._query = torch.zeros_like(query) if tangents.query is None else group.q.gather(tangents.query, query.dtype)
         self._query.mul_(problem.scale)
+        self._key, self._value = (
+            tiles.hold(query.new_zeros(()).expand(*rows, dim) if tangent is None else tangent)
+            for tangent, dim in ((tangents.key, problem.dim), (tangents.value, problem.dim_v))
+        )
         self.is_empty = lse == -math.inf
         self._primal_lse = lse.masked_fill(self.is_empty, math.inf)
         self._sink_weights = None if sinks is None else probabilities(sinks[:, None, None] - self._primal_lse)
@@ -51,7 +49,7 @@ class TangentTiles:
                 lse[:, :, queries] += tiles.total(moved)
                 if tile.dropout is not None:
                     moved, weights = moved.mul_(tile.dropout), weights.mul_(tile.dropout)
-                by_values = tiles.by_head(tiles.by_kv_head(weights) @ self._value[:, :, tile.keys])
+                by_values = tiles.by_head(tiles.by_kv_head(weights) @ tiles.pick(self._value, tile.keys))
                 out[:, :, queries] += by_values.add_(tiles.weighted_values(moved, tile.keys))
         return out.addcmul_(lse, self._primal_out, value=-1), lse
 
@@ -59,8 +57,8 @@ class TangentTiles:
         """The probabilities, then the tangents of the dot products, of what `score_mod` is given, and of the scores."""
         tiles, keys = self._tiles, tile.keys
         weights = probabilities(tile.scores.sub_(self._primal_lse[:, :, queries]))
-        t_products = tiles.by_kv_head(self._query[:, :, queries]) @ tiles.key[:, :, keys].mT
-        t_products += tiles.by_kv_head(tiles.scaled_query[:, :, queries]) @ self._key[:, :, keys].mT
+        t_products = tiles.by_kv_head(self._query[:, :, queries]) @ tiles.pick(tiles.key, keys).mT
+        t_products += tiles.by_kv_head(tiles.scaled_query[:, :, queries]) @ tiles.pick(self._key, keys).mT
         t_biased = t_products = tiles.by_head(t_products)
         if tile.tanh is not None:
             t_biased = t_biased * (1 - tile.tanh.square())
@@ -81,7 +79,7 @@ class TangentTiles:
             delta -= dlse
         if self._sink_weights is not None and t_dsinks is not None:
             t_dsinks -= (self._sink_weights * ((self._sinks - self.lse) * delta + t_delta)).sum((0, 2, 3))
-        t_dq, t_dk, t_dv = (torch.zeros_like(x) for x in (tiles.scaled_query, tiles.key, tiles.value))
+        t_dq, t_dk, t_dv = tiles.zero_gradients()
         for queries, visible in tiles.by_query_block():
             query, t_query, block_dout = (
                 tiles.by_kv_head(x[:, :, queries]) for x in (tiles.scaled_query, self._query, dout)
@@ -91,8 +89,8 @@ class TangentTiles:
                 weights, t_products, t_biased, t_scores = self._weights_and_tangents(queries, tile)
                 t_weights = t_scores.sub_(self.lse[:, :, queries]).mul_(weights)
                 t_kept = t_weights if dropout is None else t_weights * dropout
-                t_dv[:, :, keys] += tiles.by_kv_head(t_kept).mT @ block_dout
-                pull, t_pull = (tiles.by_head(block_dout @ x[:, :, keys].mT) for x in (tiles.value, self._value))
+                tiles.add_to_rows(t_dv, keys, tiles.by_kv_head(t_kept).mT @ block_dout)
+                pull, t_pull = (tiles.by_head(block_dout @ tiles.pick(x, keys).mT) for x in (tiles.value, self._value))
                 if dropout is not None:
                     pull, t_pull = pull.mul_(dropout), t_pull.mul_(dropout)
                 pull -= delta[:, :, queries]
@@ -110,7 +108,7 @@ class TangentTiles:
                     dscores.mul_(slope)
                 dscores, t_dscores = tiles.by_kv_head(dscores), tiles.by_kv_head(t_dscores)
                 t_dq[:, :, queries] += tiles.by_head(
-                    t_dscores @ tiles.key[:, :, keys] + dscores @ self._key[:, :, keys]
+                    t_dscores @ tiles.pick(tiles.key, keys) + dscores @ tiles.pick(self._key, keys)
                 )
-                t_dk[:, :, keys] += t_dscores.mT @ query + dscores.mT @ t_query
+                tiles.add_to_rows(t_dk, keys, t_dscores.mT @ query + dscores.mT @ t_query)
         return t_dq, t_dk, t_dv

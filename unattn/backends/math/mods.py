@@ -16,11 +16,11 @@ _INDICES = ("b", "h", "q", "kv")
 
 class TileMods:
     def __init__(self, mods: Mods, captures: Sequence[Tensor], *indices: Tensor, is_invariant: bool = False) -> None:
-        """`indices` hold the tile's sequences, heads, queries and keys."""
+        """`indices` hold the tile's sequences, heads, queries and keys: each a vector, or else with the tile's axes."""
         self._mods, self._captures, self._is_invariant = mods, captures, is_invariant
         self._inputs: dict[str, Tensor] = {}
         self._indices = {
-            name: index.view([-1 if axis == own else 1 for axis in range(4)])
+            name: index if index.ndim == 4 else index.view([-1 if axis == own else 1 for axis in range(4)])
             for own, (name, index) in enumerate(zip(_INDICES, indices, strict=True))
         }
 
@@ -142,9 +142,12 @@ def _scatter_add(total: Any, indices: Sequence[Tensor], values: Tensor) -> None:
     offsets = values.new_zeros((1, 1, 1, 1), dtype=torch.int64)
     for index, stride in zip(indices, total.stride(), strict=True):
         offsets = offsets + index.long() * stride
-    sums = values.sum_to_size(offsets.shape).flatten().to(total.dtype)
-    # Each of these adds in a fixed order on its device.
+    add_in_order(total.view(-1), offsets.flatten(), values.sum_to_size(offsets.shape).flatten().to(total.dtype))
+
+
+def add_in_order(total: Tensor, index: Tensor, rows: Tensor) -> None:
+    """`total[index] += rows`, where an index may repeat. Each branch adds in a fixed order on its device."""
     if total.is_cpu:
-        total.view(-1).index_add_(0, offsets.flatten(), sums)
+        total.index_add_(0, index, rows)
     else:
-        total.view(-1).index_put_((offsets.flatten(),), sums, accumulate=True)
+        total.index_put_((index,), rows, accumulate=True)

@@ -135,6 +135,8 @@ def kind_of(problem: Problem) -> str:
     if problem.mask:
         axes = "".join(axis for axis, size in zip("bhqk", problem.mask.shape, strict=True) if size > 1)
         parts.append(f"{str(problem.mask.dtype).removeprefix('torch.')} along {axes or 'nothing'}")
+    if problem.key_indices:
+        parts.append(f"{problem.key_indices.heads} lists of {next_power_of_two(problem.key_indices.size)}")
     parts += ["axis {} window {} stride {} dilation {} causal {}".format(*axis) for axis in problem.neighborhood]
     return ", ".join([*parts, "training" if problem.backward else "inference"])
 

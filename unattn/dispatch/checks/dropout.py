@@ -15,8 +15,9 @@ class RecoveredDropout:
     def __init__(self, kept: Tensor, p: float, seed: Tensor, sequences: Tensor, heads: int) -> None:
         self._factors = kept[sequences] / (1 - p)
 
-    def factors(self, queries: slice, keys: slice, dtype: torch.dtype) -> Tensor:
-        return self._factors[:, :, queries, keys].to(dtype)
+    def factors(self, queries: slice, keys: slice | Tensor, dtype: torch.dtype) -> Tensor:
+        rows = self._factors[:, :, queries]
+        return (rows[..., keys] if isinstance(keys, slice) else rows.take_along_dim(keys, 3)).to(dtype)
 
 
 def recover_kept(problem: Problem, inputs: Inputs, attend: Callable[[Inputs], Tensor]) -> Tensor:

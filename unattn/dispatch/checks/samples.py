@@ -12,12 +12,13 @@ from torch import Tensor
 from unattn.arguments.table import ALL_FEATURES
 from unattn.mods.mods import Mods, mods_of
 from unattn.mods.trace import Tape
-from unattn.problem import FLOAT8, UNBOUNDED, Axis, Inputs, Mask, Problem, Side
+from unattn.problem import FLOAT8, UNBOUNDED, Axis, Inputs, KeyIndices, Mask, Problem, Side
 from unattn.rounding import ceil_div
 
 _HEADS, _SEQUENCES, _TAIL, _LARGEST_PAGE = 4, 3, 3, 1024
 _FEW_ROWS = 16  # queries of one KV head, up to which kernels take a path for decoding
 _MOD_FEATURES, _REACH = ("score_mod", "mask_mod", "capture_grad"), 20
+_LISTED = 200  # entries for each query, some of them unused
 _GRID = (Axis(10, 4, 2, 1, False), Axis(15, 5, 1, 2, True))
 # Queries and keys. Most lengths span more than one tile and end inside another; some kernels take only whole tiles.
 _SQUARES, _OBLONGS, _CACHE = ((150, 150), (256, 256)), ((77, 256), (200, 131)), 512
@@ -73,6 +74,8 @@ def samples_with(device: torch.device, operands: Operands, *features: str, queri
         key_dtype = value_dtype = torch.float8_e4m3fn
     if changes.pop("grid", False):
         changes |= {"neighborhood": _GRID, "equal_lengths": True}
+    if changes.pop("key_indices", False):
+        changes["key_indices"] = KeyIndices(1, _LISTED)
     if kind := changes.pop("mask", None):
         mask_dtype = torch.bool if kind == "bool" else torch.float32 if dtype in FLOAT8 else dtype
         changes["mask"] = Mask(mask_dtype, (2, 1, 2, 2) if kind == "bool" else (1, 2, 2, 2))
@@ -132,6 +135,7 @@ def make_inputs(problem: Problem) -> Inputs:
         k_descale=descale(),
         v_descale=descale(),
         seed=torch.tensor([2**40 + 1], device="cpu") if problem.dropout_p else None,
+        key_indices=problem.key_indices and _draw_key_indices(generator, problem, problem.key_indices),
         captures=problem.mods and (normal(torch.float32, _HEADS, 2 * _REACH + 1),),
     )
 
@@ -140,9 +144,17 @@ def draw(generator: torch.Generator, dtype: torch.dtype, shape: tuple[int, ...])
     return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(dtype)
 
 
+def _draw_key_indices(generator: torch.Generator, problem: Problem, lists: KeyIndices) -> Tensor:
+    """Some lie before the sequence, and some past its end."""
+    shape = (problem.q.batch, problem.q.tokens, lists.heads, max(problem.kv.longest + 2 * _REACH, lists.size))
+    order = draw(generator, torch.float32, shape).argsort()
+    return (order[..., : lists.size] - _REACH).int().contiguous()
+
+
 def _resized(problem: Problem, queries: int, keys: int) -> Problem:
     """Calls that differ only in their sizes and numbers give the same sample, and so share its verdict."""
-    mask = problem.mask
+    mask, lists = problem.mask, problem.key_indices
+    heads_kv = _HEADS if problem.heads == problem.heads_kv else _HEADS // 2
     if mask is not None:
         sizes = zip(mask.shape, (_SEQUENCES, _HEADS, queries, keys), strict=True)
         mask = Mask(mask.dtype, tuple(1 if given == 1 else size for given, size in sizes))
@@ -151,7 +163,7 @@ def _resized(problem: Problem, queries: int, keys: int) -> Problem:
         q=_side(problem.q, queries),
         kv=_side(problem.kv, keys),
         heads=_HEADS,
-        heads_kv=_HEADS if problem.heads == problem.heads_kv else _HEADS // 2,
+        heads_kv=heads_kv,
         scale=math.copysign(problem.dim**-0.5, problem.scale) if problem.scale else 0.0,
         left=UNBOUNDED if problem.left == UNBOUNDED else 40,
         right=problem.right if problem.right <= 0 else 9,
@@ -159,6 +171,7 @@ def _resized(problem: Problem, queries: int, keys: int) -> Problem:
         dropout_p=0.25 * (problem.dropout_p > 0),
         mask=mask,
         neighborhood=problem.neighborhood and _GRID,
+        key_indices=lists and KeyIndices(1 if lists.heads == 1 else heads_kv, _LISTED),
         mods=problem.mods and _sample_mods(*(name in problem.features for name in _MOD_FEATURES)),
     )
 

@@ -132,7 +132,7 @@ class _Survey:
                 inputs[input_name(side, number, "low")] = values.amin(1)[line_of]
                 inputs[input_name(side, number, "high")] = values.amax(1)[line_of]
         is_full, is_hidden = self._visibility.evaluate([self._bounds.is_full, self._bounds.is_hidden], inputs)
-        return (is_full & (not self._visibility.is_replayed)).expand(len(rectangles)), is_hidden.expand(len(rectangles))
+        return (is_full & self._visibility.is_all_in_graph).expand(len(rectangles)), is_hidden.expand(len(rectangles))
 
     def _sides(self, rectangles: Tensor, axis: int, size: Size) -> Tensor:
         """The last along an axis may be cut short."""

@@ -32,11 +32,15 @@ class Visibility:
         self._sides: list[Any] = [(inputs.q_offsets, inputs.q_lens), (inputs.kv_offsets, inputs.kv_lens)]
         self._function = problem.mods and problem.mods.mask
         self.is_replayed = bool(self._function and self._function.graph is None)  # so `graph` leaves it out
-        self.device = problem.device if self._mask is not None or self._function else torch.device("cpu")
+        self._indices = inputs.key_indices  # which `graph` leaves out too
+        self.is_all_in_graph = not self.is_replayed and self._indices is None
+        is_on_device = self._mask is not None or self._function or self._indices is not None
+        self.device = problem.device if is_on_device else torch.device("cpu")
 
     @property
     def is_readable(self) -> bool:
-        given = (self._mask, *(self._captures if self._function else ()), *self._sides[0], *self._sides[1])
+        captures = self._captures if self._function else ()
+        given = (self._mask, self._indices, *captures, *self._sides[0], *self._sides[1])
         tensors = [x for x in (*given, torch.empty(0, device="cpu")) if isinstance(x, Tensor)]  # a mode may fake that
         has_no_values = self.device.type == "meta" or any(x.is_meta or _torch.is_fake(x) for x in tensors)
         return not (has_no_values or is_capturing(self.problem.device))
@@ -70,7 +74,7 @@ class Visibility:
         return functools.reduce(operator.and_, conditions, constant(True, BOOL))
 
     def depends_on(self, index: str) -> bool:
-        return self.is_replayed or index in self.graph.inputs
+        return not self.is_all_in_graph or index in self.graph.inputs
 
     def evaluate(self, nodes: list[Node], inputs: dict[str, Tensor]) -> list[Tensor]:
         """Of `graph`, or of nodes that are derived from it."""
@@ -83,7 +87,27 @@ class Visibility:
         (visible,) = self.evaluate([self.graph], dict(zip(_INDICES, indices, strict=True)))
         if self.is_replayed:
             visible = visible & ~torch.vmap(self._hidden_by_replay)(b[:, None], h[:, None], q, kv)
+        if self._indices is not None:
+            visible = visible & self._are_listed(self._indices, *indices)
         return visible.expand(len(b), q.shape[1], kv.shape[1])
+
+    def _are_listed(self, indices: Tensor, b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
+        side, (offsets, _), lists = self.problem.q, self._sides[0], indices.shape[2]
+        starts = torch.arange(self.problem.sequences, device=self.device) * side.tokens
+        if side.is_packed:
+            lens = self._lengths[0]
+            starts = lens.cumsum(0) - lens if offsets is None else torch.as_tensor(offsets, device=self.device)
+        wanted = (((starts[b] + q) * lists + h * lists // self.problem.heads) << 32) + kv
+        return self._entries[torch.searchsorted(self._entries[:-1], wanted)] == wanted
+
+    @functools.cached_property
+    def _entries(self) -> Tensor:
+        """Those of all lists, in order, each with its list's number in the upper half; then one that matches none."""
+        assert self._indices is not None
+        lists = self._indices.flatten(0, 2).long().clamp(-1, 2**31).sort().values
+        return F.pad(
+            (lists + (torch.arange(len(lists), device=self.device)[:, None] << 32)).flatten(), (0, 1), value=-1
+        )
 
     def _graph_of_mask(self, mask: Tensor, capture: int) -> Node:
         at = [position(x) if size > 1 else constant(0, INT64) for x, size in zip(_INDICES, mask.shape, strict=True)]

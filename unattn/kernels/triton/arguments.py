@@ -258,7 +258,7 @@ _LENGTHS = slice(Inputs._fields.index("q_offsets"), Inputs._fields.index("kv_len
 _PLACES = [
     (name, Call._fields.index("slopes" if name == "alibi" else name), index)
     for index, name in enumerate(Inputs._fields[:-1])
-    if index > 2 and name not in Inputs._fields[_LENGTHS]
+    if index > 2 and name not in (*Inputs._fields[_LENGTHS], "key_indices")
 ]
 
 
