@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.vendors.arithmetic import Kernel
-from unattn.bench import contenders, paged_peers
+from unattn.bench import contenders, flashmla_peer, paged_peers
 from unattn.bench.measure import measure
 from unattn.bench.workloads import load_workloads, make_case, read_workload
 from unattn.cli import main
@@ -20,6 +20,7 @@ KINDS = {
     "plain": {},
     "prefix": {"shared_prefix": 12},
     "fp8": {"fp8_cache": True, "shared_prefix": 8},
+    "latent": {"latent": True, "dim_v": 48},
     "window": {"page_size": 1, "window": [6, 0]},
 }
 # Of vLLM 0.36, less the optional tensors that are never given. Upstream's also have attention_chunk.
@@ -30,8 +31,9 @@ SCHEDULE = (
     "int num_splits, bool? pack_gqa, int sm_margin{}) -> Tensor"
 )
 FORWARD = (
-    "(Tensor q, Tensor k, Tensor v, Tensor? cu_seqlens_q, Tensor? seqused_k, int? max_seqlen_q, int? max_seqlen_k, "
-    "Tensor? page_table, Tensor? q_descale, Tensor? k_descale, Tensor? v_descale, float softmax_scale, bool is_causal, "
+    "(Tensor q, Tensor k, Tensor v, Tensor? q_v, Tensor? cu_seqlens_q, Tensor? seqused_k, int? max_seqlen_q, "
+    "int? max_seqlen_k, Tensor? page_table, "
+    "Tensor? q_descale, Tensor? k_descale, Tensor? v_descale, float softmax_scale, bool is_causal, "
     "int window_size_left, int window_size_right, float softcap, bool is_rotary_interleaved, "
     "Tensor? scheduler_metadata, int num_splits, bool? pack_gqa, int sm_margin, {}) -> Tensor[]"
 )
@@ -41,11 +43,13 @@ def define_build(name, schedule_extra, forward_extra, has_fp8):
     def schedule(batch, longest_q, longest_k, *rest):
         return torch.tensor([batch, longest_q, longest_k, rest[10]])
 
-    def forward(q, k, v, offsets, lens, longest_q, longest_k, table, *rest):
+    def forward(q, k, v, q_v, offsets, lens, longest_q, longest_k, table, *rest):
         scale, is_causal, left, *_, scheduled = rest[3:10]
         assert scheduled.tolist() == [len(table), longest_q, longest_k, is_causal] and q.dtype == k.dtype
         if q.itemsize == 1 and not has_fp8:
             raise RuntimeError("This flash attention build does not support FP8.")
+        if q_v is not None:
+            q, k = torch.cat([q_v, q], -1), torch.cat([v, k], -1)
         rows = list(map(slice, offsets[:-1].tolist(), offsets[1:].tolist()))
         columns = [(number, slice(length)) for number, length in enumerate(lens.tolist())]
         kernel = Kernel(rows, columns, scale, None if left < 0 else left, 0 if is_causal else None)
@@ -89,6 +93,7 @@ def test_serving_is_chosen_only_by_asking():
         ("plain", ["fa3", "vllm-fa3"]),
         ("prefix", ["fa3", "vllm-fa3", "fa3-cascade"]),
         ("fp8", ["vllm-fa3", "fa3-cascade"]),
+        ("latent", ["fa3", "vllm-fa3"]),
         ("window", ["fa3", "vllm-fa3"]),
     ],
 )
@@ -97,6 +102,37 @@ def test_each_contender_agrees_with_the_reference_or_skips(peers, kind, able):
     assert [each.failed for each in results.values()] == [None] * 5
     assert [name for name, each in results.items() if each.microseconds] == ["unattn", *able]
     assert results["unattn"].error < 1e-5
+
+
+def flashmla_double():
+    def sparse_prefill_fwd(q, kv, indices, scale, dim_v, sinks, lengths, out):
+        keys = kv[indices[:, 0], 0].float()
+        return [(q.float() @ keys.mT * scale).softmax(-1) @ keys[..., :dim_v]]
+
+    def dense_decode_fwd(q, cache, dim_v, lens, table, scale, is_causal, schedule, splits, out):
+        keys = cache[table].flatten(1, 3).float()
+        is_hidden = torch.arange(keys.shape[1]) >= lens[:, None, None]
+        weights = (q[:, 0].float() @ keys.mT * scale).masked_fill(is_hidden, -math.inf).softmax(-1)
+        return (weights @ keys[..., :dim_v])[:, None], None, "schedule", "splits"
+
+    return types.SimpleNamespace(sparse_prefill_fwd=sparse_prefill_fwd, dense_decode_fwd=dense_decode_fwd)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [{"batch": 2, "seq_q": 3, "seq_kv": 150, "top_k": 128}, {"lens_q": [1, 1], "lens_kv": [70, 9], "page_size": 64}],
+    ids=["top-k", "pages"],
+)
+def test_latent_workloads(peers, shape, monkeypatch):
+    monkeypatch.setattr(flashmla_peer, "flashmla_ops", flashmla_double)
+    assert len(load_workloads(["latent"])) == 6
+    latent = {"name": "small", "heads": 64, "heads_kv": 1, "dim": 576, "dim_v": 512, "latent": True}
+    case = make_case(read_workload(latent | shape), "cpu")
+    assert case.operands[1].data_ptr() == case.operands[2].data_ptr()
+    rows = list(measure(case, ["unattn", "sdpa", "vllm-fa3", "flashmla"], ["fwd", "train"], Effort(1, 1)))
+    assert not any(each.failed for row in rows for each in row.measurements.values())
+    timed = [[name for name, each in row.measurements.items() if each.microseconds] for row in rows]
+    assert timed == [["unattn", "vllm-fa3", "flashmla"], *[["unattn"]] * ("top_k" in shape)]
 
 
 def test_a_peer_that_fails_does_not_stop_the_others(peers, monkeypatch):

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from unattn import _torch
-from unattn.bench import paged_peers
+from unattn.bench import flashmla_peer, paged_peers
 from unattn.bench.cudnn_peer import cudnn_forward
 from unattn.bench.pages import Pages
 from unattn.bench.patterns import relative_bias
@@ -31,7 +31,11 @@ _PACKAGES = {
     "natten": "natten.libnatten",
     "cudnn": "cudnn",
 }
-_LIBRARIES: dict[str, Callable[[], Any]] = {"vllm-fa3": paged_peers.vllm_ops, "fa3-cascade": paged_peers.either_ops}
+_LIBRARIES: dict[str, Callable[[], Any]] = {
+    "vllm-fa3": paged_peers.vllm_ops,
+    "fa3-cascade": paged_peers.either_ops,
+    "flashmla": flashmla_peer.flashmla_ops,
+}
 
 
 class CannotRun(Exception):
@@ -41,8 +45,8 @@ class CannotRun(Exception):
 def make_forward(contender: str, case: Case) -> Forward:
     """`contender` is a key of PEERS, "unattn" for `backend="auto"`, or "unattn:NAME" for that backend."""
     if contender in PEERS:
-        if case.pages and contender not in ("fa3", *_LIBRARIES):
-            raise CannotRun("is not run on pages")
+        if (case.pages or case.workload.top_k) and contender not in ("fa3", *_LIBRARIES):
+            raise CannotRun(f"is not run on {'pages' if case.pages else 'lists of keys'}")
         return PEERS[contender](case)
     backend, options = contender.partition(":")[2] or "auto", unattn_options(case)
     return functools.partial(attention, *case.operands, backend=backend, **options)
@@ -200,7 +204,7 @@ class _Flash3(torch.autograd.Function):
 
 
 def _flash3(case: Case) -> Forward:
-    if case.pages:
+    if case.pages or case.workload.top_k:
         return _on_pages(paged_peers.whole_forward, paged_peers.flash3_ops, case)
     _refuse(case, "sinks", "bias", "mask")
     w = case.workload
@@ -234,15 +238,36 @@ def _cascade(case: Case) -> Forward:
 
 
 def _on_pages(make: Callable[[Any, Case], Forward], load: Callable[[], Any], case: Case) -> Forward:
-    if case.pages is None:
-        raise CannotRun("is for workloads with pages")
-    _refuse(case, "sinks")
+    w = case.workload
+    if case.pages is None and not w.top_k:
+        raise CannotRun("is for workloads with pages or top_k")
+    _refuse(case, "sinks", *(("causal", "window", "bias") if w.top_k else ()), *(["fp8_cache"] if w.latent else []))
     try:
-        return make(load(), case)
+        return _only_forward((paged_peers.top_k_forward if w.top_k else make)(load(), case))
     except RuntimeError as error:
         if "build does not support" in str(error):
             raise CannotRun(str(error).splitlines()[0]) from error
         raise
+
+
+def _flashmla(case: Case) -> Forward:
+    w = case.workload
+    if reason := flashmla_peer.why_not(w):
+        raise CannotRun(reason)
+    _refuse(case, "softcap", "sinks", "bias", "window", "fp8_cache", *(["causal"] if w.top_k else []))
+    if w.top_k and case.query.dtype != torch.bfloat16:
+        raise CannotRun("takes lists of keys only in bfloat16")
+    make = flashmla_peer.top_k_forward if w.top_k else flashmla_peer.paged_forward
+    return _only_forward(make(flashmla_peer.flashmla_ops(), case))
+
+
+def _only_forward(forward: Forward) -> Forward:
+    def refuse_training() -> Tensor:
+        if torch.is_grad_enabled():
+            raise CannotRun("has no backward pass here")
+        return forward()
+
+    return refuse_training
 
 
 def _flash4(case: Case) -> Forward:
@@ -312,6 +337,7 @@ PEERS: dict[str, Callable[[Case], Forward]] = {
     "flex-fa4": _flex_on_flash4,
     "vllm-fa3": _vllm_flash3,
     "fa3-cascade": _cascade,
+    "flashmla": _flashmla,
 }
 
 

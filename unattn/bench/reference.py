@@ -29,7 +29,8 @@ class Sample(NamedTuple):
 
 def make_reference(case: Case, gradients: bool) -> list[Sample]:
     sequences, samples = case.workload.sequences(), []
-    for chosen, kv_head in ((sequences[0], 0), (sequences[-1], case.workload.heads_kv - 1)):
+    for number, kv_head in dict.fromkeys([(0, 0), (len(sequences) - 1, case.workload.heads_kv - 1)]):
+        chosen = sequences[number]
         samples.append(_sample(case, *chosen, kv_head, gradients))
         if gradients and case.pattern.table is not None:  # every sequence adds to its gradient
             for other in (each for each in sequences if each is not chosen):
@@ -59,6 +60,7 @@ def _sample(case: Case, row: int, queries: slice, keys: slice, kv_head: int, gra
         x.detach().float().requires_grad_(gradients)
         for x in (case.query[q_index], case.key[kv_index], case.value[kv_index])
     )
+    values = k[:, : w.dim_v] if w.latent else v
     visibility, table = case.pattern.visibility, case.pattern.table
     table = None if table is None else table.detach().requires_grad_(gradients)
     b, h = torch.tensor([row], device=q.device), torch.arange(w.heads, device=q.device)[heads, None, None]
@@ -83,7 +85,7 @@ def _sample(case: Case, row: int, queries: slice, keys: slice, kv_head: int, gra
         if case.sinks is not None:
             scores = torch.cat([scores, case.sinks[heads, None, None].expand(-1, scores.shape[1], 1)], -1)
         # A query that sees no key gives 0.
-        out = einsum(scores.softmax(-1)[..., : len(k)].nan_to_num(), v, "h i j, j d -> i h d")
+        out = einsum(scores.softmax(-1)[..., : len(k)].nan_to_num(), values, "h i j, j d -> i h d")
         if gradients:
             out.backward(case.grad_out[q_index][block].float())
         blocks.append(out.detach())

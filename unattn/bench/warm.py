@@ -12,7 +12,7 @@ import torch
 from unattn.bench.contenders import PEERS, forget_compiled, make_call, make_forward, why_missing
 from unattn.bench.workloads import Workload, make_case
 
-_PRECOMPILED = ("sdpa", "fa2", "flash-attn", "natten", "cudnn", "fa3", "vllm-fa3")
+_PRECOMPILED = ("sdpa", "fa2", "flash-attn", "natten", "cudnn", "fa3", "vllm-fa3", "flashmla")
 
 
 def warm_caches(
@@ -41,7 +41,9 @@ def warm_caches(
 def _would_skip(contender: str, workload: Workload) -> bool:
     if contender == "fa3-cascade":
         return not workload.shared_prefix
-    return contender in PEERS if workload.page_size else contender == ("fa4" if workload.mask else "flex-fa4")
+    if workload.page_size or workload.top_k:
+        return contender in PEERS
+    return contender == ("fa4" if workload.mask else "flex-fa4")
 
 
 def _run_once(

@@ -15,7 +15,7 @@ from unattn.bench.pages import Pages, make_pages
 from unattn.bench.patterns import Pattern, Shape, find_fault, make_pattern
 
 STANDARD_FILE = Path(__file__).with_name("workloads.json")
-_OTHER_FILES = [STANDARD_FILE.with_name(name) for name in ("masks.json", "serving.json")]
+_OTHER_FILES = [STANDARD_FILE.with_name(name) for name in ("masks.json", "serving.json", "latent.json")]
 PASSES = ("fwd", "train")
 
 
@@ -45,6 +45,8 @@ class Workload:
     page_size: int = 0  # if not 0, packed keys and values lie in shuffled pages, and there is no backward pass
     shared_prefix: int = 0
     fp8_cache: bool = False
+    latent: bool = False  # the value is the first `dim_v` columns of the key
+    top_k: int = 0  # if not 0, each query lists so many random keys
 
     @property
     def band(self) -> tuple[int, int]:
@@ -92,13 +94,14 @@ class Case:
     @property
     def learned(self) -> tuple[Tensor, ...]:
         """What training differentiates."""
-        return self.query, self.key, self.value, *([] if self.pattern.table is None else [self.pattern.table])
+        operands = (self.query, self.key) if self.workload.latent else (self.query, self.key, self.value)
+        return *operands, *([] if self.pattern.table is None else [self.pattern.table])
 
 
 def load_workloads(patterns: Sequence[str] = ("*",), file: Path = STANDARD_FILE) -> list[Workload]:
     """The workloads whose name or group matches one of the shell-style `patterns`.
 
-    A pattern that matches no standard workload is tried on those of masks and serving.
+    A pattern that matches no standard workload is tried on those of the other groups.
     """
     workloads = _read_file(file)
     others = [each for other in _OTHER_FILES if file == STANDARD_FILE for each in _read_file(other)]
@@ -156,6 +159,11 @@ def read_workload(entry: dict[str, Any]) -> Workload:
         require(workload.shared_prefix % workload.page_size == 0, "shared_prefix must be a multiple of page_size")
     else:
         require(not (workload.shared_prefix or workload.fp8_cache), "shared_prefix and fp8_cache need page_size")
+    if workload.latent:
+        require(workload.dim_v <= workload.dim and not workload.mask, "latent needs dim_v up to dim, and no mask")
+    if workload.top_k:
+        require(workload.top_k <= workload.seq_kv, "top_k must be at most seq_kv")
+        require(not (workload.lens_q or workload.key_lens or workload.mask), "top_k excludes lens_q, key_lens and mask")
     if workload.mask is not None:
         require(not (workload.lens_q or workload.key_lens or workload.bias), "mask excludes lens_q, key_lens and bias")
         require(workload.seq_q == workload.seq_kv, "mask needs seq_q and seq_kv to be equal")
@@ -175,10 +183,10 @@ def _are_counts(values: Any, least: int = 1) -> bool:
 _FIELDS: dict[str, tuple[str, Callable[[Any], bool]]] = {
     **dict.fromkeys(("name", "group"), ("a string", lambda x: isinstance(x, str))),
     **dict.fromkeys(("batch", "seq_q", "seq_kv", "heads", "heads_kv", "dim", "dim_v"), ("at least 1", _is_count)),
-    **dict.fromkeys(("page_size", "shared_prefix"), ("at least 1", _is_count)),
+    **dict.fromkeys(("page_size", "shared_prefix", "top_k"), ("at least 1", _is_count)),
     **dict.fromkeys(("lens_q", "lens_kv", "key_lens"), ("a list of lengths, each at least 1", _are_counts)),
     **dict.fromkeys(
-        ("causal", "sinks", "bias", "backward", "fp8_cache"), ("true or false", lambda x: isinstance(x, bool))
+        ("causal", "sinks", "bias", "backward", "fp8_cache", "latent"), ("true or false", lambda x: isinstance(x, bool))
     ),
     "window": ("two bounds, each at least -1", lambda x: _are_counts(x, -1) and len(x) == 2),
     "softcap": ("a number, at least 0", lambda x: type(x) in (int, float) and 0 <= x < float("inf")),
@@ -197,23 +205,34 @@ def make_case(workload: Workload, device: torch.device | str = "cuda", dtype: to
 
     w = workload
     offsets_q, offsets_kv = (integers(lens and _offsets(lens)) for lens in (w.lens_q, w.lens_kv))
+    query = normal(w.batch, w.seq_q, w.heads, w.dim).requires_grad_()
+    key = normal(w.batch, w.seq_kv, w.heads_kv, w.dim).requires_grad_()
+    pattern = make_pattern(w.mask, Shape(w.batch, w.heads, w.seq_q, device)) if w.mask else Pattern()
     case = Case(
         workload,
-        normal(w.batch, w.seq_q, w.heads, w.dim).requires_grad_(),
-        normal(w.batch, w.seq_kv, w.heads_kv, w.dim).requires_grad_(),
-        normal(w.batch, w.seq_kv, w.heads_kv, w.dim_v).requires_grad_(),
+        query,
+        key,
+        key[..., : w.dim_v] if w.latent else normal(w.batch, w.seq_kv, w.heads_kv, w.dim_v).requires_grad_(),
         normal(w.batch, w.seq_q, w.heads, w.dim_v),
         offsets_q,
         offsets_q if w.lens_q == w.lens_kv else offsets_kv,
         integers(w.key_lens),
         normal(1, w.heads, w.seq_q, w.seq_kv) if w.bias else None,
         normal(w.heads).float() if w.sinks else None,
-        make_pattern(w.mask, Shape(w.batch, w.heads, w.seq_q, device)) if w.mask else Pattern(),
+        _top_k(w, generator) if w.top_k else pattern,
     )
     if not (w.page_size and w.lens_kv):
         return case
     key, value = case.key.detach()[0], case.value.detach()[0]
-    return dataclasses.replace(case, pages=make_pages(key, value, w.lens_kv, w.page_size, w.shared_prefix, w.fp8_cache))
+    pages = make_pages(key, value, w.lens_kv, w.page_size, w.shared_prefix, w.fp8_cache)
+    return dataclasses.replace(case, pages=pages._replace(value=pages.key[..., : w.dim_v]) if w.latent else pages)
+
+
+def _top_k(w: Workload, generator: torch.Generator) -> Pattern:
+    ranks = torch.rand((w.batch, w.seq_q, w.seq_kv), device=generator.device, generator=generator)
+    indices = ranks.topk(w.top_k).indices
+    is_listed = torch.zeros_like(ranks, dtype=torch.bool).scatter_(2, indices, True)
+    return Pattern(lambda b, h, q, kv: is_listed[b, q, kv], {"key_indices": indices.int()[:, :, None]})
 
 
 def _offsets(lens: Sequence[int]) -> list[int]:

@@ -89,7 +89,7 @@ def _summary(workload: Workload, dtype: str, row: Row) -> str:
     options = ("causal", "window", "lens_q", "key_lens", "softcap", "sinks", "bias", "page_size", "fp8_cache")
     described = [
         "{batch} x {seq_q} over {seq_kv}, {heads}/{heads_kv} heads of {dim}/{dim_v}".format(**vars(workload)),
-        *(name for name in (*options, "shared_prefix") if getattr(workload, name)),
+        *(name for name in (*options, "shared_prefix", "latent", "top_k") if getattr(workload, name)),
         *([workload.mask["kind"]] if workload.mask else []),
     ]
     results = [
