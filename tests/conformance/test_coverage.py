@@ -19,13 +19,13 @@ from unattn.dispatch.routes import route_for
 
 H100 = Device("cuda", "nvidia", "sm90", "H100", 132)
 TAKEN = {
-    "hopper": 418, "hopper (fp8)": 15, "hopper (fp8-cache)": 19, "triton": 440, "cudnn (torch)": 117,
-    "sdpa (flash)": 278, "sdpa (efficient)": 162, "sdpa (ROCm flash)": 161, "sdpa (ROCm efficient)": 149,
-    "sdpa (cpu)": 360, "math": 467,
+    "hopper": 418, "hopper (fp8)": 15, "hopper (fp8-cache)": 19, "triton": 485, "cudnn (torch)": 117,
+    "sdpa (flash)": 278, "sdpa (efficient)": 177, "sdpa (ROCm flash)": 161, "sdpa (ROCm efficient)": 149,
+    "sdpa (cpu)": 399, "math": 527,
 }  # fmt: skip
 TAKEN_BY_VENDORS = {
     "flash2": 288, "flash2-cache": 16, "flash2-rocm": 280, "flash3": 283, "flash3-fp8": 14, "flash4": 282,
-    "flash4-sm100": 279, "flash4-fp8": 14, "flash4-sm120": 270, "natten-cutlass": 176, "natten-hopper": 122,
+    "flash4-sm100": 279, "flash4-fp8": 14, "flash4-sm120": 270, "natten-cutlass": 186, "natten-hopper": 122,
     "natten-blackwell": 161, "natten-fp8": 12, "aiter": 265, "aiter-main": 274, "aiter-paged": 9, "cudnn": 289,
 }  # fmt: skip
 

@@ -118,11 +118,11 @@ class Call:
         elif case.data != "normal":
             query, key, value = make_hard(case.data, query, key, value)
         stored = case.fp8_dtype if case.fp8 else case.dtype
-        return (
-            self._finish(query, self.q, self.q_form, case.layout, stored if case.fp8 == "qkv" else case.dtype),
-            self._finish(key, self.kv, self.kv_form, self.kv_layout, stored),
-            self._finish(value, self.kv, self.kv_form, self.kv_layout, stored),
-        )
+        query = self._finish(query, self.q, self.q_form, case.layout, stored if case.fp8 == "qkv" else case.dtype)
+        key = self._finish(key, self.kv, self.kv_form, self.kv_layout, stored)
+        if case.latent:  # a leaf of its own, so that each gradient is checked apart
+            return query, key, key.detach()[..., : self.dim_v].requires_grad_(case.has_gradients)
+        return query, key, self._finish(value, self.kv, self.kv_form, self.kv_layout, stored)
 
     def _finish(self, data, placement, form, layout, dtype):
         if self._wild and form in ("padded", "paged"):

@@ -20,6 +20,7 @@ class Case:
     heads_kv: int | None = None
     dim: int = 64
     dim_v: int | None = None
+    latent: bool = False  # the value is the first `dim_v` columns of the key's memory
     dtype: torch.dtype = torch.float32
     layout: str = "bshd"
     strides: str = "contiguous"  # one of call.STRIDES, for every input

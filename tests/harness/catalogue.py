@@ -13,6 +13,7 @@ from tests.harness.functions import LEARNED, MASK_MODS, SCORE_MODS
 
 ALIGNS = ("top_left", "bottom_right")
 LENGTHS_AS = ("bounded", "list", "device", "cpu")
+LATENT = {"heads": 20, "heads_kv": 1, "dim": 576, "dim_v": 512, "latent": True}
 
 
 def catalogue(tile, dtype):
@@ -33,6 +34,9 @@ def catalogue(tile, dtype):
         "inference": _inference(t, dense, cross, ragged),
         "serving": _serving(t, dense, ragged),
         "indices": _key_indices(t, cross, packed, ragged),
+        "listed-latent": _listed_latent(t, cross, ragged),
+        "latent": _latent(t, cross, ragged),
+        "wide": _wide_heads(t, dense, cross, packed, ragged),
         "data": _hard_data(t, dense),
         "pitfall": _pitfalls(dense),
     }
@@ -283,7 +287,6 @@ def _key_indices(t, cross, packed, ragged):
     dense = cross.but(q_lens=(t // 2 + 5,) * 2, heads=8, heads_kv=2, key_indices=t + 7)
     ragged = ragged.but(q_lens=(t // 2 + 3, 1, 0, 9, 20), heads=8, heads_kv=2, key_indices=t + 7)
     decode = ragged.but(q_lens=(1,) * 5, q_form="dense", kv_form="paged", causal=True)
-    latent = {"heads": 20, "heads_kv": 1, "dim": 576, "dim_v": 512}
     yield "dense", dense
     yield "by-head", dense.but(indices_by_head=True, lse_grad=True, layout="bhsd", lengths_as="device")
     yield "self-causal", packed.but(key_indices=t, causal=True, indices_by_head=True, layout="thd")
@@ -304,8 +307,77 @@ def _key_indices(t, cross, packed, ragged):
     yield "paged-window", decode.but(q_lens=(3,) * 5, window=(t // 2, 0), page_size=3)
     yield "fp8", decode.but(fp8="kv", descale="heads")
     yield "invariant", ragged.but(batch_invariant=True, causal=True)
-    yield "latent", dense.but(q_lens=(9,), kv_lens=(2 * t,), causal=True, **latent)
-    yield "latent-paged", decode.but(page_size=64, sinks=True, **latent)
+    yield "no-groups", dense.but(heads=3, heads_kv=3, indices_by_head=True, dim=128, sinks=True)
+    yield "large-group", dense.but(q_lens=(5, 5), heads=134, dim=128, lse_grad=True)
+    yield "float16", dense.but(dtype=torch.float16, data="peaked", causal=True)
+    yield "float32", ragged.but(dtype=torch.float32, sinks=True, lse_grad=True)
+    yield "blocks", dense.but(block_size=(4, t // 2), mask="bool")
+    yield "decode-long", decode.but(q_lens=(1, 1), kv_lens=(1500, 700), key_indices=1100, dim=128, max_logit=True)
+
+
+def _listed_latent(t, cross, ragged):
+    dense = cross.but(q_lens=(9,), kv_lens=(2 * t,), key_indices=t + 7, **LATENT)
+    ragged = ragged.but(q_lens=(11, 1, 0, 9, 5), key_indices=t + 7, causal=True, **LATENT)
+    decode = ragged.but(q_lens=(1,) * 5, q_form="dense", kv_form="paged", page_size=64)
+    yield "causal", dense.but(causal=True)
+    yield "peaked", dense.but(data="peaked", heads=67, lse_grad=True)
+    yield "128-heads", dense.but(q_lens=(5,), heads=128, key_indices=2 * t)
+    yield "long", dense.but(q_lens=(2,), kv_lens=(1200,), key_indices=1100, heads=5)
+    yield "value-apart", dense.but(latent=False, heads=6, heads_kv=2, indices_by_head=True)
+    yield "packed", ragged.but(layout="thd", sinks=True, max_logit=True)
+    yield "padded", ragged.but(q_form="padded", kv_form="padded", heads=7)
+    yield "paged", decode.but(sinks=True)
+    yield "pages-of-1", decode.but(page_size=1, q_lens=(3,) * 5, lengths_as="device")
+    yield "fp8", decode.but(fp8="kv", descale="heads")
+    yield "invariant", decode.but(batch_invariant=True)
+
+
+def _latent(t, cross, ragged):
+    """Absorbed MLA."""
+    dense = cross.but(q_lens=(t // 4 + 5,) * 2, **LATENT).but(heads=5)
+    ragged = ragged.but(q_lens=(t // 4 + 3, 1, 0, 9, 20), causal=True, **LATENT).but(heads=7)
+    decode = ragged.but(q_lens=(1,) * 5, q_form="dense", kv_lens=(9 * t + 5, 1, 0, 2 * t, 4 * t - 1), kv_form="paged")
+    decode = decode.but(heads=16, page_size=64)
+    yield "dense", dense
+    yield "causal-peaked", dense.but(causal=True, data="peaked", lse_grad=True)
+    yield "very-negative", dense.but(data="very_negative", grad=False)
+    yield "float16", dense.but(dtype=torch.float16, data="peaked", grad=False)
+    yield "value-apart", dense.but(latent=False, heads=6, heads_kv=2, causal=True)
+    yield "strided", dense.but(strides="wide", layout="bhsd", heads=6, heads_kv=2, grad=False)
+    yield "packed", ragged.but(layout="thd", sinks=True)
+    yield "padded-decode", decode.but(kv_form="padded", grad=False, lse=False)
+    for index, size in enumerate((1, 16, 48, 64)):
+        yield f"paged{size}-decode", decode.but(page_size=size, lengths_as=LENGTHS_AS[index])
+        yield f"paged{size}-prefill", ragged.but(kv_form="paged", page_size=size)
+    short = decode.but(kv_lens=(2 * t + 5, 1, 0, t, t - 1))
+    for heads in (1, 67, 128):
+        yield f"{heads}-heads", short.but(heads=heads, data="peaked")
+    for drafts, heads in ((2, 64), (3, 5), (8, 16)):
+        yield f"{drafts}-drafts", short.but(q_lens=(drafts,) * 5, heads=heads)
+    yield "one-long-sequence", decode.but(q_lens=(1,), kv_lens=(33 * t + 1,), heads=3, sinks=True)
+    yield "window-sinks", decode.but(window=(t + 1, 0), sinks=True, max_logit=True)
+    yield "softcap", short.but(softcap=3.0, scale=-0.05)
+    yield "fp8", decode.but(fp8="kv", descale="heads")
+    yield "fp8-prefill", ragged.but(fp8="kv", descale="scalar", kv_form="paged", sinks=True)
+    yield "shared-prefix", decode.but(kv_lens=(9 * t + 5, 3 * t, 0, 4 * t, 4 * t - 1), shared_prefix=2 * t + 5)
+    yield "invariant", decode.but(q_lens=(2,) * 5, batch_invariant=True)
+
+
+def _wide_heads(t, dense, cross, packed, ragged):
+    for dim, dim_v in ((512, 512), (320, 256)):
+        sized, name = {"dim": dim, "dim_v": dim_v, "heads": 3, "heads_kv": 1}, f"dim{dim}x{dim_v}"
+        yield f"{name}-one-head", dense.but(**sized).but(heads=1, lse=False)
+        yield f"{name}-causal-peaked", dense.but(**sized, causal=True, data="peaked", lse_grad=True)
+        yield f"{name}-window-sinks", ragged.but(**sized, window=(t // 2, 3), sinks=True, max_logit=True)
+        yield f"{name}-padded", packed.but(**sized, q_form="padded", causal=True).but(heads=6, heads_kv=2)
+        yield f"{name}-paged", ragged.but(**sized, q_lens=(2,) * 5, q_form="dense", kv_form="paged", causal=True)
+    wide = cross.but(dim=512, heads=2, heads_kv=1)
+    yield "deterministic", wide.but(deterministic=True, causal=True, layout="bhsd", grad_strides="broadcast")
+    yield "float16", wide.but(dtype=torch.float16, data="peaked")
+    yield "very-negative", wide.but(data="very_negative")
+    yield "scores", wide.but(softcap=3.0, alibi="h", mask="bool", mask_axes="bk")
+    yield "odd-dims", wide.but(dim=264, dim_v=392, heads=5, causal=True)
+    yield "latent-dim320x256", wide.but(dim=320, dim_v=256, latent=True, heads=5, causal=True)
 
 
 def _hard_data(t, dense):

@@ -110,7 +110,9 @@ def _send(tensor: Any, sample: Problem) -> Any:
 
 
 def _send_inputs(inputs: Inputs, sample: Problem) -> Inputs:
-    return map_tensors(functools.partial(_send, sample=sample), inputs)
+    sent = map_tensors(functools.partial(_send, sample=sample), inputs)
+    is_latent = inputs.value.data_ptr() == inputs.key.data_ptr()
+    return sent._replace(value=sent.key[..., : sample.dim_v]) if is_latent else sent
 
 
 def _by_name(grads: Gradients) -> dict[str, Any]:

@@ -19,6 +19,7 @@ _HEADS, _SEQUENCES, _TAIL, _LARGEST_PAGE = 4, 3, 3, 1024
 _FEW_ROWS = 16  # queries of one KV head, up to which kernels take a path for decoding
 _MOD_FEATURES, _REACH = ("score_mod", "mask_mod", "capture_grad"), 20
 _LISTED = 200  # entries for each query, some of them unused
+_WIDEST_ORDINARY_HEAD = 256
 _GRID = (Axis(10, 4, 2, 1, False), Axis(15, 5, 1, 2, True))
 # Queries and keys. Most lengths span more than one tile and end inside another; some kernels take only whole tiles.
 _SQUARES, _OBLONGS, _CACHE = ((150, 150), (256, 256)), ((77, 256), (200, 131)), 512
@@ -119,10 +120,13 @@ def make_inputs(problem: Problem) -> Inputs:
         noise[:, :, 3:4] = -math.inf  # a query that sees no key
         mask = noise > -0.5 if problem.mask.dtype == torch.bool else noise.to(problem.mask.dtype)
     (q_offsets, q_lens), (kv_offsets, kv_lens) = _lengths(q), _lengths(kv)
+    query = normal(problem.dtype, q.batch, q.tokens, heads, problem.dim)
+    key = normal(problem.key_dtype, kv.batch, kv.tokens, problem.heads_kv, problem.dim)
+    value = normal(problem.value_dtype, kv.batch, kv.tokens, problem.heads_kv, problem.dim_v)
     return Inputs(
-        query=normal(problem.dtype, q.batch, q.tokens, heads, problem.dim),
-        key=normal(problem.key_dtype, kv.batch, kv.tokens, problem.heads_kv, problem.dim),
-        value=normal(problem.value_dtype, kv.batch, kv.tokens, problem.heads_kv, problem.dim_v),
+        query=query,
+        key=key,
+        value=key[..., : problem.dim_v] if _is_like_latent(problem) else value,
         mask=mask,
         sinks=normal(problem.lse_dtype, heads) + 3 if problem.sinks else None,
         alibi=normal(problem.lse_dtype, sequences, heads).abs() / 64 if problem.alibi else None,
@@ -142,6 +146,11 @@ def make_inputs(problem: Problem) -> Inputs:
 
 def draw(generator: torch.Generator, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
     return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(dtype)
+
+
+def _is_like_latent(problem: Problem) -> bool:
+    """Such a call's value is most often a view of its key, for which a kernel may take another path."""
+    return problem.dim > max(problem.dim_v, _WIDEST_ORDINARY_HEAD) and problem.key_dtype == problem.value_dtype
 
 
 def _draw_key_indices(generator: torch.Generator, problem: Problem, lists: KeyIndices) -> Tensor:
