@@ -22,6 +22,7 @@ SMALL = {
     "documents": {"documents": 3},
     "sparse": {"block": 16, "one_in": 3},
     "left-padded": {"longest": 50},
+    "keys": {"one_in": 4},
     "relative-table": {"reach": 6},
 }
 
@@ -37,7 +38,7 @@ def case_of(kind, **changes):
 
 def test_masks_are_chosen_only_by_asking():
     masks = load_workloads(["masks"])
-    assert len(masks) == 9 and {each.mask["kind"] for each in masks} == KINDS.keys() - {"causal"}
+    assert len(masks) == 9 and {each.mask["kind"] for each in masks} == KINDS.keys() - {"causal", "keys"}
     assert not any(each.mask for each in load_workloads(["*", "s*"]))
     assert [each.name for each in load_workloads(["sparse-*", "flux"])] == ["sparse-128", "sparse-64", "flux"]
 
@@ -62,7 +63,7 @@ def test_block_diffusion_is_as_its_paper_draws_it():
 def test_a_wrong_gradient_of_the_table_is_caught():
     case = case_of("relative-table")
     *results, table_grad = make_call(make_forward("unattn", case), case, train=True)()
-    with pytest.raises(WrongResult, match="dtable"):
+    with pytest.raises(WrongResult, match="dbias"):
         check([*results, 0.9 * table_grad], make_reference(case, gradients=True))
 
 
@@ -91,7 +92,8 @@ def test_a_peer_without_masks_skips_them(peer):
         ({"mask": {"kind": "frames", "frame": 0}}, "frame must be an integer, at least 1"),
         ({"mask": {"kind": "left-padded"}}, "longest < 70"),
         ({"seq_kv": 9}, "to be equal"),
-        ({"bias": True}, "mask excludes"),
+        ({"key_lens": [1, 2, 3]}, "mask excludes"),
+        ({"bias": True, "mask": {"kind": "relative-table"}}, "this mask excludes bias"),
     ],
 )
 def test_a_bad_mask_is_named(changes, message):

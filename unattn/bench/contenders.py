@@ -47,6 +47,10 @@ def make_forward(contender: str, case: Case) -> Forward:
     if contender in PEERS:
         if (case.pages or case.workload.top_k) and contender not in ("fa3", *_LIBRARIES):
             raise CannotRun(f"is not run on {'pages' if case.pages else 'lists of keys'}")
+        if contender not in ("sdpa", "fa2", "flash-attn"):
+            _refuse(case, "dropout")
+        if case.workload.dtype == "float32" and contender not in ("sdpa", "flex", "natten"):
+            raise CannotRun("has no float32")
         return PEERS[contender](case)
     backend, options = contender.partition(":")[2] or "auto", unattn_options(case)
     return functools.partial(attention, *case.operands, backend=backend, **options)
@@ -99,6 +103,7 @@ def unattn_options(case: Case) -> dict[str, Any]:
         "attn_mask": case.bias,
         "softcap": workload.softcap,
         "sinks": case.sinks,
+        "dropout_p": workload.dropout,
         "score_mod": None if pattern.table is None else relative_bias(pattern.table),
         **(pattern.arguments or {"mask_mod": pattern.visibility}),
         **({} if case.pages is None else _page_options(case.pages, workload.shared_prefix)),
@@ -133,11 +138,13 @@ def _sdpa(case: Case) -> Forward:
 
     with torch.no_grad():
         ready = make_mask()
+    ready = None if ready is None else ready.detach()
 
     def forward() -> Tensor:
-        mask = make_mask() if table is not None and torch.is_grad_enabled() else ready  # a table that trains changes
+        mask = make_mask() if case.parameter is not None and torch.is_grad_enabled() else ready  # what trains changes
         q, k, v = case.query.transpose(1, 2), case.key.transpose(1, 2), case.value.transpose(1, 2)
-        return F.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal, enable_gqa=is_grouped).transpose(1, 2)
+        out = F.scaled_dot_product_attention(q, k, v, mask, w.dropout, is_causal, enable_gqa=is_grouped)
+        return out.transpose(1, 2)
 
     return forward
 
@@ -149,7 +156,7 @@ def _flash2(case: Case) -> Forward:
     if w.dim != w.dim_v:
         raise CannotRun("has no separate value head dim")
     window = {"window_size_left": w.band[0], "window_size_right": w.band[1]} if w.window else {}
-    options = (case.offsets_q, case.offsets_kv, *w.longest, 0.0, w.causal, False)
+    options = (case.offsets_q, case.offsets_kv, *w.longest, w.dropout, w.causal, False)
     return _flash_style(case, lambda *qkv: _torch.flash_forward(*qkv, *options, **window)[0])
 
 
@@ -161,9 +168,8 @@ def _flash2_package(case: Case) -> Forward:
     if w.dim != w.dim_v:
         raise CannotRun("has no separate value head dim")
     attend = flash_attn_varlen_func if lengths else flash_attn_func
-    return _flash_style(
-        case, functools.partial(attend, causal=w.causal, window_size=w.band, softcap=w.softcap, **lengths)
-    )
+    options = {"dropout_p": w.dropout, "causal": w.causal, "window_size": w.band, "softcap": w.softcap}
+    return _flash_style(case, functools.partial(attend, **options, **lengths))
 
 
 def _natten(case: Case) -> Forward:
@@ -295,7 +301,7 @@ def _flex(case: Case) -> Forward:
 def _flex_on_flash4(case: Case) -> Forward:
     if not case.workload.mask:
         raise CannotRun("is for workloads with a mask")
-    _refuse(case, "sinks")
+    _refuse(case, "sinks", "learns_bias")
     return _compiled_flex(case, _FLEX_BLOCK, {"BACKEND": "FLASH"})
 
 

@@ -94,6 +94,12 @@ def _left_padded(shape: Shape, *, shortest: int = 0, longest: int = 1792) -> Pat
     return Pattern(lambda b, h, q, kv: kv >= padding[b], {"attn_mask": is_real})
 
 
+def _keys(shape: Shape, *, one_in: int = 10) -> Pattern:
+    chances = torch.rand(shape.batch, shape.length, generator=torch.Generator().manual_seed(0))
+    is_real = (chances >= 1 / one_in).to(shape.device)
+    return Pattern(lambda b, h, q, kv: is_real[b, kv])
+
+
 def _relative_table(shape: Shape, *, reach: int = 128) -> Pattern:
     table = torch.randn(shape.heads, 2 * reach + 1, generator=torch.Generator().manual_seed(0))
     # Rounded, so that a peer's dense 16-bit bias holds the same numbers.
@@ -114,8 +120,10 @@ KINDS: dict[str, Callable[..., Pattern]] = {
     "documents": _documents,
     "sparse": _sparse,
     "left-padded": _left_padded,
+    "keys": _keys,
     "relative-table": _relative_table,
 }
+KINDS_WITH_TENSORS = ("left-padded", "relative-table")  # that take the place of a bias
 _MAY_BE_ZERO = ("shortest", "longest", "first")
 
 

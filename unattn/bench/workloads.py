@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 
 from unattn.bench.pages import Pages, make_pages
-from unattn.bench.patterns import Pattern, Shape, find_fault, make_pattern
+from unattn.bench.patterns import KINDS_WITH_TENSORS, Pattern, Shape, find_fault, make_pattern
 
 STANDARD_FILE = Path(__file__).with_name("workloads.json")
-_OTHER_FILES = [STANDARD_FILE.with_name(name) for name in ("masks.json", "serving.json", "latent.json")]
+_OTHER_FILES = [STANDARD_FILE.with_name(name) for name in ("masks.json", "serving.json", "latent.json", "options.json")]
 PASSES = ("fwd", "train")
+DTYPES = ("bfloat16", "float16", "float32")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +48,9 @@ class Workload:
     fp8_cache: bool = False
     latent: bool = False  # the value is the first `dim_v` columns of the key
     top_k: int = 0  # if not 0, each query lists so many random keys
+    learns_bias: bool = False  # training takes the gradient of `bias` too
+    dropout: float = 0.0
+    dtype: str | None = None  # in place of the run's
 
     @property
     def band(self) -> tuple[int, int]:
@@ -92,10 +96,15 @@ class Case:
         return self.query, stored.key, stored.value
 
     @property
+    def parameter(self) -> Tensor | None:
+        """The table or the bias, if it is learned."""
+        return self.bias if self.workload.learns_bias else self.pattern.table
+
+    @property
     def learned(self) -> tuple[Tensor, ...]:
         """What training differentiates."""
         operands = (self.query, self.key) if self.workload.latent else (self.query, self.key, self.value)
-        return *operands, *([] if self.pattern.table is None else [self.pattern.table])
+        return *operands, *([] if self.parameter is None else [self.parameter])
 
 
 def load_workloads(patterns: Sequence[str] = ("*",), file: Path = STANDARD_FILE) -> list[Workload]:
@@ -164,8 +173,10 @@ def read_workload(entry: dict[str, Any]) -> Workload:
     if workload.top_k:
         require(workload.top_k <= workload.seq_kv, "top_k must be at most seq_kv")
         require(not (workload.lens_q or workload.key_lens or workload.mask), "top_k excludes lens_q, key_lens and mask")
+    require(workload.bias or not workload.learns_bias, "learns_bias needs bias")
     if workload.mask is not None:
-        require(not (workload.lens_q or workload.key_lens or workload.bias), "mask excludes lens_q, key_lens and bias")
+        require(not (workload.lens_q or workload.key_lens), "mask excludes lens_q and key_lens")
+        require(not workload.bias or workload.mask.get("kind") not in KINDS_WITH_TENSORS, "this mask excludes bias")
         require(workload.seq_q == workload.seq_kv, "mask needs seq_q and seq_kv to be equal")
         fault = find_fault(workload.mask, workload.seq_q)
         require(fault is None, str(fault))
@@ -186,16 +197,20 @@ _FIELDS: dict[str, tuple[str, Callable[[Any], bool]]] = {
     **dict.fromkeys(("page_size", "shared_prefix", "top_k"), ("at least 1", _is_count)),
     **dict.fromkeys(("lens_q", "lens_kv", "key_lens"), ("a list of lengths, each at least 1", _are_counts)),
     **dict.fromkeys(
-        ("causal", "sinks", "bias", "backward", "fp8_cache", "latent"), ("true or false", lambda x: isinstance(x, bool))
+        ("causal", "sinks", "bias", "learns_bias", "backward", "fp8_cache", "latent"),
+        ("true or false", lambda x: isinstance(x, bool)),
     ),
     "window": ("two bounds, each at least -1", lambda x: _are_counts(x, -1) and len(x) == 2),
     "softcap": ("a number, at least 0", lambda x: type(x) in (int, float) and 0 <= x < float("inf")),
+    "dropout": ("a number, at least 0 and below 1", lambda x: type(x) in (int, float) and 0 <= x < 1),
+    "dtype": (f"one of {list(DTYPES)}", lambda x: x in DTYPES),
     "mask": ('an object, such as {"kind": "documents"}', lambda x: isinstance(x, dict)),
 }
 
 
 def make_case(workload: Workload, device: torch.device | str = "cuda", dtype: torch.dtype = torch.bfloat16) -> Case:
     generator = torch.Generator(device).manual_seed(0)
+    dtype = getattr(torch, workload.dtype) if workload.dtype else dtype
 
     def normal(*shape: int) -> Tensor:
         return torch.randn(shape, dtype=dtype, device=device, generator=generator)
@@ -217,7 +232,7 @@ def make_case(workload: Workload, device: torch.device | str = "cuda", dtype: to
         offsets_q,
         offsets_q if w.lens_q == w.lens_kv else offsets_kv,
         integers(w.key_lens),
-        normal(1, w.heads, w.seq_q, w.seq_kv) if w.bias else None,
+        normal(1, w.heads, w.seq_q, w.seq_kv).requires_grad_(w.learns_bias) if w.bias else None,
         normal(w.heads).float() if w.sinks else None,
         _top_k(w, generator) if w.top_k else pattern,
     )

@@ -67,7 +67,7 @@ def run(arguments: argparse.Namespace) -> bool:
                 print(f"[{number}/{len(workloads)}] {row}", file=sys.stderr, flush=True)
                 rows.append(row)
                 if report:
-                    summaries.append(_summary(workload, machine["dtype"], row))
+                    summaries.append(_summary(workload, workload.dtype or machine["dtype"], row))
                     report.write("bench", summaries)
                 if arguments.json:
                     arguments.json.write_text(json.dumps(machine | {"rows": list(map(dataclasses.asdict, rows))}))
@@ -89,7 +89,11 @@ def _summary(workload: Workload, dtype: str, row: Row) -> str:
     options = ("causal", "window", "lens_q", "key_lens", "softcap", "sinks", "bias", "page_size", "fp8_cache")
     described = [
         "{batch} x {seq_q} over {seq_kv}, {heads}/{heads_kv} heads of {dim}/{dim_v}".format(**vars(workload)),
-        *(name for name in (*options, "shared_prefix", "latent", "top_k") if getattr(workload, name)),
+        *(
+            name
+            for name in (*options, "shared_prefix", "latent", "top_k", "learns_bias", "dropout")
+            if getattr(workload, name)
+        ),
         *([workload.mask["kind"]] if workload.mask else []),
     ]
     results = [

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from unattn.bench.workloads import PASSES, STANDARD_FILE, Workload, load_workloads, read_workload
+from unattn.bench.workloads import DTYPES, PASSES, STANDARD_FILE, Workload, load_workloads, read_workload
 from unattn.device import Device, describe_device
 
 _SHAPE = ("batch", "seq_q", "seq_kv", "lens_q", "heads", "heads_kv", "dim", "dim_v", "causal", "window")
@@ -45,9 +45,9 @@ def add_workload_arguments(parser: argparse.ArgumentParser) -> None:
         choices=PASSES,
         help="train is forward and backward (default: both)",
     )
-    add("--dtype", choices=["bfloat16", "float16", "float32"], help="default: bfloat16 on a GPU, else float32")
+    add("--dtype", choices=DTYPES, help="default: bfloat16 on a GPU, else float32")
     add = parser.add_argument_group("listed workloads", "With no shape, a GPU runs all the standard ones.").add_argument
-    add("-w", "--workloads", nargs="+", metavar="NAME", help='names, groups such as "masks" and "serving", or patterns')
+    add("-w", "--workloads", nargs="+", metavar="NAME", help='names, groups such as "masks" and "options", or patterns')
     add("--file", type=Path, help="a JSON list of workloads, in place of the standard ones")
     add = parser.add_argument_group("one shape", "It needs --seq or --lens, --heads and --dim.").add_argument
     add("--batch", type=int, help="default: 1")
