@@ -26,7 +26,7 @@ def check(case, backend, device):
     call = Call(case, device, wild_padding=not any(kernel.reads_padding for kernel in kernels))
     with skipping_what_the_build_lacks():
         got, grad_out, grad_lse = _run(call, backend)
-    keeps = _recover_dropout(call, backend) if case.dropout else None
+    keeps = recover_dropout(call, backend) if case.dropout else None
     right, visible = reference(call, torch.float64, grad_out, grad_lse, keeps)
     plain, _ = reference(call, case.out_dtype, grad_out, grad_lse, keeps)
     if case.fp8 == "qkv" and _multiplies_in_float8(call, backend):
@@ -111,7 +111,7 @@ def _run(call, backend):
     return got, *(to_bshd(gradients[name], case.layout) if name in gradients else None for name in ("out", "lse"))
 
 
-def _recover_dropout(call, backend):
+def recover_dropout(call, backend):
     """Each sequence's [H, Sq, Skv] of what was kept. Under the same seed, one-hot values show it in the output."""
     case, device, width = call.case, call.device, call.dim_v
     position = torch.zeros(call.kv.batch, call.kv.tokens, dtype=torch.int64)

@@ -14,6 +14,21 @@ def reference(call, dtype, grad_out=None, grad_lse=None, keeps=None):
 
     Also returns, for each sequence, which keys each query sees.
     """
+    inputs = inputs_of(call, dtype)
+    leaves = {name: inputs[name].requires_grad_() for name in call.leaves()}
+    out, lse, max_logit, visible = attend_each(call, inputs, keeps)
+    results = {"out": out.detach(), "lse": lse.detach(), "max_logit": max_logit}
+    results |= {name: torch.zeros_like(leaf) for name, leaf in leaves.items()}
+    if out.requires_grad:
+        pairs = [(x, grad.to(dtype)) for x, grad in ((out, grad_out), (lse, grad_lse)) if grad is not None]
+        outputs, gradients = zip(*pairs, strict=True)
+        grads = torch.autograd.grad(outputs, list(leaves.values()), gradients, materialize_grads=True)
+        results |= dict(zip(leaves, grads, strict=True))
+    return results, visible
+
+
+def inputs_of(call, dtype):
+    """By the names of their gradients."""
     case = call.case
     query = to_bshd(call.query, case.layout).detach().to(dtype)
     key, value = (to_bshd(x, call.kv_layout).detach().to(dtype) for x in (call.key, call.value))
@@ -26,9 +41,12 @@ def reference(call, dtype, grad_out=None, grad_lse=None, keeps=None):
     if case.score_mod:
         wide = torch.promote_types(dtype, torch.float32)
         captures |= {name: captures[name].to(wide) for name in LEARNED.get(case.score_mod, ())}
-    inputs |= {f"d{name}": x for name, x in captures.items()}
-    leaves = {name: inputs[name].requires_grad_() for name in call.leaves()}
+    return inputs | {f"d{name}": x for name, x in captures.items()}
 
+
+def attend_each(call, inputs, keeps):
+    case, (query, key, value, mask, sinks, *_) = call.case, inputs.values()
+    captures = {name: inputs[f"d{name}"] for name in call.captures}
     out = query.new_zeros((*query.shape[:3], call.dim_v))
     lse = query.new_full((*query.shape[:3], 1), -math.inf)
     max_logit = query.new_full((case.heads,), -math.inf)
@@ -45,15 +63,7 @@ def reference(call, dtype, grad_out=None, grad_lse=None, keeps=None):
         out[q_span], lse[q_span] = one.out, one.lse
         max_logit = torch.maximum(max_logit, one.max_logit)
         visible.append(one.visible)
-
-    results = {"out": out.detach(), "lse": lse.detach(), "max_logit": max_logit}
-    results |= {name: torch.zeros_like(leaf) for name, leaf in leaves.items()}
-    if out.requires_grad:
-        pairs = [(x, grad.to(dtype)) for x, grad in ((out, grad_out), (lse, grad_lse)) if grad is not None]
-        outputs, gradients = zip(*pairs, strict=True)
-        grads = torch.autograd.grad(outputs, list(leaves.values()), gradients, materialize_grads=True)
-        results |= dict(zip(leaves, grads, strict=True))
-    return results, visible
+    return out, lse, max_logit, visible
 
 
 def _functions(call, captures, index):

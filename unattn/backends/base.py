@@ -45,8 +45,10 @@ class Backend(abc.ABC):
     _judges_by_kind: bool = False
     # A page that lies outside every query's window has no effect on it, whatever the page and its entry hold.
     _skips_unseen_pages: bool = False
-    # It has `_tangent` and `_second_order`, for every call that its backward takes without a rewrite.
+    # It has `_tangent` and `_second_order`, which see no rewrite but the padding of head dims.
     _has_higher_passes: bool = False
+    # The name of the backend whose higher passes repeat its dropout draw from `Inputs.seed`, if that is another.
+    _draws_like: str = ""
 
     def probe(self, device: Device) -> str | None:
         """Why it cannot run on `device` at all, or None. An exception counts as a reason."""
@@ -104,6 +106,12 @@ class Backend(abc.ABC):
         `grad_out` and `grad_lse` have their shapes, with any strides.
         """
         raise NotImplementedError(f"{self.name} must define backward or set has_backward = False")
+
+    def _higher_refusals(self, problem: Problem, device: Device) -> list[str]:
+        return self.refusals(problem, device, backward=True)
+
+    def _prepare_higher(self, problem: Problem, second_order: bool) -> None:  # noqa: B027 (optional)
+        """As `prepare`, for one of the next two."""
 
     def _tangent(self, problem: Problem, inputs: Inputs, tangents: Tangents) -> tuple[Tensor, Tensor]:
         """The tangents of `out` and `lse`."""

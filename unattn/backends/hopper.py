@@ -31,6 +31,7 @@ class Hopper(Backend):
     head_dim_multiple = 8
     max_head_dim = 256
     _judges_by_kind = _skips_unseen_pages = True
+    _draws_like = "triton"
 
     def probe(self, device: Device) -> str | None:
         if device.arch != "sm90":

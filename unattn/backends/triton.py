@@ -13,7 +13,7 @@ from unattn.backends.base import Backend
 from unattn.device import Device, describe_device
 from unattn.kernels.launch import Launch
 from unattn.kernels.triton.tiling import MAX_HEAD_DIM
-from unattn.problem import FEATURES, Gradients, Inputs, Outputs, Problem
+from unattn.problem import FEATURES, Gradients, Inputs, Outputs, Problem, Tangents
 
 _OLDEST_TRITON = "3.6"
 _MOST_ROWS = 1 << 28  # so that a position, a shift and a window add up within int32
@@ -29,7 +29,7 @@ class Triton(Backend):
     forward_only_features = ("paged", "fp8")
     head_dim_multiple = 8
     max_head_dim = MAX_HEAD_DIM
-    _judges_by_kind = _skips_unseen_pages = True
+    _judges_by_kind = _skips_unseen_pages = _has_higher_passes = True
 
     def __init__(self) -> None:
         self.is_interpreted = env.interprets_triton()
@@ -72,11 +72,15 @@ class Triton(Backend):
         return "cuDNN and torch run so plain a call faster" if is_plain and device.vendor == "nvidia" else None
 
     def prepare(self, problem: Problem, backward: bool) -> None:
-        from unattn.kernels.triton import passes
+        _load(problem, backward, higher=False)
 
-        with _current(problem.device):
-            for kernel in passes.kernels_for(problem, describe_device(problem.device), backward):
-                kernel.make_resident()
+    def _higher_refusals(self, problem: Problem, device: Device) -> list[str]:
+        own = ["has no tangent or second-order pass for a neighborhood"] if problem.neighborhood else []
+        return super()._higher_refusals(problem, device) + own
+
+    def _prepare_higher(self, problem: Problem, second_order: bool) -> None:
+        for backward in (False, True)[: 1 + second_order]:
+            _load(problem, backward, higher=True)
 
     def forward(self, problem: Problem, inputs: Inputs) -> Outputs:
         from unattn.kernels.triton import passes
@@ -92,6 +96,20 @@ class Triton(Backend):
         with _current(problem.device):
             return passes.backward(problem, inputs, outputs, grad_out, grad_lse, describe_device(problem.device))
 
+    def _tangent(self, problem: Problem, inputs: Inputs, tangents: Tangents) -> tuple[Tensor, Tensor]:
+        from unattn.kernels.triton.higher import passes
+
+        with _current(problem.device):
+            return passes.tangent(problem, inputs, tangents, describe_device(problem.device))
+
+    def _second_order(
+        self, problem: Problem, inputs: Inputs, tangents: Tangents, grad_out: Tensor, grad_lse: Tensor | None
+    ) -> tuple[Tensor, Tensor, Gradients]:
+        from unattn.kernels.triton.higher import passes
+
+        with _current(problem.device):
+            return passes.second_order(problem, inputs, tangents, grad_out, grad_lse, describe_device(problem.device))
+
     def _bind(self, problem: Problem, inputs: Inputs) -> Launch | None:
         from unattn.kernels.triton import passes
 
@@ -100,6 +118,14 @@ class Triton(Backend):
 
     def _is_ours_for(self, device: Device) -> bool:
         return architecture_of(device.arch).tiles is not None
+
+
+def _load(problem: Problem, backward: bool, higher: bool) -> None:
+    from unattn.kernels.triton import passes
+
+    with _current(problem.device):
+        for kernel in passes.kernels_for(problem, describe_device(problem.device), backward, higher):
+            kernel.make_resident()
 
 
 def _current(device: torch.device) -> contextlib.AbstractContextManager:

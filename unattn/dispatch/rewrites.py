@@ -201,9 +201,9 @@ class PadHeadDims(Rewrite):
     def convert(self, inputs: Inputs) -> Inputs:
         padded = self.inner.problem
         return inputs._replace(
-            query=_pad(inputs.query, padded.dim),
-            key=_pad(inputs.key, padded.dim),
-            value=_pad(inputs.value, padded.dim_v),
+            query=pad_head_dim(inputs.query, padded.dim),
+            key=pad_head_dim(inputs.key, padded.dim),
+            value=pad_head_dim(inputs.value, padded.dim_v),
         )
 
     def forward(self, inputs: Inputs) -> Outputs:
@@ -212,8 +212,8 @@ class PadHeadDims(Rewrite):
 
     def backward(self, inputs: Inputs, outputs: Outputs, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
         dim, dim_v, padded_v = self.problem.dim, self.problem.dim_v, self.inner.problem.dim_v
-        outputs = outputs._replace(out=_pad(outputs.out, padded_v))
-        grads = super().backward(inputs, outputs, _pad(grad_out, padded_v), grad_lse)
+        outputs = outputs._replace(out=pad_head_dim(outputs.out, padded_v))
+        grads = super().backward(inputs, outputs, pad_head_dim(grad_out, padded_v), grad_lse)
         return grads._replace(query=grads.query[..., :dim], key=grads.key[..., :dim], value=grads.value[..., :dim_v])
 
 
@@ -304,5 +304,5 @@ def _repeat(tensor: Tensor, times: int, axis: int) -> Tensor:
     return tensor.detach().view(torch.int64).repeat_interleave(times, axis).view(tensor.dtype)
 
 
-def _pad(tensor: Tensor, dim: int) -> Tensor:
+def pad_head_dim(tensor: Tensor, dim: int) -> Tensor:
     return tensor if tensor.shape[-1] == dim else F.pad(tensor, (0, dim - tensor.shape[-1]))

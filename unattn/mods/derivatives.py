@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from unattn.mods.graph import Node, cast, constant, in_order, where
+from unattn.mods.graph import Node, cast, constant, in_order, node, where
 from unattn.mods.operations import OPERATIONS
 
 
@@ -17,7 +17,7 @@ def differentiate(result: Node, differentiated_captures: frozenset[int]) -> Deri
     for each in reversed(in_order([result])):
         if each not in adjoints:
             continue
-        if each.operation == "input":
+        if each.operation == "input" and each.value == "score":
             slope = adjoints[each]
         elif each.operation == "load" and each.value in differentiated_captures:
             by_load.append((each, adjoints[each]))
@@ -25,6 +25,21 @@ def differentiate(result: Node, differentiated_captures: frozenset[int]) -> Deri
             if part is not None and operand.dtype.is_floating_point:
                 adjoints[operand] = adjoints[operand] + part if operand in adjoints else part
     return Derivatives(slope, tuple(by_load))
+
+
+def push_forward(derivatives: Derivatives, captures: int) -> Node:
+    """The new score's tangent, from the input `t_score` and the captures' tangents, which follow so many captures."""
+    slope, by_load = derivatives
+    tangent = slope * node("input", slope.dtype, value="t_score")
+    for load, derivative in by_load:
+        tangent += derivative * cast(node("load", load.dtype, *load.operands, value=captures + load.value), slope.dtype)
+    return tangent
+
+
+def differentiate_twice(result: Node, tangent: Node, differentiated_captures: frozenset[int]) -> Derivatives:
+    """The tangents of the gradients, where the input `grad` is the gradient of `result` and `t_grad` its tangent."""
+    grad, t_grad = (node("input", result.dtype, value=name) for name in ("grad", "t_grad"))
+    return differentiate(t_grad * result + grad * tangent, differentiated_captures)
 
 
 def depends_only_on_distance(index: Node) -> bool:

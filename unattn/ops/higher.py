@@ -10,14 +10,13 @@ import torch
 from torch import Tensor
 
 from unattn.arguments.table import Options
-from unattn.backends import Backend
-from unattn.dispatch.higher import higher_backend
+from unattn.dispatch.higher import HigherPasses, higher_passes
 from unattn.dispatch.plan import plan_for
 from unattn.ops import library
 from unattn.ops.autograd import Tensors, differentiable
 from unattn.ops.normalise import normalise
 from unattn.ops.schema import CALL_SCHEMA, from_arguments, to_arguments
-from unattn.problem import FIXED_GRADIENTS, Inputs, Problem, Tangents
+from unattn.problem import FIXED_GRADIENTS, Inputs, Tangents
 
 _TANGENTS_AND_CALL = f"Tensor[] tangents, int[] places, {CALL_SCHEMA}"
 
@@ -46,7 +45,9 @@ def _present(tangents: Tensors) -> tuple[list[Tensor], list[int]]:
     return [x for x in tangents if x is not None], [place for place, x in enumerate(tangents) if x is not None]
 
 
-def _read(given: Sequence[Tensor], places: Sequence[int], call: Sequence[Any]) -> tuple[Backend, Problem, Inputs, Any]:
+def _read(
+    given: Sequence[Tensor], places: Sequence[int], call: Sequence[Any], second_order: bool
+) -> tuple[HigherPasses, Inputs, Tangents]:
     problem, inputs, options = library.read_arguments(call)
     drew_dropout = plan_for(problem, options.backend, options.switched_off) if problem.dropout_p else None
     query, key, value, mask, sinks, *captures = in_places(given, places, inputs)
@@ -57,21 +58,22 @@ def _read(given: Sequence[Tensor], places: Sequence[int], call: Sequence[Any]) -
         problem, inputs = normalise(from_arguments(call)[0], options)
     mask = mask if mask is None else mask[(None,) * (4 - mask.ndim)]
     sinks = sinks if sinks is None else sinks.to(problem.lse_dtype)
-    return higher_backend(problem, drew_dropout), problem, inputs, Tangents(query, key, value, mask, sinks, captures)
+    passes = higher_passes(problem, options.backend, drew_dropout, second_order)
+    return passes, inputs, Tangents(query, key, value, mask, sinks, captures)
 
 
 def _tangent(given: Sequence[Tensor], places: Sequence[int], *call: Any) -> tuple[Tensor, ...]:
-    backend, problem, inputs, tangents = _read(given, places, call)
-    return tuple(map(_as_result, backend._tangent(problem, inputs, tangents)))
+    passes, inputs, tangents = _read(given, places, call, second_order=False)
+    return tuple(map(_as_result, passes.tangent(inputs, tangents)))
 
 
 def _second_order(
     grad_out: Tensor | None, grad_lse: Tensor | None, given: Sequence[Tensor], places: Sequence[int], *call: Any
 ) -> list[Tensor]:
-    backend, problem, inputs, tangents = _read(given, places, call)
+    passes, inputs, tangents = _read(given, places, call, second_order=True)
     if grad_out is None:
         grad_out = library.fake_forward(*call)[0].zero_()
-    out, lse, grads = backend._second_order(problem, inputs, tangents, grad_out, grad_lse)
+    out, lse, grads = passes.second_order(inputs, tangents, grad_out, grad_lse)
     return [_as_result(out), _as_result(lse), *library.gradient_results(grads, call)]
 
 

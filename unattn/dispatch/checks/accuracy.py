@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +18,7 @@ from unattn.dispatch.checks.dropout import RecoveredDropout, recover_kept
 from unattn.dispatch.checks.samples import draw, make_inputs, name_of
 from unattn.dispatch.routes import Route, route_for
 from unattn.errors import is_out_of_memory
-from unattn.problem import FLOAT8, Gradients, Inputs, Outputs, Problem, map_tensors
+from unattn.problem import FLOAT8, Gradients, Inputs, Outputs, Problem, Tangents, map_tensors
 
 QUANTITIES = ("out", "lse", "dq", "dk", "dv")  # those of every call
 GRADIENTS = ("dq", "dk", "dv", "dmask", "dsinks", "dcapture")
@@ -48,9 +49,18 @@ def takes(backend: Backend, sample: Problem, device: Device, backward: bool) -> 
 
 def measure(backend: Backend, sample: Problem, backward: bool) -> Measurement:
     """Runs one pass. Whatever it raises is a fault, except a full GPU, which says nothing of the kernel."""
+    return _guarded(_measure, backend, sample, backward)
+
+
+def measure_higher(backend: Backend, sample: Problem, second_order: bool) -> Measurement:
+    """Likewise, the tangent or the second-order pass."""
+    return _guarded(_measure_higher, backend, sample, second_order)
+
+
+def _guarded(run: Callable[..., Measurement], backend: Backend, sample: Problem, backward: bool) -> Measurement:
     with _torch.apart_from_caller():
         try:
-            errors, fault = _measure(backend, sample, backward)
+            errors, fault = run(backend, sample, backward)
         except (Exception, SystemExit) as error:  # a broken install can raise anything
             if is_out_of_memory(error):
                 raise
@@ -84,6 +94,27 @@ def _measure(backend: Backend, sample: Problem, backward: bool) -> Measurement:
     return compare(backend, sample, results, reference.exact)
 
 
+def _measure_higher(backend: Backend, sample: Problem, second_order: bool) -> Measurement:
+    inputs, generator, reference = make_inputs(sample), torch.Generator("cpu").manual_seed(1), Math()
+    if sample.dropout_p:
+        kept = recover_kept(sample, inputs, lambda x: _forward(route_for(backend, sample, False), sample, x).out)
+        reference = Math(functools.partial(RecoveredDropout, kept))
+    moving = [*inputs[:3], inputs.mask if sample.mask_grad else None, inputs.sinks]
+    moving += [x if "capture_grad" in sample.features else None for x in inputs.captures or ()]
+    tangents = [x if x is None else draw(generator, x.dtype, x.shape) for x in moving]
+    grad_out = draw(generator, sample.out_dtype, (*inputs.query.shape[:3], sample.dim_v))
+
+    def run(backend: Backend, problem: Problem, inputs: Inputs) -> dict[str, Tensor]:
+        query, key, value, mask, sinks, *captures = (_send(x, problem) for x in tangents)
+        given = problem, inputs, Tangents(query, key, value, mask, sinks, captures)
+        if second_order:
+            return _wanted_gradients(sample, backend._second_order(*given, _send(grad_out, problem), None)[2])
+        return dict(zip(("out", "t_lse"), backend._tangent(*given), strict=True))
+
+    results = run(backend, sample, _send_inputs(inputs, sample))
+    return compare(backend, sample, results, run(reference, *_in_float64(sample, inputs)))
+
+
 def _forward(route: Route, sample: Problem, inputs: Inputs) -> Outputs:
     """Each call draws the same dropout, and leaves torch's generators as they were."""
     gpus = [sample.device] if sample.device.type == "cuda" else []
@@ -98,6 +129,10 @@ def _backward(
     out, lse = reference.exact["out"].to(sample.out_dtype), reference.exact["lse"].to(sample.lse_dtype)
     out, lse, grad_out, grad_lse = (_send(x, sample) for x in (out, lse, *reference[:2]))
     grads = route.chain().backward(_send_inputs(inputs, sample), Outputs(out, lse, None, rng_state), grad_out, grad_lse)
+    return _wanted_gradients(sample, grads)
+
+
+def _wanted_gradients(sample: Problem, grads: Gradients) -> dict[str, Tensor]:
     # A mask that is constant along the keys has no gradient but rounding errors.
     has_dmask = sample.mask_grad and sample.mask is not None and sample.mask.shape[3] > 1
     wanted = (True, True, True, has_dmask, sample.sinks, "capture_grad" in sample.features)

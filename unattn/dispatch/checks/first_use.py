@@ -1,13 +1,15 @@
 """Checks a fused kernel before `auto` first uses a variant of it that we have never run on such a GPU."""
 
+import functools
 import logging
 import threading
 import warnings
+from collections.abc import Callable
 
 from unattn.backends import Backend
 from unattn.device import Device, is_capturing
 from unattn.dispatch.checks import verdicts
-from unattn.dispatch.checks.accuracy import measure, takes
+from unattn.dispatch.checks.accuracy import Measurement, measure, measure_higher, takes
 from unattn.dispatch.checks.samples import Operands, name_of, operands_of, samples_like, samples_with
 from unattn.dispatch.checks.verified import is_verified
 from unattn.dispatch.registry import label_of
@@ -15,7 +17,7 @@ from unattn.dispatch.routes import Route
 from unattn.problem import Problem
 
 _log = logging.getLogger(__name__)
-_faults: dict[tuple[Backend, Device, Problem, bool], str] = {}  # by sample and pass; empty if it was right
+_faults: dict[tuple[Backend, Device, Problem, verdicts.Pass], str] = {}  # by sample and pass; empty if it was right
 _warned: set[tuple[Backend, Device, Operands, bool]] = set()
 _lock = threading.RLock()
 
@@ -62,16 +64,33 @@ class FirstUse:
         return fault
 
     def _verdict(self, backend: Backend, sample: Problem, backward: bool) -> str | None:
-        subject = (backend, self.device, sample, backward)
-        fault = _faults[subject] if subject in _faults else verdicts.recall(*subject)
-        if fault is None:
-            if is_capturing(sample.device):
-                self.has_put_off_a_check = True
-                return None
-            _log.info("checking %s on %s", label_of(backend), name_of(sample))
-            measurement = measure(backend, sample, backward)
-            fault = measurement.fault or ""
-            if measurement.errors:  # a crash may have a cause that passes
-                verdicts.record(*subject, fault)
-        _faults[subject] = fault
+        fault = _verdict(backend, self.device, sample, backward, functools.partial(measure, backend, sample, backward))
+        self.has_put_off_a_check |= fault is None
         return fault
+
+
+def higher_objection(backend: Backend, problem: Problem, device: Device, second_order: bool) -> str | None:
+    """Why the tangent or the second-order pass must not be used. No variant of them is taken on trust."""
+    sample = samples_like(problem)[0]
+    run = functools.partial(measure_higher, backend, sample, second_order)
+    with _lock:
+        fault = _verdict(backend, device, sample, "second-order" if second_order else "tangent", run)
+    return f"failed its first-use check for {operands_of(problem)}: {fault}" if fault else None
+
+
+def _verdict(
+    backend: Backend, device: Device, sample: Problem, which: verdicts.Pass, run: Callable[[], Measurement]
+) -> str | None:
+    """Empty if the pass is right, and None if graph capture puts off the check."""
+    subject = (backend, device, sample, which)
+    fault = _faults[subject] if subject in _faults else verdicts.recall(*subject)
+    if fault is None:
+        if is_capturing(sample.device):
+            return None
+        _log.info("checking %s on %s", label_of(backend), name_of(sample))
+        measurement = run()
+        fault = measurement.fault or ""
+        if measurement.errors:  # a crash may have a cause that passes
+            verdicts.record(*subject, fault)
+    _faults[subject] = fault
+    return fault

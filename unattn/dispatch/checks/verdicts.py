@@ -16,20 +16,22 @@ from unattn.dispatch.registry import version_of
 from unattn.files import PACKAGE, SOURCES, read_cached, write_cached
 from unattn.problem import Problem
 
+Pass = bool | str  # whether it is the backward pass, or the name of a higher one
 
-def recall(backend: Backend, device: Device, sample: Problem, backward: bool) -> str | None:
+
+def recall(backend: Backend, device: Device, sample: Problem, which: Pass) -> str | None:
     """The fault that was found, "" if there was none, or None if this has not been checked."""
-    stored = read_cached(_entry(backend, device, sample, backward))
+    stored = read_cached(_entry(backend, device, sample, which))
     return None if stored is None else stored.decode()
 
 
-def record(backend: Backend, device: Device, sample: Problem, backward: bool, fault: str) -> None:
+def record(backend: Backend, device: Device, sample: Problem, which: Pass, fault: str) -> None:
     if version_of(backend) is not None:  # or an upgrade would go unseen
-        write_cached(_entry(backend, device, sample, backward), fault.encode())
+        write_cached(_entry(backend, device, sample, which), fault.encode())
 
 
-def _entry(backend: Backend, device: Device, sample: Problem, backward: bool) -> str:
-    subject = (_identity(backend), device, sample[1:], backward, rounds_float32_matmul(sample.device))
+def _entry(backend: Backend, device: Device, sample: Problem, which: Pass) -> str:
+    subject = (_identity(backend), device, sample[1:], which, rounds_float32_matmul(sample.device))
     return f"verdicts/{hashlib.sha256(repr(subject).encode()).hexdigest()}"
 
 

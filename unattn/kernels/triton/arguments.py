@@ -86,6 +86,17 @@ class Call(NamedTuple):
     captures: Any  # a Capture for each, or an empty tuple for one that is never read
 
 
+class Tangents(NamedTuple):
+    """A variant that is not for the higher passes has an empty tuple instead. The captures' are in the Call."""
+
+    query: Any  # Rows, as are the next two
+    key: Any
+    value: Any
+    mask: Any  # a Mask that is laid out as the Call's is
+    sinks: Any  # PerHead
+    statistics: Any  # for each query, the tangents of the LSE and of delta
+
+
 class Lists(NamedTuple):
     """The tiles that each held tile visits. A variant that skips none has an empty tuple instead."""
 
@@ -166,18 +177,19 @@ def parameter_types(variant: Variant) -> dict[str, Any]:
         captures=captures,
     )
     axis = GridAxis._make([_INT] * len(GridAxis._fields))
+    qkv = [_rows_type(dtype) for dtype in (variant.query_dtype, variant.key_dtype, variant.value_dtype)]
     return {
         "call": call,
         "grid": Grid(axis, axis, axis, _INT, _INT, _INT, _FLOAT),
         "programs": ProgramMap._make([_INT] * len(ProgramMap._fields)),
         "lists": _LISTS if variant.skips_tiles else (),
-        "query": _rows_type(variant.query_dtype),
-        "key": _rows_type(variant.key_dtype),
-        "value": _rows_type(variant.value_dtype),
+        **dict(zip(("query", "key", "value"), qkv, strict=True)),
+        "tangents": Tangents._make([*qkv, mask, per_head, Type(torch.int64)]) if variant.higher else (),
+        "t_out": _rows_type(variant.out_dtype),
         **output_types(variant.out_dtype),
         **dict.fromkeys(("grad_out", "grad_query", "grad_key", "grad_value"), _rows_type(variant.out_dtype)),
         **dict.fromkeys(("split_grad_key", "split_grad_value"), _rows_type(torch.float32)),
-        **dict.fromkeys(("max_logits", "grad_lse", "grad_sinks", "grad_mask_sums"), floats),
+        **dict.fromkeys(("max_logits", "t_lse", "grad_lse", "grad_sinks", "grad_mask_sums"), floats),
         "statistics": Type(torch.int64),
         "grad_mask": Type(variant.mask_dtype),
         "grad_captures": (floats,) * len(captures) if variant.capture_grad else (),
@@ -260,6 +272,11 @@ _PLACES = [
     for index, name in enumerate(Inputs._fields[:-1])
     if index > 2 and name not in (*Inputs._fields[_LENGTHS], "key_indices")
 ]
+
+
+def with_layout(name: str, tensor: Tensor) -> tuple[Any, ...]:
+    """As a Call holds the field of Inputs that has this name."""
+    return tensor, *_after_address(name, tensor)
 
 
 def _after_address(name: str, tensor: Tensor) -> tuple[int, ...]:

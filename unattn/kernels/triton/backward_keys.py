@@ -86,36 +86,36 @@ def differentiate_keys(
             is_tested = is_partial | is_edge(steps, step)
             if V.mask == "aligned" and T.queries >= _TENSOR_CORE_ROWS:  # a mask is prefetched only as it lies in memory
                 weights, grad_scores, slope = differentiate(
-                    all_products(q, k), all_products(do, v), query_statistics[:, None],
+                    all_products(q, k, T.precision), all_products(do, v, T.precision), query_statistics[:, None],
                     call, sequence, seed, head, token[:, None], position[None, :], is_tested, V,
                     grad_captures if V.capture_grad and SWEEP == SWEEPS - 1 else None,
                 )  # fmt: skip
                 weights, grad_products = tl.trans(weights.to(dtype)), tl.trans((grad_scores * slope).to(dtype))
             else:
                 weights, grad_scores, slope = differentiate(
-                    all_products(k, q), all_products(v, do), query_statistics[None, :],
+                    all_products(k, q, T.precision), all_products(v, do, T.precision), query_statistics[None, :],
                     call, sequence, seed, head, token[None, :], position[:, None], is_tested, V,
                     grad_captures if V.capture_grad and SWEEP == SWEEPS - 1 else None,
                 )  # fmt: skip
                 grad_products = grad_scores * slope
             if SWEEP == 0:
-                dv = add_weighted(dv, weights, do)
+                dv = add_weighted(dv, weights, do, T.precision)
             if SWEEP == SWEEPS - 1:
-                dk = add_weighted(dk, grad_products, q)
+                dk = add_weighted(dk, grad_products, q, T.precision)
             is_last = step + 1 == steps.end
             head, step = head + is_last.to(tl.int32), tl.where(is_last, steps.start, step + 1)
             entry = load_entry(lists, own, step, V)
 
         if SWEEP == 0:
             dv = scale_rows(dv, call.keep_scale)
-            _store_gradient(grad_value, split_grad_value, dv, call, programs, sequence, position, V.dim_v)
+            store_gradient(grad_value, split_grad_value, dv, call, programs, sequence, position, V.dim_v)
         if SWEEP == SWEEPS - 1:
             dk = scale_rows(dk, sequence.scale)
-            _store_gradient(grad_key, split_grad_key, dk, call, programs, sequence, position, V.dim)
+            store_gradient(grad_key, split_grad_key, dk, call, programs, sequence, position, V.dim)
 
 
 @triton.jit
-def _store_gradient(
+def store_gradient(
     whole: Rows,
     split: Rows,
     gradient: tl.tuple,

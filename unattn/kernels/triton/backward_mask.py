@@ -1,10 +1,14 @@
-"""The gradient of a float mask. One program sums all the scores that share a tile of it, so it needs no atomics."""
+"""The gradient of a float mask. One program sums all the scores that share a tile of it, so it needs no atomics.
+
+In the second-order pass it sums that gradient's tangent.
+"""
 
 import triton
 import triton.language as tl
 
-from unattn.kernels.triton.arguments import Call, Rows
+from unattn.kernels.triton.arguments import Call, Rows, Tangents
 from unattn.kernels.triton.dropout import load_seed
+from unattn.kernels.triton.higher.scores import differentiate_twice, products_and_tangents
 from unattn.kernels.triton.rows import all_products
 from unattn.kernels.triton.scores import differentiate
 from unattn.kernels.triton.sequences import (
@@ -25,6 +29,7 @@ def differentiate_mask(
     value: Rows,
     grad_out: Rows,
     statistics: tl.tensor,
+    tangents: Tangents,
     grad_mask: tl.tensor,
     grad_mask_sums: tl.tensor,
     sequences: tl.tensor,
@@ -52,9 +57,8 @@ def differentiate_mask(
             loaded = positions_to_load(sequence.q, first_query, T.queries)
             q = load_queries(query, sequence, loaded, head, V.dim)
             do = load_queries(grad_out, sequence, loaded, head, V.dim_v)
-            row_statistics = tl.load(
-                statistics + statistic_index(call, sequence.q.batch, sequence.q.start + loaded, head)
-            )
+            index = statistic_index(call, sequence.q.batch, sequence.q.start + loaded, head)
+            row_statistics = tl.load(statistics + index)
             level = first_query + sequence.shift
             reach = band(level, level + T.queries - 1, call.left, call.right, sequence.kv.length)
             start = tl.maximum(first_column, reach.start // T.keys * T.keys)
@@ -63,10 +67,21 @@ def differentiate_mask(
                 loaded_keys = positions_to_load(sequence.kv, first_key, T.keys)
                 k = load_keys(key, call, sequence, loaded_keys, dtype, V.dim)
                 v = load_keys(value, call, sequence, loaded_keys, dtype, V.dim_v)
-                sums += differentiate(
-                    all_products(q, k), all_products(do, v), row_statistics[:, None],
-                    call, sequence, seed, head, token[:, None], position[None, :], True, V,
-                )[1]  # fmt: skip
+                if V.higher:
+                    t_q = load_queries(tangents.query, sequence, loaded, head, V.dim)
+                    t_k = load_keys(tangents.key, call, sequence, loaded_keys, dtype, V.dim)
+                    t_v = load_keys(tangents.value, call, sequence, loaded_keys, dtype, V.dim_v)
+                    sums += differentiate_twice(
+                        products_and_tangents(q, t_q, k, t_k, T),
+                        (all_products(do, v, T.precision), all_products(do, t_v, T.precision)),
+                        (row_statistics[:, None], tl.load(tangents.statistics + index)[:, None]),
+                        call, tangents, sequence, seed, head, token[:, None], position[None, :], True, V,
+                    )[3]  # fmt: skip
+                else:
+                    sums += differentiate(
+                        all_products(q, k, T.precision), all_products(do, v, T.precision), row_statistics[:, None],
+                        call, sequence, seed, head, token[:, None], position[None, :], True, V,
+                    )[1]  # fmt: skip
 
     row = first_row + tl.arange(0, T.queries)[:, None]
     column = first_column + tl.arange(0, T.keys)[None, :]

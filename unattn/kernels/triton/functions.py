@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from unattn import env
-from unattn.mods.derivatives import Derivatives, depends_only_on_distance
+from unattn.mods.derivatives import Derivatives, depends_only_on_distance, differentiate_twice, push_forward
 from unattn.mods.emit import emit_triton
 from unattn.mods.graph import INT64, Node, cast, constant, in_order, node
 from unattn.mods.intervals import bound_mask, input_name
@@ -30,6 +30,8 @@ HARDWARE_TANH = tl.constexpr({})
 """
 _PAIR = "captures, b, h, q, kv"
 _SCORE = f"score, {_PAIR}"
+_SECOND_ORDER = f"grad, t_grad, t_score, {_SCORE}"
+_ENTRIES = ("modify", "pull_back", "add_gradients", "is_visible", "bound", "push_forward", "pull_back_tangent")
 _POSITIONS = frozenset({"q", "kv"})
 
 
@@ -43,27 +45,38 @@ class Functions:
     block_sides: frozenset[int] = dataclasses.field(repr=False)  # of the tables of blocks that the mask reads
     modify: Any = dataclasses.field(repr=False, compare=False)  # -> the new scores
     pull_back: Any = dataclasses.field(repr=False, compare=False)  # the new scores' gradient -> the old ones'
-    add_gradients: Any = dataclasses.field(repr=False, compare=False)  # to the captures'
+    add_gradients: Any = dataclasses.field(repr=False, compare=False)  # to the captures', or to their tangents
     is_visible: Any = dataclasses.field(repr=False, compare=False)
     bound: Any = dataclasses.field(repr=False, compare=False)  # columns of positions -> is_full, is_hidden
+    push_forward: Any = dataclasses.field(repr=False, compare=False)  # the old scores' tangent -> the new ones'
+    pull_back_tangent: Any = dataclasses.field(repr=False, compare=False)  # the tangent of what `pull_back` gives
 
 
 @functools.lru_cache(maxsize=1024)
-def functions_of(mods: Mods, backward: bool, is_nvidia: bool, hardware_tanh: bool) -> Functions:
+def functions_of(mods: Mods, backward: bool, is_nvidia: bool, hardware_tanh: bool, higher: bool = False) -> Functions:
+    """For the `higher` passes, the captures are followed by their tangents."""
     score, mask = (function.graph if function else None for function in (mods.score, mods.mask))
-    parts = [_HEADER.format(is_nvidia, hardware_tanh)]
+    parts, tangent = [_HEADER.format(is_nvidia, hardware_tanh)], None
     if score is not None:
         parts.append(_define("modify", _SCORE, [score]))
     if score is not None and backward:
-        parts += _print_derivatives(mods.derivatives)
+        parts.append(_print_pull_back("pull_back", f"grad, {_SCORE}", mods.derivatives))
+    if score is not None and higher:
+        tangent = push_forward(mods.derivatives, len(mods.capture_axes))
+        second = differentiate_twice(score, tangent, mods.differentiated)
+        parts.append(_define("push_forward", f"t_score, {_SCORE}", [tangent]))
+        parts.append(_print_pull_back("pull_back_tangent", f"counts, {_SECOND_ORDER}", second))
+        parts += _print_capture_gradients(f"counts, {_SECOND_ORDER}", second)
+    elif score is not None and backward:
+        parts += _print_capture_gradients(f"grad, {_SCORE}", mods.derivatives)
     if mask is not None:
         parts += [_define("is_visible", _PAIR, [mask]), _print_bounds(mask)]
     module = _load("\n\n".join(parts))
-    entries = [getattr(module, name, None) for name in ("modify", "pull_back", "add_gradients", "is_visible", "bound")]
+    entries = [getattr(module, name, None) for name in _ENTRIES]
     # The interpreter's functions have no key, and need none.
     name = _digest(module.__name__ + "".join(getattr(entry, "cache_key", "") for entry in entries))
-    read = {each.value for each in in_order(filter(None, (score, mask))) if each.operation == "load"}
-    kinds = enumerate(zip(mods.capture_dtypes, mods.capture_axes, strict=True))
+    read = {each.value for each in in_order(filter(None, (score, mask, tangent))) if each.operation == "load"}
+    kinds = enumerate([*zip(mods.capture_dtypes, mods.capture_axes, strict=True)] * (1 + higher))
     captures = tuple(kind if number in read else None for number, kind in kinds)
     return Functions(name, captures, mask.inputs if mask else frozenset(), _block_sides(mask), *entries)
 
@@ -75,13 +88,15 @@ def _define(name: str, parameters: str, results: Sequence[Node], *ending: str, o
     return f"@triton.jit\ndef {name}({parameters}):\n" + "".join(f"    {x}\n" for x in (*opening, *lines, *closing))
 
 
-def _print_derivatives(derivatives: Derivatives) -> list[str]:
-    slope, by_load = derivatives
-    parts = [_define("pull_back", f"grad, {_SCORE}", [slope], f"return {_times_grad(slope, 0)}")]
+def _print_pull_back(name: str, parameters: str, derivatives: Derivatives) -> str:
+    return _define(name, parameters, [derivatives.slope], f"return {_chained(parameters, derivatives.slope, 0)}")
+
+
+def _print_capture_gradients(parameters: str, derivatives: Derivatives) -> list[str]:
+    parts, additions = [], []
     results: list[Node] = []
-    additions = []
-    for number, (load, derivative) in enumerate(by_load):
-        sums, share = f"grad_captures[{load.value}]", _times_grad(derivative, len(results))
+    for number, (load, derivative) in enumerate(derivatives.by_load):
+        sums, share = f"grad_captures[{load.value}]", _chained(parameters, derivative, len(results))
         results.append(derivative)
         if load.inputs >= _POSITIONS and depends_only_on_distance(load):
             parts.append(_define(f"offset_{number}", _PAIR, [_offset(load)]))
@@ -90,12 +105,14 @@ def _print_derivatives(derivatives: Derivatives) -> list[str]:
             additions.append(f"add_by_index({sums}, {{{len(results)}}}, {share}, kv)")
             results.append(_offset(load))
     if additions:
-        parts.append(_define("add_gradients", f"grad_captures, grad, {_SCORE}", results, *additions))
+        parts.append(_define("add_gradients", f"grad_captures, {parameters}", results, *additions))
     return parts
 
 
-def _times_grad(derivative: Node, field: int) -> str:
-    return "grad" if derivative.is_constant(1) else f"chain(grad, {{{field}}})"
+def _chained(parameters: str, derivative: Node, field: int) -> str:
+    """The first parameter times the derivative."""
+    first = parameters.partition(",")[0]
+    return first if derivative.is_constant(1) else f"chain({first}, {{{field}}})"
 
 
 def _offset(load: Node) -> Node:

@@ -23,6 +23,8 @@ from unattn.kernels.triton.backward_mask import differentiate_mask
 from unattn.kernels.triton.backward_query import differentiate_query
 from unattn.kernels.triton.finder import find_tiles
 from unattn.kernels.triton.forward import attend, merge_splits
+from unattn.kernels.triton.higher.second_order import differentiate_keys_twice, differentiate_query_twice
+from unattn.kernels.triton.higher.tangent import push_forward
 from unattn.kernels.triton.lists import compact_lists
 from unattn.kernels.triton.miscompilation import may_be_miscompiled
 from unattn.kernels.triton.tiling import Tiles, candidates, shared_memory
@@ -38,6 +40,12 @@ _FUNCTIONS = {
     "decode": attend,
     "grad_query": differentiate_query,
     "grad_keys": differentiate_keys,
+    "grad_mask": differentiate_mask,
+}
+_HIGHER_FUNCTIONS = {
+    "forward": push_forward,
+    "grad_query": differentiate_query_twice,
+    "grad_keys": differentiate_keys_twice,
     "grad_mask": differentiate_mask,
 }
 _NEIGHBORHOOD_FUNCTIONS = {
@@ -84,7 +92,8 @@ class Compiled(NamedTuple):
 @functools.cache
 def load(name: str, variant: Variant, device: Device, index: int | None = None) -> Compiled:
     limit, types = shared_memory(device), parameter_types(variant)
-    function = (_NEIGHBORHOOD_FUNCTIONS if variant.neighborhood else _FUNCTIONS)[name]
+    functions = _HIGHER_FUNCTIONS if variant.higher else _FUNCTIONS
+    function = (_NEIGHBORHOOD_FUNCTIONS if variant.neighborhood else functions)[name]
     start, has_wrong_descriptors = time.perf_counter(), False
     for tiles in candidates(name, variant, device):
         if has_wrong_descriptors and max(tiles.queries, tiles.keys) >= _WGMMA_ROWS:

@@ -38,17 +38,17 @@ SHORTEST_SPLIT = 256
 L2_SHARE_BYTES = 16 << 20  # for the lanes that advance together
 
 
-def kernels_for(problem: Problem, device: Device, backward: bool) -> list[Compiled]:
-    """Compiles what that pass launches, expecting a contiguous mask."""
+def kernels_for(problem: Problem, device: Device, backward: bool, higher: bool = False) -> list[Compiled]:
+    """Compiles what that pass launches, expecting a contiguous mask. The `higher` forward pass is the tangent pass."""
     mask, index = problem.mask, problem.device.index
     has_whole_vectors = mask is not None and mask.shape[3] * mask.dtype.itemsize % VECTOR_BYTES == 0
-    variant = variant_of(problem, device, has_whole_vectors, backward)
-    names = ["grad_query", "grad_keys"] if backward else [_forward_kernel(problem)]
+    variant = variant_of(problem, device, has_whole_vectors, backward or higher, higher)
+    names = ["grad_query", "grad_keys"] if backward else ["forward" if higher else _forward_kernel(problem)]
     looping = {name: load(name, variant, device, index) for name in names}
     kernels = list(looping.values())
     if backward and problem.mask_grad:
         kernels.append(load("grad_mask", variant, device, index))
-    if not backward and not problem.neighborhood and not problem.batch_invariant:
+    if not (backward or higher or problem.neighborhood or problem.batch_invariant):
         kernels.append(load_merge(problem.out_dtype, problem.dim_v, device, index))
     if variant.skips_tiles:
         kernels += [load_finder(variant, x.tiles, name == "grad_keys", device, index) for name, x in looping.items()]
@@ -128,8 +128,7 @@ def backward(
     problem: Problem, inputs: Inputs, outputs: Outputs, grad_out: Tensor, grad_lse: Tensor | None, device: Device
 ) -> Gradients:
     variant, lse = variant_of(problem, device, mask_is_aligned(inputs.mask), True), outputs.lse
-    statistics = lse.new_empty(lse.numel() + LARGEST_TILE, dtype=torch.int64)  # whole tiles of them are read
-    operands = (*map(input_rows, (inputs.query, inputs.key, inputs.value, grad_out)), statistics)
+    operands = (*map(input_rows, (inputs.query, inputs.key, inputs.value, grad_out)), new_statistics(lse))
     saved = input_rows(outputs.out), lse, NULL if grad_lse is None else grad_lse.contiguous()
     dq, dk, dv = (x.new_empty(x.shape) for x in (inputs.query, inputs.key, inputs.value))
     if problem.neighborhood:
@@ -137,27 +136,32 @@ def backward(
         _launch_on_grid("grad_keys", problem, variant, device, *operands, rows_of(dk), rows_of(dv))
         return Gradients(dq, dk, dv)
 
-    call, kernel = (
-        CallArguments(problem, inputs, variant)(inputs),
-        load("grad_query", variant, device, problem.device.index),
-    )
-    programs = _map_programs(
-        problem, problem.q, problem.heads // problem.heads_kv, kernel.tiles.queries, problem.kv.longest
-    )
-    grad_sinks = torch.empty_like(lse) if problem.sinks else None
+    call, grad_sinks = CallArguments(problem, inputs, variant)(inputs), torch.empty_like(lse) if problem.sinks else None
     results = rows_of(dq), NULL if grad_sinks is None else grad_sinks
-    lists = Finder(problem, variant, device, kernel.tiles, programs, False)(call) if variant.skips_tiles else ()
-    kernel.launch(programs.lanes * programs.tiles, 1, call, programs, lists, *operands, *saved, *results)
-    del lists  # so that the keys' can take its memory
+    launch_over_queries("grad_query", problem, variant, device, call, *operands, *saved, *results)
     grad_captures = zero_capture_gradients(problem, inputs)
-    _differentiate_keys(problem, call, operands, (dk, dv), grad_captures or (), variant, device)
+    differentiate_keys(problem, call, operands, (dk, dv), grad_captures or (), variant, device)
     grad_mask = None
     if problem.mask_grad and inputs.mask is not None:
-        grad_mask = _mask_gradient(problem, inputs.mask, call, operands, variant, device)
+        grad_mask = mask_gradient(problem, inputs.mask, call, (*operands, ()), variant, device)
     return Gradients(dq, dk, dv, grad_mask, None if grad_sinks is None else grad_sinks.sum((0, 2)), grad_captures)
 
 
-def _differentiate_keys(
+def new_statistics(lse: Tensor) -> Tensor:
+    return lse.new_empty(lse.numel() + LARGEST_TILE, dtype=torch.int64)  # whole tiles of them are read
+
+
+def launch_over_queries(
+    name: str, problem: Problem, variant: Variant, device: Device, call: tuple, *arguments: object
+) -> None:
+    """A program for each tile of queries."""
+    kernel, group = load(name, variant, device, problem.device.index), problem.heads // problem.heads_kv
+    programs = _map_programs(problem, problem.q, group, kernel.tiles.queries, problem.kv.longest * (1 + variant.higher))
+    lists = Finder(problem, variant, device, kernel.tiles, programs, False)(call) if variant.skips_tiles else ()
+    kernel.launch(programs.lanes * programs.tiles, 1, call, programs, lists, *arguments)
+
+
+def differentiate_keys(
     problem: Problem,
     call: tuple,
     operands: tuple,
@@ -180,7 +184,7 @@ def _differentiate_keys(
         grad.copy_(part.sum(0))
 
 
-def _mask_gradient(
+def mask_gradient(
     problem: Problem, mask: Tensor, call: tuple, operands: tuple, variant: Variant, device: Device
 ) -> Tensor:
     kernel = load("grad_mask", variant, device, problem.device.index)

@@ -92,11 +92,20 @@ def scale_rows(tile: tl.tuple, factor: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def all_products(a: tl.tuple, b: tl.tuple) -> tl.tensor:
-    """a @ b.T"""
-    products = tl.dot(a[0], tl.trans(b[0]), input_precision="ieee")
+def add_scaled(sums: tl.tuple, tile: tl.tuple, factor: tl.tensor) -> tl.tuple:
+    """sums + tile * factor"""
+    if len(tile) == 1:
+        return (tl.fma(tile[0], factor, sums[0]),)
+    else:
+        return tl.fma(tile[0], factor, sums[0]), tl.fma(tile[1], factor, sums[1])
+
+
+@triton.jit
+def all_products(a: tl.tuple, b: tl.tuple, PRECISION: tl.constexpr = "ieee", addend: tl.tensor = None) -> tl.tensor:
+    """a @ b.T + addend"""
+    products = tl.dot(a[0], tl.trans(b[0]), addend, input_precision=PRECISION)
     if len(a) == 2:
-        products = tl.dot(a[1], tl.trans(b[1]), products, input_precision="ieee")
+        products = tl.dot(a[1], tl.trans(b[1]), products, input_precision=PRECISION)
     return products
 
 
@@ -110,11 +119,11 @@ def paired_products(a: tl.tuple, b: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def add_weighted(sums: tl.tuple, weights: tl.tensor, tile: tl.tuple) -> tl.tuple:
+def add_weighted(sums: tl.tuple, weights: tl.tensor, tile: tl.tuple, PRECISION: tl.constexpr = "ieee") -> tl.tuple:
     """sums + weights @ tile"""
     narrowed = weights.to(tile[0].dtype)
-    first = tl.dot(narrowed, tile[0], sums[0], input_precision="ieee")
+    first = tl.dot(narrowed, tile[0], sums[0], input_precision=PRECISION)
     if len(tile) == 1:
         return (first,)
     else:
-        return first, tl.dot(narrowed, tile[1], sums[1], input_precision="ieee")
+        return first, tl.dot(narrowed, tile[1], sums[1], input_precision=PRECISION)

@@ -38,11 +38,11 @@ def score(
     """
     scores, slope = products, 1.0
     if V.softcap:
-        scores, slope = _softcap(products, call, sequence, V)
+        scores, slope = softcap(products, call, sequence, V)
     elif not V.defers_scale and not V.additive_mask:
         scores = products * sequence.scale
     if V.additive_mask:
-        bias = _to_float32(load_mask(call, sequence, head, token, key, is_partial if V.searches_mask else None, V))
+        bias = to_float32(load_mask(call, sequence, head, token, key, is_partial if V.searches_mask else None, V))
         scores = scores + bias if V.softcap else tl.fma(products, sequence.scale, bias)
     if V.alibi:
         scores = _alibi(scores, call, sequence, head, token, key)
@@ -56,7 +56,7 @@ def score(
 
 
 @triton.jit
-def _softcap(products: tl.tensor, call: Call, sequence: Sequence, V: tl.constexpr) -> tl.tuple:
+def softcap(products: tl.tensor, call: Call, sequence: Sequence, V: tl.constexpr) -> tl.tuple:
     squashed = fast_tanh(products * (sequence.scale / call.softcap), V.hardware_tanh)
     return squashed * call.softcap, tl.fma(-squashed, squashed, 1.0)
 
@@ -188,7 +188,12 @@ def pack_statistics(lse: tl.tensor, delta: tl.tensor, V: tl.constexpr) -> tl.ten
     """What `differentiate` needs of a query, in one int64 so that it takes one load. Zero is valid."""
     # Without a deferred scale, the LSE may be finfo.min, which would overflow in base 2.
     normaliser = finite_or_zero(lse) * (-LOG2_E if V.defers_scale else -1.0)
-    return (delta.to(tl.int32, bitcast=True).to(tl.int64) << 32) | normaliser.to(tl.uint32, bitcast=True).to(tl.int64)
+    return pack_floats(normaliser, delta)
+
+
+@triton.jit
+def pack_floats(low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    return (high.to(tl.int32, bitcast=True).to(tl.int64) << 32) | low.to(tl.uint32, bitcast=True).to(tl.int64)
 
 
 @triton.jit
@@ -275,7 +280,7 @@ def _load_before(pointers: tl.tensor, key: tl.tensor, end: tl.tensor, wanted: tl
 
 
 @triton.jit
-def _to_float32(bias: tl.tensor) -> tl.tensor:
+def to_float32(bias: tl.tensor) -> tl.tensor:
     if bias.dtype == tl.float64:  # whose finfo.min must stay finite
         bias = tl.where((bias < _LOWEST_FLOAT32) & (bias != -INF), _LOWEST_FLOAT32, bias)
     return bias.to(tl.float32)

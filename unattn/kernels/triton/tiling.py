@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -22,10 +23,11 @@ class Tiles:
     warps: int
     stages: int
     registers: int | None = None  # a cap for each thread, so that more programs share a multiprocessor
+    precision: str = "ieee"  # how tl.dot multiplies float32
 
 
 # family -> kernel -> the largest head dim that an entry serves -> the fields of Tiles
-TABLE: dict[str, dict[str, dict[int, tuple[int, ...]]]] = {
+TABLE: dict[str, dict[str, dict[int, tuple[Any, ...]]]] = {
     "hopper": {
         "forward": {64: (64, 64, 4, 3, 128), 80: (128, 64, 8, 3, 128), 128: (128, 128, 8, 3), 192: (128, 64, 8, 3),
                     256: (128, 64, 8, 2), 576: (32, 32, 8, 2)},
@@ -80,6 +82,15 @@ TABLE: dict[str, dict[str, dict[int, tuple[int, ...]]]] = {
     },
 }  # fmt: skip
 
+# The same for the higher passes. They hold twice the operands, so other families take TABLE's entry for twice the dim.
+HIGHER_TABLE: dict[str, dict[str, dict[int, tuple[Any, ...]]]] = {
+    "hopper": {
+        "forward": {64: (64, 64, 4, 3), 128: (128, 64, 8, 2), 256: (32, 32, 8, 2), 576: (16, 16, 8, 1)},
+        "grad_query": {64: (64, 32, 4, 3), 128: (128, 32, 8, 3), 256: (32, 32, 8, 2), 576: (16, 16, 8, 1)},
+        "grad_keys": {64: (32, 64, 4, 3), 128: (32, 128, 8, 3), 256: (32, 32, 8, 2), 576: (16, 16, 8, 1)},
+    },
+}
+
 # Smaller boxes hug a neighborhood more closely. Entries of TABLE, and what takes their place.
 _FOR_NEIGHBORHOODS: dict[tuple[str, tuple[int, ...]], tuple[int, ...]] = {
     ("forward", (128, 128, 8, 3)): (64, 64, 4, 3),
@@ -124,7 +135,7 @@ def _first_choice(kernel: str, variant: Variant, device: Device) -> Tiles:
     dim = max(variant.dim, variant.dim_v)
     if kernel == "grad_mask":
         side = 64 if dim * variant.out_dtype.itemsize <= 256 and variant.out_dtype != torch.float32 else SMALLEST_TILE
-        return Tiles(side, side, 4, 1)
+        return Tiles(side, min(side, 32) if variant.higher else side, 4, 1)
     entry = _entry(kernel, variant, device)
     tiles = Tiles(*_FOR_NEIGHBORHOODS.get((kernel, entry), entry) if variant.neighborhood else entry)
     sides = variant.functions.block_sides if variant.functions else ()
@@ -137,7 +148,8 @@ def _first_choice(kernel: str, variant: Variant, device: Device) -> Tiles:
     if kernel == "grad_keys" and (is_hungry or (variant.mask == "aligned" and tiles.warps < 8)):
         tiles = dataclasses.replace(tiles, queries=min(tiles.queries, 32))
     elif kernel != "grad_keys" and (is_hungry or variant.mask == "aligned"):
-        tiles = dataclasses.replace(tiles, keys=min(tiles.keys, 32 if variant.mask == "strided" else 64))
+        widest = 32 if variant.mask == "strided" or variant.higher else 64
+        tiles = dataclasses.replace(tiles, keys=min(tiles.keys, widest))
     if kernel == "decode" and variant.fp8 and variant.out_dtype != torch.float32:  # as many bytes in flight
         tiles = dataclasses.replace(tiles, keys=2 * tiles.keys)
     if variant.page_size:
@@ -159,9 +171,13 @@ def _invariant_choice(variant: Variant, device: Device) -> Tiles:
     return Tiles(min(tiles.queries, side), min(tiles.keys, side), warps, stages)
 
 
-def _entry(kernel: str, variant: Variant, device: Device) -> tuple[int, ...]:
-    entries = TABLE[_family(variant, device)][kernel]
-    return entries[min(largest for largest in entries if largest >= max(variant.dim, variant.dim_v))]
+def _entry(kernel: str, variant: Variant, device: Device) -> tuple[Any, ...]:
+    family, dim = _family(variant, device), max(variant.dim, variant.dim_v)
+    if variant.higher and family in HIGHER_TABLE:
+        entries = HIGHER_TABLE[family][kernel]
+    else:
+        entries, dim = TABLE[family][kernel], min(dim * (1 + variant.higher), MAX_HEAD_DIM)
+    return entries[min(largest for largest in entries if largest >= dim)]
 
 
 def _within_small_blocks(kernel: str, tiles: Tiles) -> Tiles:
@@ -169,7 +185,7 @@ def _within_small_blocks(kernel: str, tiles: Tiles) -> Tiles:
     if max(tiles.queries, tiles.keys) <= _SMALL_BLOCK:
         return tiles
     queries = min(tiles.queries, _SMALL_BLOCK // 2 if kernel == "grad_keys" else _SMALL_BLOCK)
-    return Tiles(queries, min(tiles.keys, _SMALL_BLOCK), 4, tiles.stages)
+    return dataclasses.replace(tiles, queries=queries, keys=min(tiles.keys, _SMALL_BLOCK), warps=4, registers=None)
 
 
 def _family(variant: Variant, device: Device) -> str:

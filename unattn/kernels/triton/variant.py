@@ -42,6 +42,8 @@ class Variant:
     capture_grad: bool
     searches_mask: bool  # the finder reads the mask, which is any but a bias for each head
     batch_invariant: bool
+    higher: bool  # for the tangent and second-order passes
+    mask_tangent: bool  # ... which may be given one for the mask
 
     @property
     def skips_tiles(self) -> bool:
@@ -54,7 +56,9 @@ class Variant:
 
 
 @functools.lru_cache(maxsize=256)
-def variant_of(problem: Problem, device: Device, mask_is_aligned: bool, backward: bool) -> Variant:
+def variant_of(
+    problem: Problem, device: Device, mask_is_aligned: bool, backward: bool, higher: bool = False
+) -> Variant:
     mask, softcap, fp8 = problem.mask, problem.softcap > 0, problem.key_dtype in FLOAT8
     layout: MaskLayout = "none"
     if mask is not None:
@@ -63,7 +67,7 @@ def variant_of(problem: Problem, device: Device, mask_is_aligned: bool, backward
     additive_mask = mask_dtype != torch.uint8
     is_nvidia = device.vendor == "nvidia"
     hardware_tanh = is_nvidia and problem.out_dtype != torch.float32
-    functions = functions_of(problem.mods, backward, is_nvidia, hardware_tanh) if problem.mods else None
+    functions = functions_of(problem.mods, backward, is_nvidia, hardware_tanh, higher) if problem.mods else None
     score_mod = functions is not None and functions.modify is not None
     changes_scores = softcap or problem.alibi or additive_mask or fp8 or score_mod
     return Variant(
@@ -90,6 +94,8 @@ def variant_of(problem: Problem, device: Device, mask_is_aligned: bool, backward
         functions is not None and functions.add_gradients is not None,
         mask is not None and (not additive_mask or mask.shape[1] == 1),
         problem.batch_invariant and not backward,
+        higher,
+        higher and problem.mask_grad,
     )
 
 
