@@ -100,12 +100,18 @@ def add_scaled(sums: tl.tuple, tile: tl.tuple, factor: tl.tensor) -> tl.tuple:
         return tl.fma(tile[0], factor, sums[0]), tl.fma(tile[1], factor, sums[1])
 
 
+@triton.constexpr_function
+def _spell(precision: int) -> str:
+    """Triton cannot pass a string from one jitted function to another."""
+    return f"bf16x{precision}" if precision else "ieee"
+
+
 @triton.jit
-def all_products(a: tl.tuple, b: tl.tuple, PRECISION: tl.constexpr = "ieee", addend: tl.tensor = None) -> tl.tensor:
+def all_products(a: tl.tuple, b: tl.tuple, PRECISION: tl.constexpr = 0, addend: tl.tensor = None) -> tl.tensor:
     """a @ b.T + addend"""
-    products = tl.dot(a[0], tl.trans(b[0]), addend, input_precision=PRECISION)
+    products = tl.dot(a[0], tl.trans(b[0]), addend, input_precision=_spell(PRECISION))
     if len(a) == 2:
-        products = tl.dot(a[1], tl.trans(b[1]), products, input_precision=PRECISION)
+        products = tl.dot(a[1], tl.trans(b[1]), products, input_precision=_spell(PRECISION))
     return products
 
 
@@ -119,11 +125,11 @@ def paired_products(a: tl.tuple, b: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def add_weighted(sums: tl.tuple, weights: tl.tensor, tile: tl.tuple, PRECISION: tl.constexpr = "ieee") -> tl.tuple:
+def add_weighted(sums: tl.tuple, weights: tl.tensor, tile: tl.tuple, PRECISION: tl.constexpr = 0) -> tl.tuple:
     """sums + weights @ tile"""
     narrowed = weights.to(tile[0].dtype)
-    first = tl.dot(narrowed, tile[0], sums[0], input_precision=PRECISION)
+    first = tl.dot(narrowed, tile[0], sums[0], input_precision=_spell(PRECISION))
     if len(tile) == 1:
         return (first,)
     else:
-        return first, tl.dot(narrowed, tile[1], sums[1], input_precision=PRECISION)
+        return first, tl.dot(narrowed, tile[1], sums[1], input_precision=_spell(PRECISION))

@@ -23,7 +23,7 @@ class Tiles:
     warps: int
     stages: int
     registers: int | None = None  # a cap for each thread, so that more programs share a multiprocessor
-    precision: str = "ieee"  # how tl.dot multiplies float32
+    precision: int = 0  # how many products of bfloat16 terms stand for one of float32; 0 multiplies it as it is
 
 
 # family -> kernel -> the largest head dim that an entry serves -> the fields of Tiles
