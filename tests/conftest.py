@@ -14,17 +14,21 @@ import torch
 from tests.harness.targets import DEVICE, ON_GPU, restart, targets
 
 LARGE_AT_ONCE = 3
+SLOW_FOLDERS = ("tests/distributed/", "tests/integrations/", "tests/kernels/")
 
 
 def pytest_addoption(parser):
     parser.addoption("--backend", action="append", help="test only this backend or kernel (repeatable)")
     parser.addoption("--require-packages", action="store_true", help="fail where a missing package would skip tests")
+    parser.addoption("--download", action="store_true", help="run the tests that fetch models and their code")
     parser.addoption("--sweep", type=int, default=40, help="how many random cases to run on each backend")
     parser.addoption("--sweep-from", type=int, default=0, help="the number of the first random case")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a GPU")
+    config.addinivalue_line("markers", "download: fetches a model or its code, so runs only with --download")
+    config.addinivalue_line("markers", "slow: left out of the README's quick run")
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
     torch.backends.cudnn.allow_tf32 = False  # or the models' convolutions would magnify the last bits
@@ -58,8 +62,14 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("target", targets(metafunc.config.getoption("backend")), ids=str)
 
 
-def pytest_collection_modifyitems(items):
+@pytest.hookimpl(tryfirst=True)  # before -m reads the marks
+def pytest_collection_modifyitems(config, items):
     for item in items:
+        downloads = item.get_closest_marker("download")
+        if downloads or item.nodeid.startswith(SLOW_FOLDERS):
+            item.add_marker(pytest.mark.slow)
+        if downloads and not config.getoption("download"):
+            item.add_marker(pytest.mark.skip(reason="needs --download"))
         if item.get_closest_marker("gpu") and not ON_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 

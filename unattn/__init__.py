@@ -16,6 +16,7 @@ from unattn.frontend.fp8 import Fp8
 from unattn.frontend.merge import merge_attentions
 from unattn.frontend.neighborhood import neighborhood_attention
 from unattn.integrations.sdpa import scaled_dot_product_attention
+from unattn.version import __version__ as __version__
 
 __all__ = [
     "Backend",

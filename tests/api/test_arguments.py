@@ -12,6 +12,7 @@ from unattn.arguments import table
 from unattn.backends import Hopper, Math, Triton
 from unattn.frontend import call_cache
 from unattn.frontend.call import read_named_call
+from unattn.frontend.keywords import Keywords
 from unattn.kernels.cuda.sm90.params import ADDRESS_WORDS
 from unattn.ops import schema
 from unattn.ops.normalise import describe
@@ -64,6 +65,11 @@ CHANGES = {
 def test_every_parameter_is_declared_in_order():
     assert [argument.name for argument in table.ARGUMENTS] == list(SIGNATURE.parameters)
     assert set(CHANGES) == set(SIGNATURE.parameters) - {"fp8", "out"}  # which reach neither the op nor a backend
+
+
+def test_the_overloads_have_every_keyword():
+    keywords = {name: x.annotation for name, x in SIGNATURE.parameters.items() if x.kind is x.KEYWORD_ONLY}
+    assert Keywords.__annotations__ == {name: keywords[name] for name in keywords.keys() - {"fp8", "return_max_logit"}}
 
 
 def test_every_tensor_is_declared_and_every_field_is_in_the_schema():

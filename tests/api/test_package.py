@@ -18,7 +18,7 @@ PACKAGE = pathlib.Path(unattn.__file__).parent
 # Lowest first. A level may import itself and those before it.
 LEVELS = [
     {"_torch", "env", "errors", "arguments", "problem", "device", "files", "layouts", "tokens", "rounding", "timing"}
-    | {"architectures", "mods", "overlap", "shadowing"},
+    | {"architectures", "mods", "overlap", "shadowing", "version"},
     {"kernels"},
     {"backends"},
     {"dispatch"},

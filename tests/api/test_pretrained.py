@@ -9,9 +9,10 @@ import pytest
 import torch
 
 import unattn
-from tests.harness.hub import skip_if_offline
 from tests.harness.oracle import attend
 from tests.harness.targets import DEVICE, ON_GPU
+
+pytestmark = pytest.mark.download
 
 MODEL = os.environ.get("UNATTN_TEST_MODEL") or "sentence-transformers/all-MiniLM-L6-v2"
 SENTENCES = [
@@ -27,7 +28,6 @@ SENTENCES = [
 def recorded():
     """The sentences' lengths, and each layer's (query, key, value, out) as [tokens, heads, dim]."""
     transformers = pytest.importorskip("transformers")
-    skip_if_offline(MODEL)
     batch = transformers.AutoTokenizer.from_pretrained(MODEL)(SENTENCES, padding=True, return_tensors="pt")
     model = transformers.AutoModel.from_pretrained(MODEL, attn_implementation="eager", add_pooling_layer=False)
     is_token, heads, seen = batch["attention_mask"].bool(), model.config.num_attention_heads, []
@@ -69,7 +69,7 @@ def test_auto_in_16_bits(recorded, dtype):
 def test_a_training_step_of_a_checkpoint_with_huge_scores_matches_float64():
     """Pythia's scores reach the thousands, where a kernel's two passes must round them alike."""
     transformers = pytest.importorskip("transformers")
-    skip_if_offline(name := "EleutherAI/pythia-14m")
+    name = "EleutherAI/pythia-14m"
     unattn.integrations.transformers.register()
     tokens = transformers.AutoTokenizer.from_pretrained(name)(SENTENCES[-1], return_tensors="pt").input_ids.to(DEVICE)
 

@@ -19,14 +19,11 @@ WHEELS = ("timm==1.0.32", "qwen-tts==0.1.1", "diffsynth==1.1.7")
 
 
 @pytest.fixture(scope="module")
-def site(tmp_path_factory, pytestconfig):
+def site(tmp_path_factory):
     """A folder with those packages, but not the many that they depend on."""
     folder = tmp_path_factory.mktemp("site")
     options = ["--no-deps", "--only-binary", ":all:", "--no-compile", "--retries", "1", "--timeout", "10", "--target"]
-    done = subprocess.run([sys.executable, "-m", "pip", "install", *options, folder, *WHEELS], capture_output=True)
-    if done.returncode:
-        give_up = pytest.fail if pytestconfig.getoption("require_packages") else pytest.skip
-        give_up(f"pip could not fetch {WHEELS}: {done.stderr.decode().strip().splitlines()[-1]}")
+    subprocess.run([sys.executable, "-m", "pip", "install", *options, folder, *WHEELS], check=True)
     return folder
 
 
@@ -111,6 +108,7 @@ def test_multihead_attention():
     check_under_patch(torch.nn.MultiheadAttention(32, 4), inputs)
 
 
+@pytest.mark.download
 def test_a_timm_vit(site, monkeypatch):
     monkeypatch.syspath_prepend(site)
     with forgetting("timm", "torchvision"):
@@ -138,6 +136,7 @@ def diffsynth_wan(site):
     return model, dict(x=torch.randn(1, 4, 2, 8, 8), timestep=torch.ones(1), context=torch.randn(1, 6, 16))
 
 
+@pytest.mark.download
 @pytest.mark.parametrize("build, calls", [(qwen_audio_block, 1), (diffsynth_wan, 2)])
 def test_code_that_imports_flash_attn_matches_its_own_fallback(build, calls, site):
     if any(map(importlib.util.find_spec, ("flash_attn", "flash_attn_interface"))):

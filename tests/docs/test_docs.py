@@ -54,5 +54,5 @@ def test_the_support_table_is_current():
 
 
 def test_ci_runs_the_readmes_test_command():
-    (command,) = re.findall(r"(?m)^python3 .*pytest$", (ROOT / "README.md").read_text())
+    (command,) = re.findall(r"(?m)^python3 .* -m pytest.*", (ROOT / "README.md").read_text())
     assert command in (ROOT / ".ci" / "run").read_text().splitlines()

@@ -8,7 +8,6 @@ import transformers
 from transformers.generation.continuous_batching import PagedAttentionCache, model_runner
 
 import unattn
-from tests.harness.hub import skip_if_offline
 from tests.harness.targets import DEVICE
 from tests.integrations.language_models import tiny, tokens
 
@@ -59,8 +58,9 @@ def test_cuda_graphs(record):
     assert check(tiny("llama"), prompts(), record, use_cuda_graph=True) == {"packed", "paged"}
 
 
+@pytest.mark.download
 def test_a_pretrained_model(record):
-    skip_if_offline(name := "HuggingFaceTB/SmolLM2-135M-Instruct")
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     model = transformers.AutoModelForCausalLM.from_pretrained(name, attn_implementation="unattn", dtype=torch.float32)
     texts = ["The capital of France is", "She kept the letters in a tin under the stairs, and"]
     encoded = transformers.AutoTokenizer.from_pretrained(name)(texts).input_ids

@@ -5,10 +5,10 @@ import torch
 import transformers
 
 import unattn
-from tests.harness.hub import skip_if_offline
 from tests.harness.targets import DEVICE
 
 unattn.integrations.transformers.register()
+pytestmark = pytest.mark.download
 
 PROMPTS = [
     "translate English to German: The ferry leaves at six, unless the wind turns.",
@@ -26,7 +26,6 @@ MODELS = [
 @pytest.mark.parametrize(("name", "kind"), MODELS)
 @torch.no_grad()
 def test_logits_and_greedy_tokens(name, kind, record):
-    skip_if_offline(name)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     model = getattr(transformers, kind).from_pretrained(name, attn_implementation="unattn", dtype=torch.float32)

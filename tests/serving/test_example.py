@@ -10,7 +10,6 @@ import transformers
 
 import unattn
 from examples import serve
-from tests.harness.hub import skip_if_offline
 from tests.harness.targets import DEVICE, ON_GPU
 
 
@@ -20,8 +19,8 @@ def greedy(model, prompt, count):
     return tokens[0, len(prompt) :].tolist()
 
 
+@pytest.mark.download
 def test_a_pretrained_model(monkeypatch, capsys):
-    skip_if_offline(serve.MODEL)
     tokenizer = transformers.AutoTokenizer.from_pretrained(serve.MODEL)
     model = transformers.AutoModelForCausalLM.from_pretrained(serve.MODEL, dtype=torch.float32).to(DEVICE)
     prompts = [serve.chat_prompt(tokenizer, question) for question in serve.QUESTIONS[:3]]

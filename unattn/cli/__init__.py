@@ -3,11 +3,11 @@
 import argparse
 from collections.abc import Sequence
 
-from unattn.cli import bench, check, info, run, tune
+from unattn.cli import bench, check, conformance, info, run, tune
 from unattn.cli.options import UsageError
 from unattn.errors import is_out_of_memory
 
-_COMMANDS = {"run": run, "info": info, "check": check, "bench": bench, "tune": tune}
+_COMMANDS = {"run": run, "info": info, "check": check, "bench": bench, "tune": tune, "conformance": conformance}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -15,7 +15,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in _COMMANDS.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
-        if module is not run:
+        if module not in (run, conformance):
             command.add_argument("--device", help="such as cpu or cuda:1 (default: the current GPU, else the CPU)")
         module.add_arguments(command)
     arguments = parser.parse_args(argv)

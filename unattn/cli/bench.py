@@ -54,6 +54,7 @@ def run(arguments: argparse.Namespace) -> bool:
         "torch": str(torch.__version__),
         "dtype": str(dtype).removeprefix("torch."),
     }
+    settings = machine | {"effort": {name: getattr(arguments, name) for name in ("rounds", "calls", "spin_ms")}}
     title = "{device}, torch {torch}, {dtype}".format(**machine)
     print(title, flush=True)
     if arguments.warm:
@@ -70,7 +71,7 @@ def run(arguments: argparse.Namespace) -> bool:
                     summaries.append(_summary(workload, workload.dtype or machine["dtype"], row))
                     report.write("bench", summaries)
                 if arguments.json:
-                    arguments.json.write_text(json.dumps(machine | {"rows": list(map(dataclasses.asdict, rows))}))
+                    arguments.json.write_text(json.dumps(settings | {"rows": list(map(dataclasses.asdict, rows))}))
     finally:  # a kernel's fault ends the process's use of the GPU, but what came before it stands
         for which in arguments.passes:
             if of_pass := [row for row in rows if row.which == which]:

@@ -1,7 +1,6 @@
 """show the device, each backend's version, and why any is unusable"""
 
 import argparse
-import importlib.metadata
 import os
 import platform
 
@@ -20,6 +19,7 @@ from unattn.dispatch.checks.accuracy import takes
 from unattn.dispatch.checks.samples import Operands, samples_with
 from unattn.dispatch.order import in_order
 from unattn.dispatch.routes import route_for
+from unattn.version import __version__
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> bool:
     device = read_device(arguments)
     versions = [
-        f"unattn {own_version()}",
+        f"unattn {__version__}",
         f"torch {torch.__version__}",
         toolkit(),
         f"Python {platform.python_version()}",
@@ -79,10 +79,3 @@ def _why_unprepared(backend: Backend, device: Device, arguments: argparse.Namesp
 
 def toolkit() -> str | None:
     return f"ROCm {torch.version.hip}" if torch.version.hip else torch.version.cuda and f"CUDA {torch.version.cuda}"
-
-
-def own_version() -> str:
-    try:
-        return importlib.metadata.version("unattn")
-    except importlib.metadata.PackageNotFoundError:
-        return "(not installed)"

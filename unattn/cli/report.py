@@ -11,10 +11,11 @@ from typing import Any
 
 import torch
 
-from unattn.cli.info import own_version, toolkit
+from unattn.cli.info import toolkit
 from unattn.cli.options import UsageError
 from unattn.device import Device
 from unattn.dispatch import registry
+from unattn.version import __version__
 
 _KIND = "unattn report"
 
@@ -55,6 +56,6 @@ def _describe_machine(device: Device) -> dict[str, Any]:
         "python": platform.python_version(),
         "torch": str(torch.__version__),
         "toolkit": toolkit(),
-        "unattn": own_version(),
+        "unattn": __version__,
         "backends": {registry.label_of(backend): registry.version_of(backend) for backend in usable},
     }

@@ -60,7 +60,7 @@ def flex_attention(
     options: dict[str, Any] = {"scale": scale, "layout": "bhsd", "score_mod": score_mod, "block_mask": blocks}
 
     needs_lse = bool(return_lse if return_aux is None else return_aux.lse)
-    results = attention(query, key, value, return_lse=needs_lse, **options)
+    results: Any = attention(query, key, value, return_lse=needs_lse, **options)
     out, lse = (results[0], results[1].squeeze(3)) if needs_lse else (results, None)
     # torch lays the result out like the query, and callers rely on that when they `view` it.
     out = out.contiguous() if was_contiguous else out

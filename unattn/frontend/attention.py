@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 from torch import Tensor
 
@@ -22,9 +22,51 @@ from unattn.mods.trace import trace
 from unattn.ops.lengths import Lengths
 from unattn.ops.normalise import describe
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from unattn.frontend.keywords import Keywords
+
 _NO_FUNCTIONS: tuple[Any, tuple[int, ...], Any] = ("", (), None)
 
 
+# fmt: off
+@overload
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, is_causal: bool = ..., causal_type: CausalType | str | None = ...,
+    seqlens_Q: Lengths | None = ..., seqlens_KV: Lengths | None = ...,
+    return_lse: Literal[False] = ..., backend: str | None = ..., *, return_max_logit: Literal[False] = ...,
+    fp8: None = ..., **keywords: "Unpack[Keywords]",
+) -> Tensor: ...
+@overload
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, is_causal: bool = ..., causal_type: CausalType | str | None = ...,
+    seqlens_Q: Lengths | None = ..., seqlens_KV: Lengths | None = ...,
+    *, return_lse: Literal[True], backend: str | None = ..., return_max_logit: Literal[False] = ...,
+    fp8: None = ..., **keywords: "Unpack[Keywords]",
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, is_causal: bool = ..., causal_type: CausalType | str | None = ...,
+    seqlens_Q: Lengths | None = ..., seqlens_KV: Lengths | None = ...,
+    return_lse: Literal[False] = ..., backend: str | None = ..., *, return_max_logit: Literal[True],
+    fp8: None = ..., **keywords: "Unpack[Keywords]",
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, is_causal: bool = ..., causal_type: CausalType | str | None = ...,
+    seqlens_Q: Lengths | None = ..., seqlens_KV: Lengths | None = ...,
+    *, return_lse: Literal[True], backend: str | None = ..., return_max_logit: Literal[True],
+    fp8: None = ..., **keywords: "Unpack[Keywords]",
+) -> tuple[Tensor, Tensor, Tensor]: ...
+@overload
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, is_causal: bool = ..., causal_type: CausalType | str | None = ...,
+    seqlens_Q: Lengths | None = ..., seqlens_KV: Lengths | None = ...,
+    return_lse: bool = ..., backend: str | None = ..., *, return_max_logit: bool = ...,
+    fp8: Fp8 | None = ..., **keywords: "Unpack[Keywords]",
+) -> Tensor | tuple[Tensor, ...]: ...
+# fmt: on
 def attention(
     query: Tensor,
     key: Tensor,

@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import torch
 from torch import Tensor
@@ -14,9 +14,34 @@ from unattn.frontend.call import Call, read_named_call, run_call
 from unattn.frontend.tensors import check_tensor
 from unattn.problem import FLOAT8
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from unattn.frontend.keywords import NeighborhoodKeywords
+
 _WHOLE_AXIS = -1
 
 
+# fmt: off
+@overload
+def neighborhood_attention(
+    query: Tensor, key: Tensor, value: Tensor, window_size: int | Sequence[int], stride: int | Sequence[int] = ...,
+    dilation: int | Sequence[int] = ..., is_causal: bool | Sequence[bool] = ...,
+    *, return_lse: Literal[False] = ..., **keywords: "Unpack[NeighborhoodKeywords]",
+) -> Tensor: ...
+@overload
+def neighborhood_attention(
+    query: Tensor, key: Tensor, value: Tensor, window_size: int | Sequence[int], stride: int | Sequence[int] = ...,
+    dilation: int | Sequence[int] = ..., is_causal: bool | Sequence[bool] = ...,
+    *, return_lse: Literal[True], **keywords: "Unpack[NeighborhoodKeywords]",
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def neighborhood_attention(
+    query: Tensor, key: Tensor, value: Tensor, window_size: int | Sequence[int], stride: int | Sequence[int] = ...,
+    dilation: int | Sequence[int] = ..., is_causal: bool | Sequence[bool] = ...,
+    *, return_lse: bool, **keywords: "Unpack[NeighborhoodKeywords]",
+) -> Tensor | tuple[Tensor, Tensor]: ...
+# fmt: on
 def neighborhood_attention(
     query: Tensor,
     key: Tensor,
