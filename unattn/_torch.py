@@ -10,6 +10,7 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch._subclasses.fake_tensor import is_fake as is_fake
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils._pytree import tree_map_only as tree_map_only
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -52,6 +53,7 @@ assert_on_device: Callable[[Tensor, str], None] = torch._assert_async
 
 OP_TYPES = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 
+_VMAP_LEVELS = 64
 _PRE_DISPATCH = _C.DispatchKey.PreDispatch
 _TRANSFORM_KEYS = (
     "FuncTorchDynamicLayerFrontMode", "FuncTorchDynamicLayerBackMode", "FuncTorchGradWrapper", "FuncTorchVmapMode",
@@ -81,6 +83,26 @@ def mapped_like(tensor: Tensor, others: Sequence[Tensor] | None) -> Tensor:
         if _C._functorch.is_functorch_wrapped_tensor(other):
             tensor = tensor + other.new_zeros((), dtype=tensor.dtype)
     return tensor
+
+
+def is_mapped_by_autograd(tensor: object) -> bool:
+    """Whether it is under the older vmap, which `is_grads_batched=True` and `vectorize=True` use."""
+    return isinstance(tensor, Tensor) and _C._functorch.is_legacy_batchedtensor(tensor)
+
+
+@contextlib.contextmanager
+def outside_autograds_vmap(arguments: Sequence[Any]) -> Iterator[tuple[int, Any, Any, Callable[[Tensor], Tensor]]]:
+    """Of one such vmap: its size, the arguments' mapped axes, the arguments without it, and what maps a result."""
+
+    def size_at(level: int, x: object) -> int:  # a tensor that lacks the level is expanded to the size that is given
+        return len(torch._remove_batch_dim(x, level, 0, 0)) if is_mapped_by_autograd(x) else 0  # type: ignore[arg-type]
+
+    sizes = ((level, size_at(level, x)) for level in range(1, _VMAP_LEVELS) for x in tree_leaves(arguments))
+    level, size = next((each for each in sizes if each[1]), (1, 0))
+    axes = tree_map(lambda x: 0 if size_at(level, x) else None, arguments)
+    unmapped = tree_map(lambda x: torch._remove_batch_dim(x, level, size, 0) if size_at(level, x) else x, arguments)
+    with _C._SetExcludeDispatchKeyGuard(_C._parse_dispatch_key("VmapMode"), True):  # it forbids a check's random inputs
+        yield size, axes, unmapped, lambda x: torch._add_batch_dim(x, 0, level)
 
 
 def script_as(function: Callable[..., Any], op: str) -> None:

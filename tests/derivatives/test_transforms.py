@@ -182,6 +182,30 @@ def test_what_is_beyond_the_passes_is_an_error(name, x):
             BEYOND[name](function, x)
 
 
+@pytest.mark.parametrize("strategy", ["reverse-mode", "forward-mode"])
+def test_autograds_vectorized_jacobian_and_hessian(strategy, x, monkeypatch):
+    own, sizes = Math.backward, []
+    monkeypatch.setattr(Math, "backward", lambda *given: sizes.append(given[1].sequences) or own(*given))
+    on_math = functools.partial(ours, attend=functools.partial(CAUSAL, backend="math"))
+    assert_right(torch.autograd.functional.jacobian(on_math, x, vectorize=True, strategy=strategy), "jacrev", x)
+    assert sizes == ([x.numel()] if strategy == "reverse-mode" else [])
+    options = {"vectorize": True, "outer_jacobian_strategy": strategy}
+    assert_right(torch.autograd.functional.hessian(scalar(ours), x, **options), "hessian", x)
+
+
+@pytest.mark.parametrize("mapped", [0, 1], ids=["out", "lse"])
+def test_batched_gradients_can_be_differentiated(mapped, x):
+    def second(attend):
+        result = attend(x, x.cos(), x * x)[mapped]
+        upstream = torch.stack([result.sin(), result.cos()]).detach()
+        (grads,) = torch.autograd.grad(result, x, upstream, is_grads_batched=True, create_graph=True)
+        return grads, *torch.autograd.grad(grads.square().sum(), x)
+
+    x.requires_grad_()
+    expected = second(functools.partial(attend_batch, causal=True))
+    torch.testing.assert_close(second(functools.partial(CAUSAL, return_lse=True)), expected)
+
+
 def test_checkpointing_under_a_double_backward(x):
     assert_right(double_backward(functools.partial(checkpoint, ours, use_reentrant=False), x), "double backward", x)
 

@@ -120,6 +120,7 @@ class _Attention(torch.autograd.Function):
             is_watched = is_watched or _torch.is_transformed()
         else:
             saved = ctx.form.restore(saved)
+            is_watched = is_watched or _torch.is_mapped_by_autograd(grad_out) or _torch.is_mapped_by_autograd(grad_lse)
             grad_out, grad_lse = _in_memory(grad_out, saved[0]), _in_memory(grad_lse, saved[0])
         inputs, (out, lse, rng_state) = Inputs._make((*saved[:_FIXED], tuple(saved[_FIXED:-3]) or None)), saved[-3:]
         arguments = (inputs, Outputs(out, lse, None, rng_state), grad_out, grad_lse)

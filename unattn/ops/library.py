@@ -167,6 +167,10 @@ def define_vmap(name: str, rule: Any) -> None:
     torch.library.register_vmap(f"unattn::{name}", _torch.not_compiled(rule), lib=_library)
 
 
+def define_autograds_vmap(name: str, kernel: Any) -> None:
+    _library.impl(name, _torch.not_compiled(kernel), "Batched")
+
+
 def define_forward(name: str, schema: str, kernel: Any, fake: Any, autograd_kernel: Any = None) -> None:
     define(name, f"({schema}) -> {FORWARD_RESULTS}", kernel, fake, (torch.Tag.nondeterministic_seeded,))
     if autograd_kernel is not None:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from unattn import _torch
 from unattn.arguments.table import FIELDS, Options
 from unattn.mods.indices import used_indices
 from unattn.ops import library
@@ -83,8 +84,19 @@ def _padded(shape: Sequence[int], axes: str) -> tuple[int, ...]:
     return (1,) * (len(axes) - len(shape)) + tuple(shape)
 
 
-def _rule(name: str, info: Any, dims: Sequence[Any], *arguments: Any) -> tuple[Any, Any]:
-    op, signature, size = getattr(torch.ops.unattn, name).default, _SIGNATURES[name], info.batch_size
+def _rule(name: str, info: Any, dims: Sequence[Any], *arguments: Any) -> tuple[Any, int]:
+    return _run_mapped(name, info.batch_size, dims, arguments), 0
+
+
+def _rule_for_autograd(name: str, *given: Any) -> Any:
+    with _torch.outside_autograds_vmap(given) as (size, dims, arguments, as_mapped):
+        results = _run_mapped(name, size, dims, arguments)
+    return type(results)(map(as_mapped, results))
+
+
+def _run_mapped(name: str, size: int, dims: Sequence[Any], arguments: Sequence[Any]) -> Any:
+    """The results have the mapped axis first."""
+    op, signature = getattr(torch.ops.unattn, name).default, _SIGNATURES[name]
     if size == 0:
         raise ValueError("unattn.attention cannot be mapped over an axis of size 0")
     mapped = [_map(x, dim, size) for x, dim in zip(arguments, dims, strict=True)]
@@ -96,7 +108,7 @@ def _rule(name: str, info: Any, dims: Sequence[Any], *arguments: Any) -> tuple[A
     fold = _choose_fold(inputs, options, differentiated, size)
     if fold is None:
         each = [op(*[_pick(x, index) for x in mapped]) for index in range(size)]
-        return type(each[0])(map(torch.stack, zip(*each, strict=True))), 0
+        return type(each[0])(map(torch.stack, zip(*each, strict=True)))
     leading: list[Any] = [fold.join(x, axes) for x, axes in zip(mapped, signature.leading, strict=False)]
     if signature.takes_tangents:
         leading += [[fold.join(x, _GRADIENT_AXES[at]) for x, at in zip(tangents, places, strict=True)], places]
@@ -108,7 +120,7 @@ def _rule(name: str, info: Any, dims: Sequence[Any], *arguments: Any) -> tuple[A
     split = [fold.split(x, axes) for x, axes in zip(results, signature.results, strict=False)]
     for grad, x, axes in zip(results[len(split) :], wanted, _GRADIENT_AXES, strict=False):
         split.append(fold.split(grad, "") if x is None else fold.split(grad, axes, x.shape))
-    return type(results)(split), 0
+    return type(results)(split)
 
 
 def _with_a_list_for_each_head(inputs: Any) -> Any:
@@ -152,3 +164,4 @@ def _choose_fold(inputs: Any, options: Options, differentiated: set[int], size: 
 
 for _name in _SIGNATURES:
     library.define_vmap(_name, functools.partial(_rule, _name))
+    library.define_autograds_vmap(_name, functools.partial(_rule_for_autograd, _name))
