@@ -1,4 +1,4 @@
-"""The examples run, the links lead somewhere, and the support table is current."""
+"""The examples run, the links lead somewhere, and the generated pages are current."""
 
 import copy
 import pathlib
@@ -7,7 +7,7 @@ import runpy
 
 import pytest
 
-from tests.docs import support_table
+from tests.docs import reference_page, support_table
 from tests.harness.targets import built_in
 from unattn.backends import BUILT_IN
 from unattn.kernels.triton import tiling
@@ -48,9 +48,10 @@ def test_links_lead_to_files_and_headings():
                 assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
 
 
-def test_the_support_table_is_current():
-    is_current = support_table.PAGE.read_text() == support_table.updated_page()
-    assert is_current, "run python -m tests.docs.support_table"
+@pytest.mark.parametrize("writer", [support_table, reference_page], ids=["support_table", "reference_page"])
+def test_a_generated_page_is_current(writer):
+    is_current = writer.PAGE.read_text() == writer.updated_page()
+    assert is_current, f"run python -m {writer.__name__}"
 
 
 def test_ci_runs_the_readmes_test_command():
