@@ -25,7 +25,7 @@ class Triton(Backend):
     name = "triton"
     dtypes: tuple[torch.dtype, ...] = (torch.float16, torch.bfloat16, torch.float32)
     device_types: tuple[str, ...] = ("cuda",)
-    features = (*FEATURES, "score_mod", "mask_mod", "capture_grad", "batch_invariant")
+    features = (*FEATURES, "score_mod", "mask_mod", "capture_grad", "batch_invariant", "key_indices")
     forward_only_features = ("paged", "fp8")
     head_dim_multiple = 8
     max_head_dim = MAX_HEAD_DIM
@@ -61,6 +61,10 @@ class Triton(Backend):
         rows = max(problem.q.tokens * problem.heads // problem.heads_kv, problem.kv.tokens, problem.kv.longest)
         if rows > _MOST_ROWS:
             reasons.append(f"takes up to {_MOST_ROWS} queries or keys for each KV head of a batch row, not {rows}")
+        if problem.key_indices and problem.key_indices.size > _MOST_ROWS:
+            reasons.append(f"takes lists of up to {_MOST_ROWS} key_indices, not {problem.key_indices.size}")
+        if problem.key_indices and backward and problem.deterministic:
+            reasons.append("sums the gradients of listed keys with atomics, so they do not repeat bit for bit")
         if problem.mods:
             reasons += problem.mods.refusals
             if backward and problem.deterministic and problem.mods.differentiated:
@@ -75,7 +79,8 @@ class Triton(Backend):
         _load(problem, backward, higher=False)
 
     def _higher_refusals(self, problem: Problem, device: Device) -> list[str]:
-        own = ["has no tangent or second-order pass for a neighborhood"] if problem.neighborhood else []
+        lacked = {"a neighborhood": problem.neighborhood, "key_indices": problem.key_indices}
+        own = [f"has no tangent or second-order pass for {name}" for name, is_used in lacked.items() if is_used]
         return super()._higher_refusals(problem, device) + own
 
     def _prepare_higher(self, problem: Problem, second_order: bool) -> None:
@@ -92,9 +97,11 @@ class Triton(Backend):
         self, problem: Problem, inputs: Inputs, outputs: Outputs, grad_out: Tensor, grad_lse: Tensor | None
     ) -> Gradients:
         from unattn.kernels.triton import passes
+        from unattn.kernels.triton.indexed import passes as indexed
 
+        run = indexed.backward if problem.key_indices else passes.backward
         with _current(problem.device):
-            return passes.backward(problem, inputs, outputs, grad_out, grad_lse, describe_device(problem.device))
+            return run(problem, inputs, outputs, grad_out, grad_lse, describe_device(problem.device))
 
     def _tangent(self, problem: Problem, inputs: Inputs, tangents: Tangents) -> tuple[Tensor, Tensor]:
         from unattn.kernels.triton.higher import passes

@@ -7,6 +7,8 @@ crosses to the device. There, `forward` and the three `backward_*` kernels share
 `functions` prints a call's score and mask functions, which call `mod_operations` and `backward_captures`. Where a mask
 may hide whole tiles, `skipping` launches the `finder`, whose `lists` the kernels then loop over.
 
+`indexed` has the kernels for key_indices.
+
 The kernels of `neighborhood` share `rows` and `scores` too. Their tiles are boxes, which `boxes` shapes on the host
 and `windows` loops over and masks on the device.
 """

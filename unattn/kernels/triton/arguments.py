@@ -14,8 +14,10 @@ from torch import Tensor
 from unattn.kernels.triton.functions import Functions
 from unattn.kernels.triton.variant import VECTOR_BYTES, Variant
 from unattn.problem import UNBOUNDED, Inputs, Problem
+from unattn.rounding import round_up
 
 DROPOUT_BITS = 24
+LONGEST_LISTED_TILE = 128
 
 
 class Rows(NamedTuple):
@@ -107,6 +109,15 @@ class Lists(NamedTuple):
     by_head: Any
 
 
+class KeyLists(NamedTuple):
+    """The call's key_indices."""
+
+    data: Any  # [batch rows, tokens, heads, size]
+    heads: Any
+    size: Any
+    padded_size: Any  # to whole tiles of any kernel
+
+
 class ProgramMap(NamedTuple):
     """How programs map to tiles. A lane is one KV head of one batch row."""
 
@@ -183,17 +194,22 @@ def parameter_types(variant: Variant) -> dict[str, Any]:
         "grid": Grid(axis, axis, axis, _INT, _INT, _INT, _FLOAT),
         "programs": ProgramMap._make([_INT] * len(ProgramMap._fields)),
         "lists": _LISTS if variant.skips_tiles else (),
+        "key_lists": KeyLists(ints, _INT, _INT, _INT),
         **dict(zip(("query", "key", "value"), qkv, strict=True)),
         "tangents": Tangents._make([*qkv, mask, per_head, Type(torch.int64)]) if variant.higher else (),
         "t_out": _rows_type(variant.out_dtype),
         **output_types(variant.out_dtype),
         **dict.fromkeys(("grad_out", "grad_query", "grad_key", "grad_value"), _rows_type(variant.out_dtype)),
-        **dict.fromkeys(("split_grad_key", "split_grad_value"), _rows_type(torch.float32)),
+        **dict.fromkeys(("weights", "grad_products"), _rows_type(variant.out_dtype)),
+        **dict.fromkeys(("split_grad_key", "split_grad_value", "sums"), _rows_type(torch.float32)),
         **dict.fromkeys(("max_logits", "t_lse", "grad_lse", "grad_sinks", "grad_mask_sums"), floats),
         "statistics": Type(torch.int64),
         "grad_mask": Type(variant.mask_dtype),
         "grad_captures": (floats,) * len(captures) if variant.capture_grad else (),
-        **dict.fromkeys(("sequences", "rows", "columns"), _INT),
+        **dict.fromkeys(("sequences", "rows", "columns", "first_slot"), _INT),
+        "mask_strides": (_LONG,) * 4,
+        "dim": Type("i32", 8),
+        "factor": _FLOAT,
     }
 
 
@@ -274,6 +290,11 @@ _PLACES = [
 ]
 
 
+def key_lists(indices: Any) -> KeyLists:
+    heads, size = indices.shape[2:]
+    return KeyLists(indices, heads, size, round_up(size, LONGEST_LISTED_TILE))
+
+
 def with_layout(name: str, tensor: Tensor) -> tuple[Any, ...]:
     """As a Call holds the field of Inputs that has this name."""
     return tensor, *_after_address(name, tensor)
@@ -281,7 +302,7 @@ def with_layout(name: str, tensor: Tensor) -> tuple[Any, ...]:
 
 def _after_address(name: str, tensor: Tensor) -> tuple[int, ...]:
     if name == "mask":
-        return *_strides(tensor), tensor.shape[3]
+        return *broadcast_strides(tensor), tensor.shape[3]
     return () if name in ("page_table", "seed") else (0, *tensor.stride())[-2:]
 
 
@@ -312,7 +333,7 @@ def rows_of(tensor: Tensor) -> tuple[Any, ...]:
 
 
 def row_strides(tensor: Tensor) -> tuple[int, int, int]:
-    (batch, token, head, _), size = _strides(tensor), tensor.itemsize
+    (batch, token, head, _), size = broadcast_strides(tensor), tensor.itemsize
     return batch * size, token * size, head * size
 
 
@@ -321,11 +342,11 @@ def contiguous_strides(tokens: int, heads: int, dim: int, itemsize: int) -> tupl
 
 
 def _has_aligned_rows(tensor: Tensor) -> bool:
-    batch, token, head, element = _strides(tensor)
+    batch, token, head, element = broadcast_strides(tensor)
     return element == 1 and ((batch | token | head) * tensor.itemsize | tensor.data_ptr()) % VECTOR_BYTES == 0
 
 
-def _strides(tensor: Tensor) -> tuple[int, int, int, int]:
+def broadcast_strides(tensor: Tensor) -> tuple[int, int, int, int]:
     """An axis of size 1 gets stride 0, so that it broadcasts and is never misaligned."""
     (a, b, c, d), (first, second, third, fourth) = tensor.shape, tensor.stride()
     return first * (a > 1), second * (b > 1), third * (c > 1), fourth * (d > 1)

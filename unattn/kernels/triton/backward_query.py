@@ -17,6 +17,8 @@ from unattn.kernels.triton.rows import (
 )
 from unattn.kernels.triton.scores import INF, differentiate, pack_statistics
 from unattn.kernels.triton.sequences import (
+    Queries,
+    Sequence,
     find_tile,
     is_edge,
     is_given,
@@ -59,16 +61,7 @@ def differentiate_query(
     head, token = queries.head[:, None], queries.token[:, None]
     q = load_rows(query_pointers(query, sequence, queries), queries.live, V.dim, dtype)
     do = load_rows(query_pointers(grad_out, sequence, queries), queries.live, V.dim_v, dtype)
-    o = load_rows(query_pointers(out, sequence, queries), queries.live, V.dim_v, dtype)
-
-    index = statistic_index(call, sequence.q.batch, sequence.q.start + queries.token, queries.head)
-    row_lse = tl.load(lse + index, queries.live, -INF)
-    delta = paired_products(do, o) - tl.load(grad_lse + index, queries.live & is_given(grad_lse), 0.0)
-    row_statistics = pack_statistics(row_lse, tl.where(row_lse == -INF, 0.0, delta), V)
-    tl.store(statistics + index, row_statistics, queries.live)
-    if is_given(grad_sinks):
-        sink = load_per_head(call.sinks, sequence.number, queries.head, -INF)
-        tl.store(grad_sinks + index, tl.where(row_lse == -INF, 0.0, -tl.exp(sink - row_lse) * delta), queries.owned)
+    row_statistics = record_statistics(statistics, grad_sinks, do, out, lse, grad_lse, call, sequence, queries, V)
 
     own = find_list(call, call.q, lists, number, head_kv, tile, call.group, T.queries, V)
     steps = steps_of(keys_in_reach(call, lists, sequence, tile, 1, V, T), lists, own, 1, V)
@@ -90,3 +83,29 @@ def differentiate_query(
 
     pointers = query_pointers(grad_query, sequence, queries)
     store_rows(pointers, scale_rows(dq, sequence.scale), queries.owned, queries.live, V.dim)
+
+
+@triton.jit
+def record_statistics(
+    statistics: tl.tensor,
+    grad_sinks: tl.tensor,
+    do: tl.tuple,
+    out: Rows,
+    lse: tl.tensor,
+    grad_lse: tl.tensor,
+    call: Call,
+    sequence: Sequence,
+    queries: Queries,
+    V: tl.constexpr,
+) -> tl.tensor:
+    """Stores and returns the queries' statistics, and stores their shares of the sinks' gradient."""
+    o = load_rows(query_pointers(out, sequence, queries), queries.live, V.dim_v, out.data.dtype.element_ty)
+    index = statistic_index(call, sequence.q.batch, sequence.q.start + queries.token, queries.head)
+    row_lse = tl.load(lse + index, queries.live, -INF)
+    delta = paired_products(do, o) - tl.load(grad_lse + index, queries.live & is_given(grad_lse), 0.0)
+    row_statistics = pack_statistics(row_lse, tl.where(row_lse == -INF, 0.0, delta), V)
+    tl.store(statistics + index, row_statistics, queries.live)
+    if is_given(grad_sinks):
+        sink = load_per_head(call.sinks, sequence.number, queries.head, -INF)
+        tl.store(grad_sinks + index, tl.where(row_lse == -INF, 0.0, -tl.exp(sink - row_lse) * delta), queries.owned)
+    return row_statistics

@@ -27,6 +27,8 @@ from unattn.kernels.triton.scores import (
     true_weight,
 )
 from unattn.kernels.triton.sequences import (
+    Queries,
+    Sequence,
     clamp,
     find_tile,
     held_band,
@@ -103,6 +105,26 @@ def attend(
         v = load_keys(value, call, sequence, loaded, value_dtype, V.dim_v, V.page_size)
         sums = add_weighted(scale_rows(sums, decay[:, None]), weights, v, T.precision)
 
+    results = out, lse, max_logits, split_out, split_states
+    store_results(results, sums, peak, total, to_base_2, value_dtype, call, programs, sequence, queries, V)
+
+
+@triton.jit
+def store_results(
+    results: tl.tuple,
+    sums: tl.tuple,
+    peak: tl.tensor,
+    total: tl.tensor,
+    to_base_2: tl.tensor,
+    value_dtype: tl.constexpr,
+    call: Call,
+    programs: ProgramMap,
+    sequence: Sequence,
+    queries: Queries,
+    V: tl.constexpr,
+) -> None:
+    """Ends an online softmax."""
+    out, lse, max_logits, split_out, split_states = results
     batch = tl.program_id(1) * (programs.lanes // call.heads_kv) + sequence.q.batch
     index = statistic_index(call, batch, sequence.q.start + queries.token, queries.head)
     correction = true_weight(peak, to_base_2, value_dtype)
@@ -118,7 +140,7 @@ def attend(
     total = tl.where(queries.live, total * decay + tl.exp(sink - finite_or_zero(new_peak)), 0.0)
     factor = decay * call.keep_scale
     if V.fp8:
-        factor *= load_per_head(call.v_descale, sequence.number, head_kv, 1.0)
+        factor *= load_per_head(call.v_descale, sequence.number, sequence.head_kv, 1.0)
 
     if programs.splits == 1:
         total = tl.where(total == 0, 1.0, total)

@@ -53,8 +53,8 @@ class Functions:
 
 
 @functools.lru_cache(maxsize=1024)
-def functions_of(mods: Mods, backward: bool, is_nvidia: bool, hardware_tanh: bool, higher: bool = False) -> Functions:
-    """For the `higher` passes, the captures are followed by their tangents."""
+def functions_of(mods: Mods, backward: bool, is_nvidia: bool, hardware_tanh: bool, higher: bool = False, is_listed: bool = False) -> Functions:
+    """For the `higher` passes, the captures are followed by their tangents. Listed keys form no diagonals."""
     score, mask = (function.graph if function else None for function in (mods.score, mods.mask))
     parts, tangent = [_HEADER.format(is_nvidia, hardware_tanh)], None
     if score is not None:
@@ -68,7 +68,7 @@ def functions_of(mods: Mods, backward: bool, is_nvidia: bool, hardware_tanh: boo
         parts.append(_print_pull_back("pull_back_tangent", f"counts, {_SECOND_ORDER}", second))
         parts += _print_capture_gradients(f"counts, {_SECOND_ORDER}", second)
     elif score is not None and backward:
-        parts += _print_capture_gradients(f"grad, {_SCORE}", mods.derivatives)
+        parts += _print_capture_gradients(f"grad, {_SCORE}", mods.derivatives, not is_listed)
     if mask is not None:
         parts += [_define("is_visible", _PAIR, [mask]), _print_bounds(mask)]
     module = _load("\n\n".join(parts))
@@ -92,13 +92,13 @@ def _print_pull_back(name: str, parameters: str, derivatives: Derivatives) -> st
     return _define(name, parameters, [derivatives.slope], f"return {_chained(parameters, derivatives.slope, 0)}")
 
 
-def _print_capture_gradients(parameters: str, derivatives: Derivatives) -> list[str]:
+def _print_capture_gradients(parameters: str, derivatives: Derivatives, has_diagonals: bool = True) -> list[str]:
     parts, additions = [], []
     results: list[Node] = []
     for number, (load, derivative) in enumerate(derivatives.by_load):
         sums, share = f"grad_captures[{load.value}]", _chained(parameters, derivative, len(results))
         results.append(derivative)
-        if load.inputs >= _POSITIONS and depends_only_on_distance(load):
+        if has_diagonals and load.inputs >= _POSITIONS and depends_only_on_distance(load):
             parts.append(_define(f"offset_{number}", _PAIR, [_offset(load)]))
             additions.append(f"add_by_distance({sums}, offset_{number}, {share}, {_PAIR})")
         else:

@@ -25,6 +25,8 @@ from unattn.kernels.triton.finder import find_tiles
 from unattn.kernels.triton.forward import attend, merge_splits
 from unattn.kernels.triton.higher.second_order import differentiate_keys_twice, differentiate_query_twice
 from unattn.kernels.triton.higher.tangent import push_forward
+from unattn.kernels.triton.indexed import backward as listed_backward
+from unattn.kernels.triton.indexed.forward import attend_listed
 from unattn.kernels.triton.lists import compact_lists
 from unattn.kernels.triton.miscompilation import may_be_miscompiled
 from unattn.kernels.triton.tiling import Tiles, candidates, shared_memory
@@ -52,6 +54,13 @@ _NEIGHBORHOOD_FUNCTIONS = {
     "forward": neighborhood.attend_nearby,
     "grad_query": neighborhood.differentiate_query_nearby,
     "grad_keys": neighborhood.differentiate_keys_nearby,
+}
+_LISTED_FUNCTIONS = {
+    "forward": attend_listed,
+    "statistics": listed_backward.gather_statistics,
+    "grad_products": listed_backward.differentiate_products,
+    "grad_query": listed_backward.sum_query_gradient,
+    "grad_keys": listed_backward.scatter_key_gradient,
 }
 _POINTERS = {
     torch.float16: "*fp16",
@@ -92,7 +101,7 @@ class Compiled(NamedTuple):
 @functools.cache
 def load(name: str, variant: Variant, device: Device, index: int | None = None) -> Compiled:
     limit, types = shared_memory(device), parameter_types(variant)
-    functions = _HIGHER_FUNCTIONS if variant.higher else _FUNCTIONS
+    functions = _LISTED_FUNCTIONS if variant.listed_heads else _HIGHER_FUNCTIONS if variant.higher else _FUNCTIONS
     function = (_NEIGHBORHOOD_FUNCTIONS if variant.neighborhood else functions)[name]
     start, has_wrong_descriptors = time.perf_counter(), False
     for tiles in candidates(name, variant, device):

@@ -18,6 +18,7 @@ from unattn.kernels.triton.arguments import (
     contiguous_strides,
     input_rows,
     is_aligned,
+    key_lists,
     mask_is_aligned,
     readable,
     row_strides,
@@ -36,6 +37,8 @@ from unattn.rounding import ceil_div
 PROGRAMS_PER_MULTIPROCESSOR = {"forward": 1, "decode": 2, "grad_keys": 2}
 SHORTEST_SPLIT = 256
 L2_SHARE_BYTES = 16 << 20  # for the lanes that advance together
+LISTED_BACKWARD = ("statistics", "grad_products", "grad_query", "grad_keys")
+_KEY_INDICES = Inputs._fields.index("key_indices")
 
 
 def kernels_for(problem: Problem, device: Device, backward: bool, higher: bool = False) -> list[Compiled]:
@@ -43,6 +46,8 @@ def kernels_for(problem: Problem, device: Device, backward: bool, higher: bool =
     mask, index = problem.mask, problem.device.index
     has_whole_vectors = mask is not None and mask.shape[3] * mask.dtype.itemsize % VECTOR_BYTES == 0
     variant = variant_of(problem, device, has_whole_vectors, backward or higher, higher)
+    if backward and problem.key_indices:
+        return [load(name, variant, device, index) for name in LISTED_BACKWARD]
     names = ["grad_query", "grad_keys"] if backward else ["forward" if higher else _forward_kernel(problem)]
     looping = {name: load(name, variant, device, index) for name in names}
     kernels = list(looping.values())
@@ -82,9 +87,12 @@ class ForwardLaunch(Launch):
         name, q, heads, index = _forward_kernel(problem), problem.q, problem.heads, problem.device.index
         self._problem, self._call = problem, CallArguments(problem, inputs, variant)
         self._gpu, self._kernel = index, load(name, variant, device, index)
-        programs = _map_programs(problem, q, heads // problem.heads_kv, self._kernel.tiles.queries, problem.kv.longest)
+        group, rows, keys = heads // problem.heads_kv, self._kernel.tiles.queries, problem.kv.longest
+        if problem.key_indices:  # a tile has the heads of one token
+            group, rows = ceil_div(group, rows), 1
+        programs = map_programs(problem, q, group, rows, keys)
         wanted_programs = 0 if problem.batch_invariant else _wanted_programs(name, device)
-        self._programs = _split(programs, problem, problem.kv.longest, wanted_programs)
+        self._programs = _split(programs, problem, problem.key_indices.size if problem.key_indices else keys, wanted_programs)
         self.splits, self._has_aligned_mask = self._programs.splits, variant.mask == "aligned"
         self._finder = (
             Finder(problem, variant, device, self._kernel.tiles, programs, False) if variant.skips_tiles else None
@@ -113,8 +121,9 @@ class ForwardLaunch(Launch):
             )
             parts = (sums, *self._part_strides), states
         call = self._call(tensors)
+        lists = key_lists(tensors[_KEY_INDICES]) if problem.key_indices else self._finder(call) if self._finder else ()
         self._kernel.launch(
-            programs.lanes * programs.tiles, splits, call, programs, self._finder(call) if self._finder else (),
+            programs.lanes * programs.tiles, splits, call, programs, lists,
             (query, *q_strides), (key, *k_strides), (value, *v_strides), *results,
             NULL if max_logits is None else max_logits, *parts,
         )  # fmt: skip
@@ -156,7 +165,7 @@ def launch_over_queries(
 ) -> None:
     """A program for each tile of queries."""
     kernel, group = load(name, variant, device, problem.device.index), problem.heads // problem.heads_kv
-    programs = _map_programs(problem, problem.q, group, kernel.tiles.queries, problem.kv.longest * (1 + variant.higher))
+    programs = map_programs(problem, problem.q, group, kernel.tiles.queries, problem.kv.longest * (1 + variant.higher))
     lists = Finder(problem, variant, device, kernel.tiles, programs, False)(call) if variant.skips_tiles else ()
     kernel.launch(programs.lanes * programs.tiles, 1, call, programs, lists, *arguments)
 
@@ -171,7 +180,7 @@ def differentiate_keys(
     device: Device,
 ) -> None:
     kernel, group = load("grad_keys", variant, device, problem.device.index), problem.heads // problem.heads_kv
-    programs = _map_programs(problem, problem.kv, 1, kernel.tiles.keys, problem.q.longest * group)
+    programs = map_programs(problem, problem.kv, 1, kernel.tiles.keys, problem.q.longest * group)
     programs = _split(programs, problem, problem.q.longest, _wanted_programs("grad_keys", device))
     splits = programs.splits
     parts = [_floats(problem, splits, *grad.shape) for grad in grads if splits > 1]
@@ -207,10 +216,11 @@ def _launch_on_grid(name: str, problem: Problem, variant: Variant, device: Devic
 
 
 def _forward_kernel(problem: Problem) -> str:
-    return "decode" if is_decode(problem) and not problem.neighborhood and not problem.batch_invariant else "forward"
+    has_one_kernel = problem.neighborhood or problem.batch_invariant or problem.key_indices
+    return "decode" if is_decode(problem) and not has_one_kernel else "forward"
 
 
-def _map_programs(problem: Problem, side: Side, rows_per_token: int, tile: int, rows_visited: int) -> ProgramMap:
+def map_programs(problem: Problem, side: Side, rows_per_token: int, tile: int, rows_visited: int) -> ProgramMap:
     """For a kernel whose programs each hold a tile of `side`, and visit up to `rows_visited` of the other side."""
     rows, lanes = side.tokens * rows_per_token, side.batch * problem.heads_kv
     # See find_tile for the spare tiles of a packed side.

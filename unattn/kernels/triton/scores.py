@@ -109,13 +109,13 @@ def is_visible(
 def is_in_reach(call: Call, sequence: Sequence, token: tl.tensor, key: tl.tensor) -> tl.tensor:
     """By the lengths and the band."""
     if key.shape[1] == 1:  # the bounds are worked out for the rows, of which a thread has few
-        return _is_in_band(token, sequence.q, key, sequence.kv, -sequence.shift, call.right, call.left)
+        return is_in_band(token, sequence.q, key, sequence.kv, -sequence.shift, call.right, call.left)
     else:
-        return _is_in_band(key, sequence.kv, token, sequence.q, sequence.shift, call.left, call.right)
+        return is_in_band(key, sequence.kv, token, sequence.q, sequence.shift, call.left, call.right)
 
 
 @triton.jit
-def _is_in_band(
+def is_in_band(
     column: tl.tensor, columns: Span, row: tl.tensor, rows: Span, shift: tl.tensor, before: tl.tensor, after: tl.tensor
 ) -> tl.tensor:
     start = row + shift - before

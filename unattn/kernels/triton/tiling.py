@@ -10,6 +10,7 @@ from unattn.architectures import architecture_of
 from unattn.device import Device
 from unattn.kernels.triton.variant import Variant
 from unattn.problem import Problem
+from unattn.rounding import next_power_of_two
 
 MAX_HEAD_DIM = 576
 LARGEST_TILE = 256
@@ -24,6 +25,7 @@ class Tiles:
     stages: int
     registers: int | None = None  # a cap for each thread, so that more programs share a multiprocessor
     precision: int = 0  # how many products of bfloat16 terms stand for one of float32; 0 multiplies it as it is
+    columns: int = 0  # of a head, for the kernels that take a part of one at a time
 
 
 # family -> kernel -> the largest head dim that an entry serves -> the fields of Tiles
@@ -91,6 +93,16 @@ HIGHER_TABLE: dict[str, dict[str, dict[int, tuple[Any, ...]]]] = {
     },
 }
 
+# The backward pass of key_indices, whatever the head dim: the most heads, keys, warps and stages, then the columns.
+LISTED_TABLE: dict[str, dict[str, tuple[int, int, int, int, int]]] = {
+    "hopper": {"grad_products": (128, 128, 8, 3, 64), "grad_query": (128, 64, 8, 5, 128),
+               "grad_keys": (128, 64, 4, 2, 128)},
+    "float32": {"grad_products": (32, 32, 4, 1, 32), "grad_query": (32, 32, 4, 1, 64), "grad_keys": (32, 32, 4, 1, 64)},
+    "interpreter": {"grad_products": (32, 128, 4, 1, 64), "grad_query": (16, 32, 4, 1, 128),
+                    "grad_keys": (32, 64, 4, 1, 256)},
+    "other": {"grad_products": (64, 64, 4, 2, 64), "grad_query": (64, 64, 4, 3, 64), "grad_keys": (128, 32, 4, 2, 64)},
+}  # fmt: skip
+
 # Smaller boxes hug a neighborhood more closely. Entries of TABLE, and what takes their place.
 _FOR_NEIGHBORHOODS: dict[tuple[str, tuple[int, ...]], tuple[int, ...]] = {
     ("forward", (128, 128, 8, 3)): (64, 64, 4, 3),
@@ -116,10 +128,10 @@ def multiprocessors(device: Device) -> int:
 def candidates(kernel: str, variant: Variant, device: Device) -> Iterator[Tiles]:
     """The table's entry, then ever smaller tiles for the calls whose options need more shared memory."""
     if variant.batch_invariant:
-        tiles = _invariant_choice(variant, device)
+        tiles = _for_lists(_invariant_choice(variant, device), variant)
         yield from (dataclasses.replace(tiles, stages=stages) for stages in range(tiles.stages, 0, -1))
         return
-    tiles = _first_choice(kernel, variant, device)
+    tiles = (_listed_choice if variant.listed_heads else _first_choice)(kernel, variant, device)
     yield tiles
     while tiles.stages > 1 or max(tiles.queries, tiles.keys) > SMALLEST_TILE:
         if tiles.stages > 2 or max(tiles.queries, tiles.keys) == SMALLEST_TILE:
@@ -156,6 +168,27 @@ def _first_choice(kernel: str, variant: Variant, device: Device) -> Tiles:
         # Triton shares the stages between the page table and the loads that depend on it.
         tiles = dataclasses.replace(tiles, stages=2 * tiles.stages - 1)
     return tiles
+
+
+def _listed_choice(kernel: str, variant: Variant, device: Device) -> Tiles:
+    if kernel == "forward":
+        tiles = _first_choice("decode" if variant.listed_heads == SMALLEST_TILE else kernel, variant, device)
+        return _for_lists(dataclasses.replace(tiles, keys=min(tiles.keys, _SMALL_BLOCK)), variant)
+    if kernel == "statistics":
+        return Tiles(SMALLEST_TILE, SMALLEST_TILE, 4, 1)
+    family = "float32" if variant.out_dtype == torch.float32 and device.vendor else _family(variant, device)
+    heads, keys, warps, stages, columns = LISTED_TABLE.get(family, LISTED_TABLE["other"])[kernel]
+    heads, columns = min(heads, variant.listed_heads), min(columns, next_power_of_two(max(variant.dim, variant.dim_v, 16)))
+    return Tiles(heads, keys, warps if heads > _SMALL_BLOCK else 4, stages, columns=columns)
+
+
+def _for_lists(tiles: Tiles, variant: Variant) -> Tiles:
+    """With key_indices, a tile has one token, and the loads of keys wait for those of the list."""
+    if not variant.listed_heads:
+        return tiles
+    heads = min(tiles.queries, variant.listed_heads)
+    stages = tiles.stages + (tiles.stages - 1) // (2 if variant.page_size else 1)
+    return Tiles(heads, tiles.keys, 4 if heads < tiles.queries and variant.dim_v <= 256 else tiles.warps, stages)
 
 
 def _invariant_choice(variant: Variant, device: Device) -> Tiles:

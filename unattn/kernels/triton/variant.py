@@ -9,6 +9,7 @@ import torch
 from unattn.device import Device
 from unattn.kernels.triton.functions import Functions, functions_of
 from unattn.problem import FLOAT8, Problem
+from unattn.rounding import next_power_of_two
 
 VECTOR_BYTES = 16
 _SMALLEST_DEFERRED_SCALE = 1e-30
@@ -44,10 +45,11 @@ class Variant:
     batch_invariant: bool
     higher: bool  # for the tangent and second-order passes
     mask_tangent: bool  # ... which may be given one for the mask
+    listed_heads: int  # with key_indices, the rows that a tile needs for a token's heads; else 0
 
     @property
     def skips_tiles(self) -> bool:
-        return self.mask_mod or self.searches_mask
+        return (self.mask_mod or self.searches_mask) and not self.listed_heads
 
     @property
     def trims_keys(self) -> bool:
@@ -60,14 +62,15 @@ def variant_of(
     problem: Problem, device: Device, mask_is_aligned: bool, backward: bool, higher: bool = False
 ) -> Variant:
     mask, softcap, fp8 = problem.mask, problem.softcap > 0, problem.key_dtype in FLOAT8
+    is_listed = problem.key_indices is not None
     layout: MaskLayout = "none"
     if mask is not None:
-        layout = "keys" if mask.shape[1:3] == (1, 1) else "aligned" if mask_is_aligned else "strided"
+        layout = "keys" if mask.shape[1:3] == (1, 1) else "aligned" if mask_is_aligned and not is_listed else "strided"
     mask_dtype = torch.uint8 if mask is None or mask.dtype == torch.bool else mask.dtype
     additive_mask = mask_dtype != torch.uint8
     is_nvidia = device.vendor == "nvidia"
     hardware_tanh = is_nvidia and problem.out_dtype != torch.float32
-    functions = functions_of(problem.mods, backward, is_nvidia, hardware_tanh, higher) if problem.mods else None
+    functions = functions_of(problem.mods, backward, is_nvidia, hardware_tanh, higher, is_listed) if problem.mods else None
     score_mod = functions is not None and functions.modify is not None
     changes_scores = softcap or problem.alibi or additive_mask or fp8 or score_mod
     return Variant(
@@ -96,6 +99,7 @@ def variant_of(
         problem.batch_invariant and not backward,
         higher,
         higher and problem.mask_grad,
+        min(max(next_power_of_two(problem.heads // problem.heads_kv), 16), 128) if is_listed else 0,
     )
 
 
