@@ -24,7 +24,8 @@ _SIZES = {
     r"num_experts_per_tok(en)?|moe_(top_?)?k|top_k_experts|first_k_dense_replace|num_kv_shared_layers": 2,
     r"n_groups?|topk_group|mamba_n_groups|index_kpool": 1,
     r"encoder_hash_byte_group_vocab": 64,
-    r"sliding_window(_size)?|attention_chunk_size|local_attention|index_topk": WINDOW,
+    r"sliding_window(_size)?|attention_chunk_size|local_attention|index_topk|indexer_budget": WINDOW,
+    r"indexer_compress_ratio": 2,
     r"mamba_chunk_size|chunk_size|mamba_d_state|(ssm_)?state_size": 8,
     r"max_position_embeddings": 4096,
     r"mamba_d_ssm": 64,
@@ -33,6 +34,7 @@ _SIZES = {
 }
 _WIDTHS = {
     r"(.*_)?(hidden_size.*|d_model|n_embd|embed_dim|embedding_size|hidden_dim|projection_dim)|dim": 64,
+    r"adapter_(.*_dim|input_size)": 64,
     r"(.*_)?(num_attention_heads|attention_heads|num_heads|n_heads?)": 4,
     r".*(key_value_heads|kv_heads)": 4,
     r".*(head_dim|head_size|d_kv|lora_rank|kv_channels)": 16,
@@ -63,6 +65,9 @@ _PARTICULAR = {
     "jamba": dict(attn_layer_period=2, attn_layer_offset=1),
     "lfm2": dict(layer_types=["conv", "full_attention"] * 2),
     "lfm2_moe": dict(layer_types=["conv", "full_attention"] * 2),
+    "qwen4_exp_text": dict(
+        indexer_n_heads=2, indexer_kv_heads=1, indexer_head_dim=16, indexer_budget=WINDOW, indexer_compress_ratio=2
+    ),
     "zamba2": dict(layers_block_type=["mamba", "hybrid"] * 2, n_mamba_heads=4, mamba_headdim=32),
 }
 

@@ -15,6 +15,7 @@ from unattn.integrations.transformers.guard import is_eager_only
 from unattn.integrations.transformers.lazy import LazyMask
 from unattn.integrations.transformers.masks import band_options
 from unattn.integrations.transformers.patterns import Pattern
+from unattn.integrations.transformers.selection import SelectionMask, as_mask, is_worth_gathering
 from unattn.problem import lse_dtype
 
 # Models also pass on whatever keywords their callers add, so unknown ones cannot be refused.
@@ -52,6 +53,8 @@ def attention_forward(
             if given is not None:
                 raise _refusal(module, name, "continuous batching has no positions to index it by")
         (key, value, options), has_offsets = read_batch(module, key, value, kwargs), False
+    elif isinstance(attention_mask, SelectionMask):
+        options = {} if attention_mask.selection is indices else {"attn_mask": attention_mask.visible()}
     elif isinstance(attention_mask, LazyMask):
         options = attention_mask.options
         is_joined = "cumulative_seqlen_Q" in options
@@ -72,7 +75,7 @@ def attention_forward(
     elif "cumulative_seqlen_Q" in options and not is_continuous(kwargs):
         options = _unpack(options, shape)
     if indices is not None:
-        options = options | {"attn_mask": _combine(_read_indices(module, indices, shape), options.get("attn_mask"))}
+        options = _select_keys(module, query, key, indices, options)
     if position_bias is not None:
         options = options | {"attn_mask": _combine(position_bias, options.get("attn_mask"))}
 
@@ -119,14 +122,14 @@ def _read_layer(module: nn.Module, shape: tuple[int, ...], is_causal: bool | Non
     return options if shape[2] == 1 else options | {"causal_type": "top_left"}
 
 
-def _read_indices(module: nn.Module, indices: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """The keys that each query may see, as a mask. An index that is out of range is unused."""
-    batch, _, q_length, kv_length = shape
-    if indices.ndim != 3 or indices.shape[:2] != (batch, q_length) or indices.is_floating_point():
+def _select_keys(
+    module: nn.Module, query: Tensor, key: Tensor, indices: Tensor, options: dict[str, Any]
+) -> dict[str, Any]:
+    if indices.ndim != 3 or indices.shape[:2] != (query.shape[0], query.shape[2]) or indices.is_floating_point():
         raise _refusal(module, "indices", f"it takes [batch, queries, n] integers, got shape {tuple(indices.shape)}")
-    columns = torch.where((indices >= 0) & (indices < kv_length), indices, kv_length).long()
-    visible = columns.new_zeros(batch, q_length, kv_length + 1, dtype=torch.bool).scatter(2, columns, True)
-    return visible[:, None, :, :-1]
+    if is_worth_gathering(query, key, indices):
+        return options | {"key_indices": indices[:, None]}
+    return options | {"attn_mask": _combine(as_mask(indices, key.shape[2]), options.get("attn_mask"))}
 
 
 def _read_offsets(kwargs: dict[str, Any], shape: tuple[int, ...]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from unattn.errors import UnsupportedError
+from unattn.integrations.transformers.selection import keep_selections
 from unattn.integrations.transformers.towers import pack_calls
 
 NAME = "unattn"
@@ -32,6 +33,7 @@ def install() -> None:
         if requested_attention == NAME:
             for names in _files(type(self)):
                 pack_calls(names, NAME)
+                keep_selections(names, NAME)
         return validate(self, requested_attention, *args, **kwargs)
 
     @functools.wraps(switch)

@@ -53,7 +53,9 @@ class Functions:
 
 
 @functools.lru_cache(maxsize=1024)
-def functions_of(mods: Mods, backward: bool, is_nvidia: bool, hardware_tanh: bool, higher: bool = False, is_listed: bool = False) -> Functions:
+def functions_of(
+    mods: Mods, backward: bool, is_nvidia: bool, hardware_tanh: bool, higher: bool = False, is_listed: bool = False
+) -> Functions:
     """For the `higher` passes, the captures are followed by their tangents. Listed keys form no diagonals."""
     score, mask = (function.graph if function else None for function in (mods.score, mods.mask))
     parts, tangent = [_HEADER.format(is_nvidia, hardware_tanh)], None

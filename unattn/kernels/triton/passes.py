@@ -92,7 +92,9 @@ class ForwardLaunch(Launch):
             group, rows = ceil_div(group, rows), 1
         programs = map_programs(problem, q, group, rows, keys)
         wanted_programs = 0 if problem.batch_invariant else _wanted_programs(name, device)
-        self._programs = _split(programs, problem, problem.key_indices.size if problem.key_indices else keys, wanted_programs)
+        self._programs = _split(
+            programs, problem, problem.key_indices.size if problem.key_indices else keys, wanted_programs
+        )
         self.splits, self._has_aligned_mask = self._programs.splits, variant.mask == "aligned"
         self._finder = (
             Finder(problem, variant, device, self._kernel.tiles, programs, False) if variant.skips_tiles else None

@@ -178,7 +178,10 @@ def _listed_choice(kernel: str, variant: Variant, device: Device) -> Tiles:
         return Tiles(SMALLEST_TILE, SMALLEST_TILE, 4, 1)
     family = "float32" if variant.out_dtype == torch.float32 and device.vendor else _family(variant, device)
     heads, keys, warps, stages, columns = LISTED_TABLE.get(family, LISTED_TABLE["other"])[kernel]
-    heads, columns = min(heads, variant.listed_heads), min(columns, next_power_of_two(max(variant.dim, variant.dim_v, 16)))
+    heads, columns = (
+        min(heads, variant.listed_heads),
+        min(columns, next_power_of_two(max(variant.dim, variant.dim_v, 16))),
+    )
     return Tiles(heads, keys, warps if heads > _SMALL_BLOCK else 4, stages, columns=columns)
 
 

@@ -70,7 +70,9 @@ def variant_of(
     additive_mask = mask_dtype != torch.uint8
     is_nvidia = device.vendor == "nvidia"
     hardware_tanh = is_nvidia and problem.out_dtype != torch.float32
-    functions = functions_of(problem.mods, backward, is_nvidia, hardware_tanh, higher, is_listed) if problem.mods else None
+    functions = (
+        functions_of(problem.mods, backward, is_nvidia, hardware_tanh, higher, is_listed) if problem.mods else None
+    )
     score_mod = functions is not None and functions.modify is not None
     changes_scores = softcap or problem.alibi or additive_mask or fp8 or score_mod
     return Variant(

@@ -54,7 +54,9 @@ def backward(
         launch(gather, first, ceil_div(problem.dim, gather.tiles.columns), 1, key, grad_products, rows_of(dq))
         for buffer, rows, sums, factor in ((grad_products, query, dk, problem.scale), (weights, do, dv, keep_scale)):
             dim = sums.shape[3]
-            launch(scatter, first, 1, ceil_div(dim, scatter.tiles.columns), buffer, rows, rows_of(sums), dim, float(factor))
+            launch(
+                scatter, first, 1, ceil_div(dim, scatter.tiles.columns), buffer, rows, rows_of(sums), dim, float(factor)
+            )
 
     return Gradients(
         dq, dk.to(dq.dtype), dv.to(dq.dtype), None if grad_mask is None or mask is None else grad_mask.to(mask.dtype),
