@@ -14,7 +14,7 @@ from tests.harness.targets import ON_GPU, problem_of
 from unattn.architectures import architecture_of
 from unattn.backends.triton import Triton
 from unattn.device import Device
-from unattn.problem import Mask, Problem, Side
+from unattn.problem import KeyIndices, Mask, Problem, Side
 
 pytest.importorskip("triton", minversion="3.6", reason="needs Triton")
 import triton
@@ -31,6 +31,8 @@ PAGED_FP8 = PLAIN._replace(q=Side("dense", 2, 1, 1), kv=Side("paged", 99, 16, 10
 EVERY_OPTION = PLAIN._replace(
     dim=72, dim_v=64, softcap=2.0, alibi=True, dropout_p=0.1, mask=Mask(BF16, (1, 8, 1024, 1024)), mask_grad=True
 )
+LATENT = PLAIN._replace(heads=128, heads_kv=1, dim=576, dim_v=512)
+LISTS = KeyIndices(1, 2048)
 
 
 def gpu(arch):
@@ -89,6 +91,21 @@ def test_the_tables_tiles_compile_and_fit(arch):
 @pytest.mark.parametrize("arch", ["sm90", "gfx942"])
 def test_every_option_at_once_compiles(arch):
     assert_fit(compiled(EVERY_OPTION, arch), arch)
+
+
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_key_indices_compile_and_fit(arch):
+    assert_fit(compiled(LATENT._replace(key_indices=LISTS), arch), arch)
+
+
+@pytest.mark.parametrize("arch", ["sm90", "gfx942"])
+def test_key_indices_compile_with_every_option(arch):
+    assert_fit(compiled(EVERY_OPTION._replace(key_indices=LISTS, mods=with_functions().mods), arch), arch)
+    assert_fit(compiled(PAGED_FP8._replace(key_indices=LISTS), arch, backward=False), arch)
+
+
+def test_a_latent_cache_trains():
+    assert_fit(compiled(LATENT, "sm90"), "sm90")
 
 
 @pytest.mark.parametrize("arch", ["sm90", "sm80", "gfx942"])
@@ -186,13 +203,14 @@ def test_functions_are_refused_with_their_reasons():
     other = problem_of(*qkv, score_mod=lambda score, b, h, q, kv: score.atan())
     assert Triton().refusals(other, gpu("sm90"), backward=False) == other.mods.refusals != []
     assert Triton().refusals(learned, gpu("sm90"), backward=False) == []
-    assert "atomics" in Triton().refusals(learned, gpu("sm90"), backward=True)[0]
+    for problem in (learned, PLAIN._replace(key_indices=LISTS, deterministic=True)):
+        assert "atomics" in Triton().refusals(problem, gpu("sm90"), backward=True)[0]
 
 
 @pytest.mark.parametrize(
     "selection",
     [
-        ["tests/kernels/triton/test_kernels.py"],
+        ["tests/kernels/triton/test_kernels.py", "tests/kernels/triton/test_indexed.py"],
         ["tests/kernels/triton/test_printed.py", "tests/kernels/triton/test_skipping.py"],
         ["tests/conformance/test_conformance.py", "--one-in=8"],
         ["tests/serving/test_invariance.py", "tests/serving/test_pages.py", "-k", "triton and (sinks or wild)"],
