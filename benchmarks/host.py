@@ -41,8 +41,10 @@ def main() -> None:
             best[name] = min(best[name], _microseconds_per_call(call, device))
     if "auto" in backends:
         with unattn.patch():
-            times = [_microseconds_per_call(calls["dense", "SDPA"], device) for _ in range(arguments.rounds + 1)]
-        best["SDPA's dense call, patched", "auto"] = min(times)
+            call = functools.partial(F.scaled_dot_product_attention, *forms.heads_first, is_causal=True)
+            best["dense, patched SDPA", "auto"] = min(
+                _microseconds_per_call(call, device) for _ in range(arguments.rounds + 1)
+            )
     columns = ["SDPA", *backends]
     print(f"{'Host time on ' + device + ', us':28}", *(f"{name:>8}" for name in columns))
     for form in dict.fromkeys(form for form, _ in best):
@@ -55,6 +57,7 @@ class _Forms:
         self._dtype = torch.bfloat16 if device == "cuda" else torch.float32
         self._tokens = 256 if device == "cuda" else 4  # a CPU's arithmetic counts as host time
         self._qkv = [self._normal(1, self._tokens) for _ in range(3)]
+        self.heads_first = [x.transpose(1, 2) for x in self._qkv]
 
     def sdpa(self) -> Call:
         return functools.partial(_sdpa, *self._qkv, is_causal=True)
@@ -67,10 +70,7 @@ class _Forms:
         tokens, bind = self._tokens, functools.partial
         causal = bind(attend, *self._qkv, is_causal=True)
         yield "dense", causal
-        yield (
-            "bhsd, with the LSE",
-            bind(attend, *(x.transpose(1, 2) for x in self._qkv), layout="bhsd", return_lse=True),
-        )
+        yield "bhsd, with the LSE", bind(attend, *self.heads_first, layout="bhsd", return_lse=True)
         yield "window in a list", bind(causal, window_size=[tokens // 4, 0])
         yield "lengths in a list", bind(causal, seqlens_Q=[tokens // 4, 3 * tokens // 4])
         yield "ALiBi", bind(causal, alibi_slopes=torch.rand(_HEADS, device=self._device))
@@ -80,6 +80,8 @@ class _Forms:
         table = self._integers(*range(4 * tokens)).view(4, tokens)
         paged = bind(attend, page_table=table, seqlens_KV=self._integers(*[tokens] * 4), max_seqlen_KV=16 * tokens)
         yield "paged", bind(paged, query, *cache)
+        many = {"page_table": table.repeat(16, 1), "seqlens_KV": self._integers(*[tokens] * 64)}
+        yield "paged, 64 sequences", bind(paged, self._normal(64, 1), *cache, **many)  # the device balances these
         stored = [x.to(torch.float8_e4m3fn) for x in (query, *cache)]
         descale = torch.ones(4, _HEADS, device=self._device)
         yield "paged float8, descale", bind(paged, *stored, descale=(descale, descale, descale))

@@ -37,6 +37,7 @@ is_stream_capturing: Callable[[], bool] = _C._cuda_isCurrentStreamCapturing
 empty_on_current_gpu: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]
 empty_on_current_gpu = _C._dynamo.guards._empty_strided_cuda  # (shape, strides, dtype)
 is_any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
+is_jit_tracing: Callable[[], bool] = _C._is_tracing
 is_flash_enabled: Callable[[], bool] = _C._get_flash_sdp_enabled
 is_mem_efficient_enabled: Callable[[], bool] = _C._get_mem_efficient_sdp_enabled
 is_cudnn_enabled: Callable[[], bool] = _C._get_cudnn_sdp_enabled

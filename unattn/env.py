@@ -2,9 +2,14 @@
 
 import os
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 _TRUE, _FALSE = ("1", "true", "yes", "y", "on"), ("", "0", "false", "no", "n", "off")
+# os.environ takes a microsecond to say that a name is not set, and every call asks for these two. Its dict is quick.
+_encoded: Mapping[Any, Any] = os.environ._data  # type: ignore[attr-defined]
+_CHECK, _BATCH_INVARIANT = map(os.environ.encodekey, ("UNATTN_CHECK", "UNATTN_BATCH_INVARIANT"))
 
 
 def backend() -> str:
@@ -14,12 +19,12 @@ def backend() -> str:
 
 def checks_everything() -> bool:
     """Whether to validate what costs a synchronisation: lengths on a GPU, and that ranks make the same call."""
-    return _flag("UNATTN_CHECK")
+    return _CHECK in _encoded and _flag("UNATTN_CHECK")
 
 
 def is_batch_invariant() -> bool:
     """The default of `batch_invariant`."""
-    return _flag("UNATTN_BATCH_INVARIANT")
+    return _BATCH_INVARIANT in _encoded and _flag("UNATTN_BATCH_INVARIANT")
 
 
 def cache_directory() -> Path:

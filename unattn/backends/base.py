@@ -9,7 +9,7 @@ from torch import Tensor
 
 from unattn.arguments.table import ALL_FEATURES
 from unattn.device import Device
-from unattn.kernels.launch import Launch
+from unattn.kernels.launch import BackwardLaunch, Launch
 from unattn.problem import Gradients, Inputs, Outputs, Problem, Tangents
 
 
@@ -125,6 +125,10 @@ class Backend(abc.ABC):
 
     def _bind(self, problem: Problem, inputs: Inputs) -> Launch | None:
         """The forward pass for tensors that lie in memory as these do, if it needs no copy of them."""
+        return None
+
+    def _bind_backward(self, problem: Problem, inputs: Inputs, grad_out: Tensor) -> BackwardLaunch | None:
+        """Likewise."""
         return None
 
     def _replanning(self, problem: Problem, gains_little: bool) -> str | None:

@@ -13,7 +13,7 @@ from unattn.backends.base import Backend
 from unattn.device import Device
 from unattn.kernels.cuda.sm90.params import LONGEST
 from unattn.kernels.cuda.sm90.variants import CACHE_FORMATS, FLOAT8_TILE_DIMS, MASK_ELEMENTS, backward_tilings, work_of
-from unattn.kernels.launch import Launch
+from unattn.kernels.launch import BackwardLaunch, Launch
 from unattn.problem import Inputs, Outputs, Problem
 
 _OLDEST_NVRTC = (12, 4)
@@ -83,6 +83,10 @@ class Hopper(Backend):
     def _bind(self, problem: Problem, inputs: Inputs) -> Launch | None:
         launcher = _launcher("forward")
         return launcher.bind(problem, launcher.layout_of(inputs))
+
+    def _bind_backward(self, problem: Problem, inputs: Inputs, grad_out: Tensor) -> BackwardLaunch | None:
+        launcher = _launcher("backward")
+        return launcher._bind(problem, launcher.layout_of(inputs), grad_out.stride())
 
     def _is_ours_for(self, device: Device) -> bool:
         return device.arch == "sm90"

@@ -19,7 +19,7 @@ from unattn.dispatch.routes import Route
 from unattn.dispatch.selection import Request, Selection, kind_of, select, untimed_kernels
 from unattn.dispatch.steps import BackendStep, Step
 from unattn.errors import UnsupportedError
-from unattn.kernels.launch import Launch
+from unattn.kernels.launch import BackwardLaunch, Launch
 from unattn.problem import Gradients, Inputs, Outputs, Problem
 
 _LARGE_CALL_SCORES = 1 << 24
@@ -66,6 +66,10 @@ class Plan(NamedTuple):
         """The forward kernel's own launch, if no rewrite stands before it."""
         step = self.forward_chain
         return step.backend._bind(step.problem, inputs) if isinstance(step, BackendStep) else None
+
+    def bind_backward(self, inputs: Inputs, grad_out: Tensor) -> BackwardLaunch | None:
+        step = self.backward_chain
+        return step.backend._bind_backward(step.problem, inputs, grad_out) if isinstance(step, BackendStep) else None
 
 
 class _Uncached(Exception):

@@ -13,9 +13,10 @@ from unattn.device import allocate, contiguous_memory
 from unattn.dispatch.plan import Plan
 from unattn.frontend.call import Call, assemble, with_seed
 from unattn.frontend.tensors import read_inputs
-from unattn.kernels.launch import Launch
-from unattn.layouts import AXES_FROM_BSHD
-from unattn.ops.autograd import SavedForm, run_passes
+from unattn.frontend.training import BoundTraining
+from unattn.kernels.launch import RESULT_ALIGNMENT, Launch
+from unattn.layouts import AXES_FROM_BSHD, from_bshd
+from unattn.ops.autograd import SavedForm, differentiable, run_passes
 from unattn.ops.library import OpPasses
 from unattn.ops.normalise import place
 from unattn.problem import Inputs
@@ -25,7 +26,7 @@ Tensors = tuple[Any, ...]  # the caller's own, in the order of Inputs
 Repeat = Callable[[Tensors, Tensor | None], Any]
 _Memory = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # a result's shape, strides and dtype
 
-_KV_LENGTHS, _OUT_ALIGNMENT = (8, 9), 16
+_KV_LENGTHS = (8, 9)
 
 
 def through_plan(tensors: Tensors, call: Call, plan: Plan, inputs: Inputs) -> Repeat:
@@ -36,10 +37,15 @@ def through_plan(tensors: Tensors, call: Call, plan: Plan, inputs: Inputs) -> Re
     launch = None if options.return_max_logit else plan.bind(inputs)
     passes = plan if launch is None else _BoundPasses(plan, launch)
     as_ops = functools.partial(OpPasses.like, plan, options)
+    has_more_gradients = any(x is not None and x.requires_grad for x in differentiable(inputs)[3:])
+    is_plain = options.backward and not (has_more_gradients or options.return_lse or inputs.captures)
+    training = BoundTraining(plan, passes, as_ops) if is_plain and launch else None
 
     def repeat(tensors: Tensors, out: Tensor | None) -> Any:
         inputs = read_inputs(tensors, layout) if needs_reading else Inputs._make(tensors)
         inputs = with_seed(place(inputs, problem) if needs_placing else inputs, options)
+        if training and not _torch.is_forward_ad_active():
+            return from_bshd(training.attend(inputs), layout)
         return assemble(run_passes(passes, inputs, options.backward, form, as_ops), options, layout)
 
     return repeat
@@ -116,7 +122,7 @@ def bind_directly(tensors: Tensors, call: Call, plan: Plan, inputs: Inputs, resu
 
 
 def _can_be_written(out: Tensor, memory: _Memory) -> bool:
-    return type(out) is Tensor and out.stride() == memory[1] and not (out.data_ptr() % _OUT_ALIGNMENT or out.is_neg())
+    return type(out) is Tensor and out.stride() == memory[1] and not (out.data_ptr() % RESULT_ALIGNMENT or out.is_neg())
 
 
 def _memory_of(result: Tensor) -> _Memory:

@@ -32,7 +32,8 @@ def scaled_dot_product_attention(
         scale: multiplies the dot products; `dim ** -0.5` by default.
         enable_gqa: let key and value have any number of heads that divides the query's.
     """
-    for name, tensor in (("query", query), ("key", key), ("value", value)):
+    is_ready = _is_ready(query, key, value, enable_gqa)
+    for name, tensor in () if is_ready else (("query", query), ("key", key), ("value", value)):
         check_tensor(name, tensor)
         if tensor.ndim < 2:
             raise ValueError(f"{name} must be [..., tokens, dim], got shape {tuple(tensor.shape)}")
@@ -42,7 +43,7 @@ def scaled_dot_product_attention(
         attn_mask, is_causal = None, True
 
     was_contiguous, shape = query.is_contiguous(), None
-    if not _is_ready(query, key, value, enable_gqa):
+    if not is_ready:
         leading = _leading_axes(query, key, value, enable_gqa)
         shape = (*leading, query.shape[-2], value.shape[-1])
         query, key, value, attn_mask = _as_four_axes(query, key, value, attn_mask, leading)
@@ -75,9 +76,12 @@ def _read_causal_bias(bias: Any, is_causal: bool, query: Tensor, key: Tensor) ->
 
 def _is_ready(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> bool:
     """Whether these are already `attention`'s [B, H, S, D], with nothing to broadcast."""
-    if not query.ndim == key.ndim == value.ndim == 4:
+    are_tensors = isinstance(query, Tensor) and isinstance(key, Tensor) and isinstance(value, Tensor)
+    if not are_tensors or query.is_nested or key.is_nested or value.is_nested or query.layout != torch.strided:
         return False
     q, k, v = query.shape, key.shape, value.shape
+    if not len(q) == len(k) == len(v) == 4:
+        return False
     return q[0] == k[0] == v[0] and 0 < k[1] == v[1] <= q[1] and (enable_gqa or q[1] == k[1])
 
 

@@ -2,9 +2,13 @@
 
 import abc
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from torch import Tensor
+
+from unattn.problem import Gradients, Inputs
+
+RESULT_ALIGNMENT = 16  # in bytes
 
 
 class Launch(abc.ABC):
@@ -20,3 +24,12 @@ class Launch(abc.ABC):
     def resized(self, query: Tensor, key: Tensor, value: Tensor) -> "Launch | None":
         """For a call that differs only in these tensors' strides, and in lengths of the same `length_class`."""
         return None
+
+
+class BackwardLaunch(Protocol):
+    """Likewise for a backward pass."""
+
+    def run(
+        self, inputs: Inputs, out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor | None
+    ) -> Gradients | None:
+        """`out` and `lse` are contiguous and aligned. Returns None, with nothing run, if it cannot take the others."""

@@ -40,15 +40,25 @@ class SavedForm:
     """
 
     def __init__(self) -> None:
-        self.descriptions: list[tuple[Any, ...]] = []
+        self._descriptions: list[tuple[Any, ...]] = []
         self._checks: list[tuple[int, Callable[[Any], bool]]] = []
         self._has_been_seen = False
 
+    def note(self, saved: Sequence[Tensor | None]) -> None:
+        self._descriptions = self._descriptions or _describe(saved)
+
+    def holds(self, saved: Sequence[Tensor | None]) -> bool:
+        """False until `restore` has twice found them unchanged."""
+        for index, is_alike in self._checks:
+            if not is_alike(saved[index]):
+                return False
+        return bool(self._checks)
+
     def restore(self, saved: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
-        if self._checks and all([is_alike(saved[index]) for index, is_alike in self._checks]):
+        if self.holds(saved):
             return saved
-        if _describe(saved) != self.descriptions:
-            return _restore(saved, self.descriptions)
+        if _describe(saved) != self._descriptions:
+            return _restore(saved, self._descriptions)
         if self._has_been_seen:  # the checks pay only if they are used again
             self._checks = [(index, _torch.metadata_check(x)) for index, x in enumerate(saved) if x is not None]
         self._has_been_seen = True
@@ -107,7 +117,8 @@ class _Attention(torch.autograd.Function):
         # One list whatever the backend, as activation checkpointing requires.
         saved = (*inputs[:_FIXED], *(inputs.captures or ()), out, lse, rng_state)
         ctx.save_for_backward(*saved)
-        ctx.passes, ctx.form, form.descriptions = passes, form, form.descriptions or _describe(saved)
+        ctx.passes, ctx.form = passes, form
+        form.note(saved)
         if max_logit is not None or rng_state is not None:
             ctx.mark_non_differentiable(*(x for x in (max_logit, rng_state) if x is not None))
         ctx.set_materialize_grads(False)
@@ -115,24 +126,32 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-        saved, is_watched = ctx.saved_tensors, torch.is_grad_enabled() or _torch.is_forward_ad_active()
-        if _torch.is_traced():
-            is_watched = is_watched or _torch.is_transformed()
-        else:
-            saved = ctx.form.restore(saved)
-            is_watched = is_watched or _torch.is_mapped_by_autograd(grad_out) or _torch.is_mapped_by_autograd(grad_lse)
-            grad_out, grad_lse = _in_memory(grad_out, saved[0]), _in_memory(grad_lse, saved[0])
-        inputs, (out, lse, rng_state) = Inputs._make((*saved[:_FIXED], tuple(saved[_FIXED:-3]) or None)), saved[-3:]
-        arguments = (inputs, Outputs(out, lse, None, rng_state), grad_out, grad_lse)
-        if not is_watched:
-            return None, *flat_gradients(ctx.passes.backward(*arguments), inputs)
-        if ctx.as_ops is not None:
-            return None, *flat_gradients(ctx.as_ops().backward(*arguments), inputs)
-        refuse_tangents((grad_out, grad_lse))
-        if not torch.is_grad_enabled():
-            return None, *flat_gradients(ctx.passes.backward(*arguments), inputs)
-        sources = (grad_out, grad_lse, *differentiable(inputs))
-        return None, *_Gradients.apply(ctx.passes, arguments, *sources)
+        return None, *run_backward(ctx.passes, ctx.form, ctx.as_ops, ctx.saved_tensors, grad_out, grad_lse)
+
+
+def run_backward(
+    passes: Passes, form: SavedForm, as_ops: Callable[[], Ops] | None, saved: Sequence[Any], grad_out: Tensor | None,
+    grad_lse: Tensor | None,
+) -> tuple[Tensor | None, ...]:  # fmt: skip
+    """In the order of `differentiable`. `saved` has the inputs, the captures, `out`, `lse` and `rng_state`."""
+    is_watched = torch.is_grad_enabled() or _torch.is_forward_ad_active()
+    if _torch.is_traced():
+        is_watched = is_watched or _torch.is_transformed()
+    else:
+        saved = form.restore(saved)
+        is_watched = is_watched or _torch.is_mapped_by_autograd(grad_out) or _torch.is_mapped_by_autograd(grad_lse)
+        grad_out, grad_lse = _in_memory(grad_out, saved[0]), _in_memory(grad_lse, saved[0])
+    inputs, (out, lse, rng_state) = Inputs._make((*saved[:_FIXED], tuple(saved[_FIXED:-3]) or None)), saved[-3:]
+    arguments = (inputs, Outputs(out, lse, None, rng_state), grad_out, grad_lse)
+    if not is_watched:
+        return flat_gradients(passes.backward(*arguments), inputs)
+    if as_ops is not None:
+        return flat_gradients(as_ops().backward(*arguments), inputs)
+    refuse_tangents((grad_out, grad_lse))
+    if not torch.is_grad_enabled():
+        return flat_gradients(passes.backward(*arguments), inputs)
+    sources = (grad_out, grad_lse, *differentiable(inputs))
+    return _Gradients.apply(passes, arguments, *sources)
 
 
 _apply_plainly, _apply_in_op = _torch.plain_apply(_Attention), _torch.apply_in_op(_Attention)

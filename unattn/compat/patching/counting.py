@@ -35,7 +35,8 @@ class Tally:
 
 
 class _Running(threading.local):
-    call: tuple[Plan, Options] | None = None
+    def __init__(self) -> None:
+        self.calls = collections.deque[tuple[Plan, Options]](maxlen=1)
 
 
 patched: frozenset[str] = frozenset()  # a module global, because torch.compile guards on those
@@ -65,13 +66,14 @@ def stop(tally: Tally) -> frozenset[str]:
 
 
 def counted(target: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    _running.call = None
+    calls = _running.calls
+    calls.clear()
     try:
         return function(*args, **kwargs)
     finally:  # checkpointing ends its second run with an exception, after the kernel
-        call, _running.call = _running.call, None
-        if call is not None:
-            _count_plan(target, *call)
+        if calls:
+            plan, options = calls.pop()
+            _count(target, _kind_of(target, plan, options.backend, options.switched_off))
 
 
 @_torch.constant_when_compiled  # so it counts once, when it is traced
@@ -81,13 +83,9 @@ def count_original(target: str, reason: str) -> None:
 
 def _watch(plan: Plan, options: Options) -> None:
     if options.compiled:
-        _count_plan(_COMPILED, plan, options)
+        _count(_COMPILED, _kind_of(_COMPILED, plan, options.backend, options.switched_off))
     else:
-        _running.call = plan, options
-
-
-def _count_plan(target: str, plan: Plan, options: Options) -> None:
-    _count(target, _kind_of(target, plan, options.backend, options.switched_off))  # type: ignore[arg-type]
+        _running.calls.append((plan, options))
 
 
 def _count(target: str, kind: Kind) -> None:

@@ -25,10 +25,14 @@ _NO_DATA = (type(None), bool, float, CausalBias)
 def scaled_dot_product_attention(*args: Any, **kwargs: Any) -> Any:
     """torch's `scaled_dot_product_attention`, as `unattn.patch` has replaced it."""
     if "sdpa" in counting.patched:
-        tensors = _tensors_among(args, kwargs)
-        is_nested = len(tensors) > 0 and tensors[0].is_nested
-        ours = attend_nested if is_nested else sdpa.scaled_dot_product_attention
-        obstacle = _find_obstacle([] if is_nested else tensors) or _wants_torchs_math(tensors)
+        ours: Callable[..., Any] = sdpa.scaled_dot_product_attention
+        if _is_usual(args, kwargs):
+            obstacle = ""
+        else:
+            tensors = _tensors_among(args, kwargs)
+            if is_nested := len(tensors) > 0 and tensors[0].is_nested:
+                ours = attend_nested
+            obstacle = _find_obstacle([] if is_nested else tensors) or _wants_torchs_math(tensors)
         if (out := _attempt("sdpa", obstacle, ours, args, kwargs)) is not None:
             return out
     return ORIGINALS["sdpa"](*args, **kwargs)
@@ -63,6 +67,17 @@ def _attempt(target: str, obstacle: str, ours: Callable[..., Any], args: Any, kw
     return None
 
 
+def _is_usual(args: Any, kwargs: Any) -> bool:
+    """A quick way to tell that SDPA's call has no obstacle."""
+    mask = args[3] if len(args) > 3 else kwargs.get("attn_mask")
+    return (
+        len(args) > 2
+        and type(args[0]) is type(args[1]) is type(args[2]) is Tensor
+        and (mask is None or type(mask) is Tensor)
+        and not (args[0].is_nested or _is_being_saved() or _has_only_math())
+    )
+
+
 def _tensors_among(args: Any, kwargs: Any) -> list[Tensor]:
     """The types are tried first, because isinstance is slow to say no to Tensor."""
     given = (*args, *kwargs.values())
@@ -92,7 +107,7 @@ def _wants_torchs_math(tensors: list[Tensor]) -> str:
 
 @_torch.constant_when_compiled  # some releases of Dynamo take is_exporting() to be always true
 def _is_being_saved() -> bool:
-    return torch.compiler.is_exporting() or torch.jit.is_tracing()
+    return torch.compiler.is_exporting() or _torch.is_jit_tracing()
 
 
 @_torch.constant_when_compiled

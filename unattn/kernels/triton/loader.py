@@ -15,6 +15,7 @@ from torch import Tensor
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from unattn import _torch
 from unattn.device import Device
 from unattn.kernels.triton import neighborhood
 from unattn.kernels.triton.arguments import Type, compaction_types, output_types, parameter_types
@@ -94,7 +95,14 @@ class Compiled(NamedTuple):
     def launch(self, programs: int, depth: int, *arguments: Any) -> None:
         if IS_INTERPRETED:
             arguments = tuple(map(_as_declared, self.types, arguments))
-        self.runner[programs, depth, 1](*arguments, *self.constants)
+        runner, hooks = self.runner, triton.knobs.runtime
+        if IS_INTERPRETED or getattr(hooks.launch_enter_hook, "calls", hooks.launch_enter_hook):
+            runner[programs, depth, 1](*arguments, *self.constants)
+            return
+        # As that does, but without describing the launch to profilers, which takes a third of its time.
+        run, stream = runner.run, _torch.current_stream(_torch.current_gpu())
+        kernel = runner.function, runner.packed_metadata
+        run(programs, depth, 1, stream, *kernel, None, None, None, *arguments, *self.constants)
 
 
 # Each GPU needs a copy of its own, hence `index`. Variants hold no lengths, so a process has few.
