@@ -128,6 +128,7 @@ class Problem(NamedTuple):
     batch_invariant: bool = False  # the bits of a query's results must not depend on any size, form or other query
     shared_prefix: int | None = None  # so many keys are in the same pages for every sequence; a backend may ignore it
     key_indices: KeyIndices | None = None  # each query lists the keys that it may see
+    sm_margin: int = 0  # multiprocessors that a persistent kernel should leave to a transfer that is in flight
 
     @property
     def out_dtype(self) -> torch.dtype:

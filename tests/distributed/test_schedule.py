@@ -3,8 +3,14 @@
 import itertools
 
 import pytest
+import torch
 
+from benchmarks.context_parallel import LoneLink
+from unattn.backends import Math
+from unattn.distributed.agreement import Agreement
+from unattn.distributed.attention import attend
 from unattn.distributed.blocks import FAR, Pattern, own_blocks, remote_blocks
+from unattn.distributed.ring import Mode
 from unattn.distributed.ring_schedule import Geometry, make_schedule
 from unattn.distributed.sharding import Segment, Sharding
 from unattn.problem import UNBOUNDED
@@ -77,3 +83,21 @@ def test_a_window_fetches_only_its_halo():
 def test_packed_sequences_share_their_calls(left):
     for schedule in schedules(tuple(range(1, 400, 2)), 4, left):
         assert len(schedule.calls) <= 20
+
+
+@pytest.mark.parametrize(
+    "ranks, forward, backward",
+    [(1, [False], [False]), (2, [True, False], [True, False]), (3, [True, True, False], [True] * 3)],
+)
+def test_kernels_leave_multiprocessors_free_only_while_a_transfer_is_in_flight(ranks, forward, backward, monkeypatch):
+    link = LoneLink(0, ranks, torch.zeros(4096))
+    monkeypatch.setattr(link, "sm_margin", lambda device: 8)
+    margins, shard = [], torch.zeros(1, 8, 1, 8, requires_grad=True)
+
+    def recording(run):
+        return lambda self, problem, *rest: margins.append(problem.sm_margin) or run(self, problem, *rest)
+
+    for name in ("forward", "backward"):
+        monkeypatch.setattr(Math, name, recording(getattr(Math, name)))
+    attend(link, Mode(1, False), Agreement(0), (shard,) * 3, {"backend": "math"}).sum().backward()
+    assert margins == [8 * is_overlapped for is_overlapped in forward + backward]

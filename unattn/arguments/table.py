@@ -91,7 +91,6 @@ def _is_windowed(problem: Any) -> bool:
 
 _GLOBAL_LENGTHS = "give the global lengths as seqlens, or as seqlens_Q and seqlens_KV"
 _CAPTURES = Field("captures", "", True)
-_GLOBAL_INDICES = "a kernel call on a shard would see positions and heads other than those of the whole"
 
 # A new one goes last, because the ops take new arguments in this order.
 # fmt: off
@@ -167,16 +166,16 @@ ARGUMENTS = (
     )),
     Argument("backend_kwargs", scalars.read_keywords, unsharded=None),
     # frontend/functions.py reads these four together, into two options and the captures.
-    Argument("score_mod", scalars.read_as_is, "tape", (_CAPTURES,), unsharded=_GLOBAL_INDICES, features=(
+    Argument("score_mod", scalars.read_as_is, "tape", (_CAPTURES,), unsharded=None, features=(
         Feature("score_mod", "score_mod", lambda p: p.mods and p.mods.score, {"score_mod": True}),
         Feature("capture_grad", "the gradient of a captured tensor", lambda p: p.mods and p.mods.differentiated,
             {"score_mod": True, "capture_grad": True}, True),
     )),
-    Argument("mask_mod", unsharded=_GLOBAL_INDICES, features=(
+    Argument("mask_mod", unsharded=None, features=(
         Feature("mask_mod", "mask_mod or block_mask", lambda p: p.mods and p.mods.mask, {"mask_mod": True}),
     )),
-    Argument("block_mask", unsharded=_GLOBAL_INDICES),
-    Argument("block_size", scalars.read_as_is, "block_shape", unsharded=_GLOBAL_INDICES),
+    Argument("block_mask", unsharded=None),
+    Argument("block_size", scalars.read_as_is, "block_shape", unsharded=None),
     Argument("out", unsharded="the result is assembled from several calls; copy it"),
     Argument("shared_prefix", scalars.read_bound, unsharded="it describes a paged cache"),
     Argument("batch_invariant", scalars.read_optional_flag, unsharded="the bits depend on how the keys are sharded",

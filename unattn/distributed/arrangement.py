@@ -25,7 +25,7 @@ def arrange(call: ShardedCall, shard: Callable[[Tensor], Tensor]) -> tuple[Input
         if mask is not None and mask.shape[2] != 1:
             mask = _change_first(mask.transpose(1, 2), replicated, shard).transpose(1, 2)
     inputs = inputs._replace(query=qkv[0], key=qkv[1], value=qkv[2], mask=mask, q_lens=None, kv_lens=None)
-    problem = describe(inputs, call.options)._replace(sequences=qkv[0].shape[0] * entries)
+    problem = describe(inputs, call.options._replace(block_shape=()))._replace(sequences=qkv[0].shape[0] * entries)
     return place(inputs, problem), problem
 
 

@@ -7,7 +7,7 @@ from unattn.distributed.agreement import Agreement
 from unattn.distributed.arguments import ShardedCall, read_sharded_call
 from unattn.distributed.arrangement import arrange, gather_results
 from unattn.distributed.fp8 import ShardedFp8
-from unattn.distributed.heads import HeadPartition, partition_heads, scatter_heads
+from unattn.distributed.heads import HeadPartition, number_heads, partition_heads, scatter_heads
 from unattn.distributed.lengths import read_shardings
 from unattn.distributed.link import Link
 from unattn.distributed.moves import Shards, UlyssesGroup
@@ -63,6 +63,7 @@ def attend(
 def describe_call(call: ShardedCall, shardings: tuple[Sharding, Sharding], mode: Mode) -> str:
     """All that the ranks must agree on."""
     given = call.shards._replace(q_lens=None, kv_lens=None)._asdict()
+    given |= {f"capture {number}": x for number, x in enumerate(call.shards.captures or ())}
     tensors = {
         name: (tuple(x.shape), x.dtype, call.options.backward and x.requires_grad)
         for name, x in given.items()
@@ -79,6 +80,7 @@ def _plan(link: Link, mode: Mode, call: ShardedCall) -> _Planned:
     shardings = read_shardings(call, link.size)
     shards, problem = arrange(call, lambda x: _replicated(link, call).shard(x))
     partition = partition_heads(problem.heads, problem.heads_kv, mode.ulysses_size)
+    shards, options = number_heads(shards, call.options, partition, link.rank % mode.ulysses_size, problem.heads)
     mask = None
     if shards.mask is not None:
         shards = shards._replace(mask=(cut := shards.mask[..., : shardings[1].longest]))
@@ -86,7 +88,7 @@ def _plan(link: Link, mode: Mode, call: ShardedCall) -> _Planned:
         heads, rows = 1 if heads == 1 else partition.heads, 1 if rows == 1 else rows * partition.members
         mask = Mask(cut.dtype, (batch, heads, rows, columns))
     problem = problem._replace(heads=partition.heads, heads_kv=partition.heads_kv, mask=mask)
-    problem, passes = plan_ring(link, mode, shardings, problem, call.options, call.fp8)
+    problem, passes = plan_ring(link, mode, shardings, problem, options, call.fp8)
     if call.fp8 is not None:
         call.fp8._move_state(problem.device, can_move=True)
     return _Planned(call, shardings, shards, partition, problem, passes)

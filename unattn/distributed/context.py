@@ -19,7 +19,7 @@ from unattn.distributed.ring import Mode
 from unattn.distributed.sharding import Sharding
 from unattn.layouts import from_bshd
 from unattn.ops.lengths import Lengths
-from unattn.ops.schema import to_arguments
+from unattn.ops.schema import call_op
 
 _COMMS = ("p2p", "all_gather", "a2a", "a2a+p2p")
 _ORDERS = ("zigzag", "contiguous")
@@ -86,17 +86,16 @@ class ContextParallel:
         lengths as `seqlens_Q` and `seqlens_KV` in its place. The first `replicated` tokens of query, key, value and
         the results are the same on every rank, and come before the sharded ones in the whole.
 
-        `attn_mask` has this rank's rows and a whole sequence's columns. `max_logit` is over all ranks. The gradient of
-        `sinks`, as of replicated tokens, is this rank's share.
+        `attn_mask` has this rank's rows and a whole sequence's columns. `max_logit` is over all ranks. Score and mask
+        functions get the indices of the whole, and capture whole tensors. The gradient of such a tensor, of `sinks`
+        and of replicated tokens is this rank's share.
         """
         args = (query, key, value, *args)
         if not self._is_traced() or options.get("fp8") is not None:
             return self._attend(args, options, seqlens, replicated)
         call = read_sharded_call(args, options, seqlens, replicated, self._is_contiguous)
-        results = torch.ops.unattn.sharded_attention(
-            self._group_name, *self._mode, replicated, call.is_exact, call.is_contiguous,
-            *to_arguments(call.shards, call.options),
-        )  # fmt: skip
+        leading = (self._group_name, *self._mode, replicated, call.is_exact, call.is_contiguous)
+        results = call_op("sharded_attention", leading, call.shards, call.options)
         results = [from_bshd(x, call.layout) if x.ndim == 4 else x for x in results]
         return results[0] if len(results) == 1 else tuple(results)
 

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from unattn.arguments.table import FIELDS
+from unattn.arguments.table import FIELDS, Options
 from unattn.distributed.moves import Packing
 from unattn.distributed.rows import Rows
+from unattn.mods.reindex import indices_read, reindexed
 from unattn.problem import FLOAT8, Inputs
 from unattn.rounding import ceil_div
 
@@ -71,6 +72,18 @@ def scatter_heads(
         mask=mask,
         **by_head,
     )
+
+
+def number_heads(
+    held: Inputs, options: Options, partition: HeadPartition, member: int, heads: int
+) -> tuple[Inputs, Options]:
+    """Gives score and mask functions the numbers that `member`'s heads have among all `heads`."""
+    if partition.members == 1 or not options.tape or "h" not in indices_read(options.tape):
+        return held, options
+    first = member * partition.heads
+    table = torch.arange(first, first + partition.heads, dtype=torch.int32, device=held.query.device)
+    captures = (*(held.captures or ()), table.clamp(max=heads - 1))  # a head of zeros must get no NaN
+    return held._replace(captures=captures), options._replace(tape=reindexed(options.tape, (("h",),)))
 
 
 def float8_as_bytes(inputs: Inputs) -> Inputs:

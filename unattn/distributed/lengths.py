@@ -7,7 +7,8 @@ from torch import Tensor
 from unattn.distributed.arguments import ROWS_AND_COLUMNS, ShardedCall, count_lengths
 from unattn.distributed.sharding import Sharding
 from unattn.errors import UnsupportedError
-from unattn.problem import UNBOUNDED
+from unattn.ops.mods import check_blocks
+from unattn.problem import UNBOUNDED, Form, Side
 
 
 def read_shardings(call: ShardedCall, ranks: int) -> tuple[Sharding, Sharding]:
@@ -36,6 +37,14 @@ def read_shardings(call: ShardedCall, ranks: int) -> tuple[Sharding, Sharding]:
                 f"attn_mask must broadcast to [B, H, Sq, Skv] = {(batch, heads, tokens, longest)}, "
                 f"got shape {tuple(shards.mask.shape)}; {ROWS_AND_COLUMNS}"
             )
+    if options.block_shape:
+        leading = (
+            shards.query.shape[0] if len(queries.sequences) == 1 else len(queries.sequences),
+            shards.query.shape[2],
+        )
+        form: Form = "dense" if len(queries.sequences) == 1 else "packed"
+        sides = (Side(form, leading[0], each.longest, each.longest) for each in (queries, keys))
+        check_blocks(tuple(shards.captures[0].shape), options.block_shape, leading, *sides)
     return queries, keys
 
 

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+SM_MARGIN = 8
 Message = tuple[int, Tensor]  # the other rank, and some rows
 
 
@@ -45,6 +46,11 @@ class Link:
     def served(self, device: torch.device | None) -> torch.device:
         """That device if the group serves it, and otherwise one that it does."""
         return device if device and device.type in self._backends else torch.device(next(iter(self._backends)))
+
+    def sm_margin(self, device: torch.device) -> int:
+        """How many multiprocessors a transfer needs. NCCL copies with a kernel, and gloo with none."""
+        is_copied_by_kernel = device.type == "cuda" and self._backends["cuda"] != "gloo"
+        return SM_MARGIN if is_copied_by_kernel else 0
 
     def exchange(self, *parts: Messages) -> Transfer:
         """Starts all the messages that are not empty, at once. Those between two ranks pair off in order.

@@ -19,7 +19,7 @@ from unattn.distributed.agreement import Agreement
 from unattn.distributed.arguments import ShardedCall, count_lengths
 from unattn.distributed.arrangement import arrange, gather_results
 from unattn.distributed.attention import describe_call
-from unattn.distributed.heads import float8_as_bytes, partition_heads, scatter_heads
+from unattn.distributed.heads import float8_as_bytes, number_heads, partition_heads, scatter_heads
 from unattn.distributed.lengths import read_shardings
 from unattn.distributed.link import Link
 from unattn.distributed.moves import Moved, Shards, UlyssesGroup, describe_unshard
@@ -29,7 +29,7 @@ from unattn.distributed.ring_schedule import ulysses_group_of
 from unattn.distributed.rows import Rows
 from unattn.distributed.sharding import Sharding, rows_in_shards
 from unattn.ops.autograd import run_passes
-from unattn.ops.library import BACKWARD_RESULTS, define, fake_backward, fake_forward
+from unattn.ops.library import define, fake_forward, fake_gradients, gradient_results, wanted_gradients
 from unattn.ops.normalise import describe, view_mask
 from unattn.ops.schema import CALL_SCHEMA, from_arguments, to_arguments
 from unattn.ops.validate import with_gradient_needs
@@ -47,7 +47,7 @@ def _sharded_attention(
     *arguments: Any,
 ) -> list[Tensor]:  # fmt: skip
     inputs, options = from_arguments(arguments)
-    options = with_gradient_needs(inputs, options._replace(backward=False, mask_grad=False))
+    options = with_gradient_needs(inputs, options._replace(backward=False, mask_grad=False, capture_grads=0))
     call, where = ShardedCall(inputs, options, replicated, is_exact, is_contiguous), (group, ulysses_size, one_round)
     with torch.no_grad():
         shardings = torch.ops.unattn.read_shardings(
@@ -71,11 +71,13 @@ def _sharded_attention(
     join_queries, join_keys = (functools.partial(trade, True, sharding) for sharding in shardings)
     member = dist.get_rank(_torch.group_named(group)) % ulysses_size
     held = scatter_heads(shards, partition, join_queries, join_keys, member, [None] * 3)
+    held, options = number_heads(held, options, partition, member, int(problem.heads))
     if shards.key.itemsize == 1:  # the op must see which float8 the bytes are
         held = held._replace(
             **{name: getattr(held, name).view(getattr(shards, name).dtype) for name in held._fields[:3]}
         )
-    out, lse, max_logit, _ = run_passes(_RingOps((*where, *shardings), options), held, options.backward)
+    ring = _RingOps((*where, *shardings), options._replace(block_shape=()))
+    out, lse, max_logit, _ = run_passes(ring, held, options.backward)
     leave = functools.partial(trade, False, shardings[0])
     results = gather_results(call, out, lse, leave, functools.partial(move_replicated, "gather_for_all"))
     return [*results, max_logit[: problem.heads]] if options.return_max_logit else results
@@ -91,10 +93,10 @@ class _RingOps:
     def backward(self, inputs: Inputs, outputs: Outputs, grad_out: Tensor | None, grad_lse: Tensor | None) -> Gradients:
         options, (out, lse, *_) = self._options, outputs
         saved = (torch.zeros_like(out) if grad_out is None else grad_out, grad_lse if options.return_lse else None)
-        dq, dk, dv, mask, sinks = torch.ops.unattn.ring_attention_backward(
+        grads = torch.ops.unattn.ring_attention_backward(
             *saved, out, lse, *self._leading, *to_arguments(inputs, options)
         )
-        return Gradients(dq, dk, dv, mask if options.mask_grad else None, None if inputs.sinks is None else sinks)
+        return wanted_gradients(grads, inputs, options)
 
 
 def _read_shardings(
@@ -180,18 +182,19 @@ def _ring_backward(grad_out: Tensor, grad_lse: Tensor | None, out: Tensor, lse: 
     (passes, inputs, queries, keys), (given, _) = _open_ring(*ring), from_arguments(ring[5:])
     outputs = Outputs(queries.take(out, 1), queries.take(lse, 2))
     grad_lse = None if grad_lse is None else queries.take(grad_lse, 2)
-    dq, dk, dv, mask, sinks, *_ = passes.backward(inputs, outputs, queries.take(grad_out, 1), grad_lse)
+    grads = passes.backward(inputs, outputs, queries.take(grad_out, 1), grad_lse)
+    dq, dk, dv, mask = grads[:4]
     if mask is not None and given.mask is not None and given.mask.shape[2] != 1:
         mask = _restore(queries, mask, 2, given.mask.shape[2])
-    return (
+    dq, dk, dv = (
         _restore(queries, dq, 1, given.query.shape[1]),
-        *(_restore(keys, grad, 1, given.key.shape[1]) for grad in (dk, dv)),
-        *(out.new_empty(0) if grad is None else grad.contiguous() for grad in (mask, sinks)),
+        *(_restore(keys, x, 1, given.key.shape[1]) for x in (dk, dv)),
     )
+    return list(gradient_results(grads._replace(query=dq, key=dk, value=dv, mask=mask), ring[5:]))
 
 
 def _fake_ring_backward(grad_out: Tensor, grad_lse: Tensor | None, out: Tensor, lse: Tensor, *ring: Any) -> Any:
-    return fake_backward(grad_out, grad_lse, out, lse, lse, *ring[5:])
+    return list(fake_gradients(ring[5:]))
 
 
 def _restore(real: Rows, tensor: Tensor, dim: int, size: int, padding: float = 0) -> Tensor:
@@ -241,7 +244,7 @@ define(
 define("ring_attention", f"({_RING}) -> (Tensor, Tensor, Tensor)", _ring, _fake_ring)
 define(
     "ring_attention_backward",
-    f"(Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor lse, {_RING}) -> {BACKWARD_RESULTS}",
+    f"(Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor lse, {_RING}) -> Tensor[]",
     _ring_backward,
     _fake_ring_backward,
 )

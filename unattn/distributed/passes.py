@@ -14,6 +14,7 @@ from unattn.distributed.link import Link, Messages, Transfer
 from unattn.distributed.ring_schedule import RingSchedule, Round
 from unattn.distributed.rows import Rows
 from unattn.distributed.totals import Total
+from unattn.kernels.captures import zero_capture_gradients
 from unattn.problem import Gradients, Inputs, Outputs, Problem
 
 
@@ -21,13 +22,15 @@ class RingPasses:
     """Queries stay put while keys and values come to them. Backward fetches those again rather than keep them."""
 
     def __init__(
-        self, problem: Problem, link: Link, schedule: RingSchedule, plans: dict[BlockCall, Plan], ulysses_size: int
-    ) -> None:
+        self, problem: Problem, link: Link, schedule: RingSchedule, plans: dict[tuple[BlockCall, bool], Plan],
+        ulysses_size: int,
+    ) -> None:  # fmt: skip
+        """`plans` are by call, and by whether a transfer is in flight."""
         self.problem = problem
         self._link, self._schedule, self._plans, self._ulysses_size = link, schedule, plans, ulysses_size
-        self._query_rows = sum(call.queries.count for call in plans)
+        self._query_rows = sum(call.queries.count for call in schedule.calls)
         # In cross-attention, no block counts each query once.
-        self._adds_sinks = problem.sinks and not any(call.is_diagonal for call in plans)
+        self._adds_sinks = problem.sinks and not any(call.is_diagonal for call in schedule.calls)
 
     def forward(self, inputs: Inputs) -> Outputs:
         """`max_logit` is over all ranks, for the heads of the whole Ulysses group."""
@@ -42,16 +45,16 @@ class RingPasses:
         if problem.max_logit:
             max_logit = inputs.query.new_full((problem.heads,), -math.inf, dtype=torch.float32)
 
-        def run(call: BlockCall, key: Tensor, value: Tensor) -> None:
+        def run(call: BlockCall, plan: Plan, key: Tensor, value: Tensor) -> None:
             block, lse_shift = call.inputs(problem, inputs, key, value)
-            part = self._plans[call].forward(block)
+            part = plan.forward(block)
             total.add(call.queries, part.out, part.lse if lse_shift is None else part.lse.add_(lse_shift))
             if max_logit is not None and part.max_logit is not None:
                 torch.maximum(max_logit, part.max_logit, out=max_logit)
 
-        for _, calls, key, value in self._arrivals(inputs):
-            for call in calls:
-                run(call, key, value)
+        for _, calls, key, value in self._arrivals(inputs, backward=False):
+            for call, plan in calls:
+                run(call, plan, key, value)
             del key, value  # before the next buffers are allocated
         out, lse = total.result()
         assert lse is not None
@@ -69,20 +72,20 @@ class RingPasses:
         grad_sinks = None if inputs.sinks is None else torch.zeros_like(inputs.sinks)
         if self._adds_sinks:
             grad_sinks = sinks_gradient(inputs, outputs, grad_out, grad_lse)
-        grad_mask = None
+        grad_mask, grad_captures = None, zero_capture_gradients(problem, inputs)
         if mask is not None and problem.mask_grad:
             is_summed = 1 in mask.shape[2:]  # otherwise each entry lies in one block
             grad_mask = torch.zeros_like(
                 mask, dtype=torch.promote_types(mask.dtype, torch.float32) if is_summed else None
             )
 
-        def run(call: BlockCall, key: Tensor, value: Tensor, totals: list[Total]) -> None:
+        def run(call: BlockCall, plan: Plan, key: Tensor, value: Tensor, totals: list[Total]) -> None:
             block, lse_shift = call.inputs(problem, inputs, key, value)
             rows = call.queries
             lse = rows.take(outputs.lse, 2) if lse_shift is None else rows.take(outputs.lse, 2) - lse_shift
             final = Outputs(as_if_fresh(rows.take(outputs.out, 1)), as_if_fresh(lse))
             block_grad_lse = None if grad_lse is None else rows.take(grad_lse, 2)
-            grads = self._plans[call].backward(block, final, rows.take(grad_out, 1), block_grad_lse)
+            grads = plan.backward(block, final, rows.take(grad_out, 1), block_grad_lse)
             grad_query.add(rows, grads.query)
             totals[0].add(call.keys, grads.key)
             totals[1].add(call.keys, grads.value)
@@ -90,13 +93,16 @@ class RingPasses:
                 call.add_mask_gradient(grad_mask, grads.mask)
             if grad_sinks is not None and grads.sinks is not None:
                 grad_sinks.add_(grads.sinks)
+            for total, part in zip(grad_captures or (), grads.captures or (), strict=False):
+                if total is not None and part is not None:
+                    total.add_(part)
 
         # A round's gradients go home while the next round computes.
         returning: list[tuple[Round, Transfer]] = []
-        for current, calls, key, value in self._arrivals(inputs):
+        for current, calls, key, value in self._arrivals(inputs, backward=True):
             totals = own if current is None else totals_like(key, value)
-            for call in calls:
-                run(call, key, value, totals)
+            for call, plan in calls:
+                run(call, plan, key, value, totals)
             _collect(returning, own)
             if current is not None:
                 returning.append((current, self._link.exchange(*(_home(current, x.result()[0]) for x in totals))))
@@ -105,19 +111,25 @@ class RingPasses:
         if mask is not None and grad_mask is not None:
             grad_mask = grad_mask.to(mask.dtype)
         dq, dk, dv = (total.result()[0] for total in (grad_query, *own))
-        return Gradients(dq, dk, dv, grad_mask, grad_sinks)
+        return Gradients(dq, dk, dv, grad_mask, grad_sinks, grad_captures)
 
-    def _arrivals(self, inputs: Inputs) -> Iterator[tuple[Round | None, list[BlockCall], Tensor, Tensor]]:
+    def _arrivals(
+        self, inputs: Inputs, backward: bool
+    ) -> Iterator[tuple[Round | None, list[tuple[BlockCall, Plan]], Tensor, Tensor]]:
         """The rank's own keys and values, then each round's. The next round's are in flight while one is in use."""
         current: Round | None = None
-        calls, key, value = self._schedule.own_calls, inputs.key, inputs.value
+        steps = (
+            [(call, self._plans[call, is_overlapped]) for call in calls]
+            for calls, is_overlapped in self._schedule.steps(backward)
+        )
+        key, value = inputs.key, inputs.value
         for upcoming in self._schedule.rounds:
             transfer = self._link.exchange(_outward(upcoming, inputs.key), _outward(upcoming, inputs.value))
-            yield current, calls, key, value
+            yield current, next(steps), key, value
             key, value = (rows.transpose(0, 1) for rows in transfer.wait())
-            current, calls = upcoming, upcoming.calls
+            current = upcoming
             del transfer
-        yield current, calls, key, value
+        yield current, next(steps), key, value
 
 
 def _outward(upcoming: Round, own: Tensor) -> Messages:

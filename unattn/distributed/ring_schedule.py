@@ -53,6 +53,12 @@ class RingSchedule(NamedTuple):
     def calls(self) -> list[BlockCall]:
         return [*self.own_calls, *(call for each in self.rounds for call in each.calls)]
 
+    def steps(self, backward: bool) -> list[tuple[list[BlockCall], bool]]:
+        """The own calls and then each round's, with whether keys are coming or gradients are going meanwhile."""
+        is_last_overlapped = backward and len(self.rounds) > 1
+        steps = [self.own_calls, *(each.calls for each in self.rounds)]
+        return [(calls, calls is not steps[-1] or is_last_overlapped) for calls in steps]
+
 
 def make_schedule(geometry: Geometry, rank: int) -> RingSchedule:
     pattern, members = geometry.pattern, ulysses_group_of(rank, geometry.ulysses_size)
@@ -72,7 +78,7 @@ def make_schedule(geometry: Geometry, rank: int) -> RingSchedule:
     step = geometry.ranks_per_round
     count = max((len(used) + (step - 1) // 2) // step, bool(used))
     groups = [used[len(used) * n // count : len(used) * (n + 1) // count] for n in range(count)]
-    return RingSchedule(_batch(pattern, blocks), [_make_round(geometry, rank, queries, own, x) for x in groups])
+    return RingSchedule(_batch(geometry, blocks), [_make_round(geometry, rank, queries, own, x) for x in groups])
 
 
 def _needed(geometry: Geometry, lengths: _Lengths, reader: int, owner: int) -> list[range]:
@@ -111,16 +117,17 @@ def _make_round(
                 row += len(span)
                 receives[owner] += len(span)
     blocks = [remote_blocks(geometry.pattern, *pair) for pair in zip(queries, arrivals, strict=True)]
-    return Round(sends, receives, _batch(geometry.pattern, blocks))
+    return Round(sends, receives, _batch(geometry, blocks))
 
 
-def _batch(pattern: Pattern, blocks_by_sequence: list[list[Block]]) -> list[BlockCall]:
+def _batch(geometry: Geometry, blocks_by_sequence: list[list[Block]]) -> list[BlockCall]:
     """A call takes at most one block from a sequence, so that no row is in it twice."""
     batches: dict[Any, dict[int, Block]] = {}
     for sequence, blocks in enumerate(blocks_by_sequence):
         taken: collections.Counter[Any] = collections.Counter()
         for block in blocks:
-            kind = (block.window, block.is_diagonal, None if pattern.batched else sequence)
+            kind = (block.window, block.is_diagonal, None if geometry.pattern.batched else sequence)
             batches.setdefault((kind, taken[kind]), {})[sequence] = block
             taken[kind] += 1
-    return [BlockCall(batch, len(blocks_by_sequence) > 1) for batch in batches.values()]
+    first_queries = list(map(geometry.first_query, geometry.sequences))
+    return [BlockCall(batch, first_queries) for batch in batches.values()]

@@ -1,4 +1,4 @@
-"""The autograd rule's short cut for a repeated call that gives only `out`, and gradients only to query, key and value."""
+"""The autograd rule's short cut for a repeated call that has only `out` and the gradients of query, key and value."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

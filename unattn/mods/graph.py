@@ -11,7 +11,7 @@ import torch
 BOOL, INT32, INT64, FLOAT32, FLOAT64 = torch.bool, torch.int32, torch.int64, torch.float32, torch.float64
 Bounds = tuple[int, int]
 
-_LARGEST_POSITION = 2**29 + 2**10  # kernels take no longer sequence, and look at most a tile past its end
+LARGEST_POSITION = 2**29 + 2**10  # kernels take no longer sequence, and look at most a tile past its end
 _COMPARISONS = ("less", "at_most", "equal")
 _nodes: weakref.WeakValueDictionary[tuple[Any, ...], "Node"] = weakref.WeakValueDictionary()
 _lock = threading.Lock()
@@ -102,7 +102,7 @@ def node(operation: str, dtype: torch.dtype, *operands: Node, value: Any = None,
 
 
 def position(name: str) -> Node:
-    return node("input", INT32, value=name, bounds=(0, _LARGEST_POSITION))
+    return node("input", INT32, value=name, bounds=(0, LARGEST_POSITION))
 
 
 def constant(value: float, dtype: torch.dtype) -> Node:

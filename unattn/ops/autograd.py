@@ -54,7 +54,7 @@ class SavedForm:
                 return False
         return bool(self._checks)
 
-    def restore(self, saved: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+    def restore(self, saved: Sequence[Tensor | None]) -> Sequence[Any]:
         if self.holds(saved):
             return saved
         if _describe(saved) != self._descriptions:

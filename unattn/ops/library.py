@@ -117,9 +117,7 @@ class OpPasses:
         grad_lse = grad_lse if self.options.return_lse else None  # torch.compile may send zeros
         saved = (grad_lse, outputs.out, outputs.lse, outputs.rng_state)
         grads = self.run_backward(grad_out, saved, to_arguments(inputs, self.options))
-        pairs = zip(differentiated(inputs, self.options), grads, strict=True)
-        wanted = [None if x is None else grad for x, grad in pairs]
-        return Gradients(*wanted[:FIXED_GRADIENTS], wanted[FIXED_GRADIENTS:])  # type: ignore[arg-type,call-arg]
+        return wanted_gradients(grads, inputs, self.options)
 
     def run_forward(self, call: tuple[Any, ...]) -> Sequence[Tensor]:
         return torch.ops.unattn.attention.default(*call)
@@ -190,6 +188,12 @@ def differentiated(inputs: Inputs, options: Options) -> list[Tensor | None]:
     captures = enumerate(inputs.captures or () if options.capture_grads else ())
     wanted = [x if options.capture_grads >> number & 1 else None for number, x in captures]
     return [*inputs[:3], inputs.mask if options.mask_grad else None, inputs.sinks, *wanted]
+
+
+def wanted_gradients(results: Sequence[Tensor], inputs: Inputs, options: Options) -> Gradients:
+    """From those of a backward op."""
+    wanted = [None if x is None else grad for x, grad in zip(differentiated(inputs, options), results, strict=True)]
+    return Gradients(*wanted[:FIXED_GRADIENTS], wanted[FIXED_GRADIENTS:])  # type: ignore[arg-type,call-arg]
 
 
 def _forward(*call: Any) -> tuple[Tensor, ...]:

@@ -22,7 +22,7 @@ def describe_mods(
     """
     captures: Sequence[Tensor] = inputs.captures or ()
     if options.block_shape:
-        _check_blocks(tuple(captures[0].shape), options.block_shape, leading, q, kv)
+        check_blocks(tuple(captures[0].shape), options.block_shape, leading, q, kv)
     mods = mods_of(options.tape, lse_dtype(inputs.query.dtype))
     if [x.ndim for x in captures] != list(mods.capture_axes) or [x.dtype for x in captures] != list(
         mods.capture_dtypes
@@ -32,10 +32,13 @@ def describe_mods(
         raise ValueError(f"score_mod or mask_mod indexes an empty tensor, of shape {tuple(captures[empty[0]].shape)}")
     band = options.left, options.right
     if can_take_band:
-        band = _tighter(band[0], mods.band[0]), _tighter(band[1], mods.band[1])
-    differentiated = frozenset(x for x in range(len(captures)) if options.capture_grads >> x & 1 and mods.score)
-    mods = mods_of(mods.tape, mods.score_dtype, differentiated, can_take_band)
+        band = tighter(band[0], mods.band[0]), tighter(band[1], mods.band[1])
+    mods = mods_of(mods.tape, mods.score_dtype, differentiated_captures(mods, options), can_take_band)
     return mods if mods.score or mods.mask else None, band
+
+
+def differentiated_captures(mods: Mods, options: Options) -> frozenset[int]:
+    return frozenset(x for x in range(len(mods.capture_axes)) if options.capture_grads >> x & 1 and mods.score)
 
 
 def fit_blocks(inputs: Inputs, block_shape: tuple[int, ...], q: Sequences, kv: Sequences) -> tuple[Side, Side]:
@@ -50,7 +53,7 @@ def fit_blocks(inputs: Inputs, block_shape: tuple[int, ...], q: Sequences, kv: S
     return q_side, kv_side
 
 
-def _check_blocks(
+def check_blocks(
     shape: tuple[int, ...], block_shape: tuple[int, ...], leading: tuple[int, int], q: Side, kv: Side
 ) -> None:
     rows, columns, *lengths = block_shape
@@ -81,5 +84,5 @@ def _indexed(mods: Mods) -> frozenset[int]:
     return frozenset(each.value for each in in_order(graphs) if each.operation == "load")
 
 
-def _tighter(bound: int, other: int) -> int:
+def tighter(bound: int, other: int) -> int:
     return max(bound, other) if UNBOUNDED in (bound, other) else min(bound, other)

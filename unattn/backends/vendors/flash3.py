@@ -61,7 +61,9 @@ class Flash3(Vendor, FlashStyle):
             k_descale=given.k_descale,
             v_descale=given.v_descale,
             **_options(problem, given),
-            **splits | keywords_among(problem, "num_splits", "pack_gqa", "sm_margin"),
+            **splits
+            | {"sm_margin": problem.sm_margin}
+            | keywords_among(problem, "num_splits", "pack_gqa", "sm_margin"),
         )
         return out, lse, None
 
@@ -73,7 +75,7 @@ class Flash3(Vendor, FlashStyle):
             *(grad_out, *given[:3], outputs.out, outputs.lse, *grads),
             deterministic=wants_determinism(problem),
             **_options(problem, given),
-            **keywords_among(problem, "sm_margin"),
+            **{"sm_margin": problem.sm_margin} | keywords_among(problem, "sm_margin"),
         )
         return grads
 

@@ -73,7 +73,7 @@ def counted(target: str, function: Callable[..., Any], args: Any, kwargs: Any) -
     finally:  # checkpointing ends its second run with an exception, after the kernel
         if calls:
             plan, options = calls.pop()
-            _count(target, _kind_of(target, plan, options.backend, options.switched_off))
+            _count(target, _kind_of(target, plan, options.backend, options.switched_off))  # type: ignore[arg-type]
 
 
 @_torch.constant_when_compiled  # so it counts once, when it is traced
@@ -83,7 +83,7 @@ def count_original(target: str, reason: str) -> None:
 
 def _watch(plan: Plan, options: Options) -> None:
     if options.compiled:
-        _count(_COMPILED, _kind_of(_COMPILED, plan, options.backend, options.switched_off))
+        _count(_COMPILED, _kind_of(_COMPILED, plan, options.backend, options.switched_off))  # type: ignore[arg-type]
     else:
         _running.calls.append((plan, options))
 

@@ -181,7 +181,7 @@ class _Launch:
 @functools.lru_cache(maxsize=1024)
 def _setup(problem: Problem) -> _Setup:
     device = problem.device.index
-    work, processors = work_of(problem, backward=True), describe_device(device).multiprocessors
+    work, processors = work_of(problem, backward=True), describe_device(device).multiprocessors - problem.sm_margin
     tilings = backward_tilings(work)
     launches, schedule = plan_backward(problem, tilings, processors)
     programs, block_q = load_programs(work, sum(tilings, ()), device), launches[0].block_q

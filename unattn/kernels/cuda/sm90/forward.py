@@ -140,7 +140,7 @@ class _Launch(Launch):
 @functools.lru_cache(maxsize=1024)
 def _setup(problem: Problem) -> _Setup:
     device, q, kv = problem.device.index, problem.q, problem.kv
-    work, processors = work_of(problem, backward=False), describe_device(device).multiprocessors
+    work, processors = work_of(problem, backward=False), describe_device(device).multiprocessors - problem.sm_margin
     tilings = forward_tilings(work)
     tiling, schedule = plan_forward(problem, tilings, processors)
     keys = math.gcd(kv.tokens, tiling.block_kv) if kv.form == "paged" else tiling.block_kv
