@@ -23,6 +23,7 @@ from unattn.problem import Inputs, Problem
 from unattn.rounding import length_class
 
 Key = tuple[Any, ...]
+_Checks = list[tuple[int, Callable[[Any], bool]]]  # each for the tensor with that index
 
 CAPACITY = 1024
 _Q_LENGTHS, _KV_LENGTHS, _PAGE_TABLE = (6, 7), (8, 9), 10
@@ -33,7 +34,7 @@ class _Form:
     """All of a valid call's metadata but max_seqlen, and the sizes and strides of query, key and value."""
 
     def __init__(self, tensors: Tensors, call: Call) -> None:
-        self.checks: list[tuple[int, Callable[[Any], bool]]] = [
+        self.checks: _Checks = [
             (index, _torch.metadata_check(x, any_sizes=index < 3))
             for index, x in enumerate(tensors)
             if isinstance(x, Tensor)
@@ -47,45 +48,45 @@ class _Form:
         self.options, self.can_resize = call.options, False
 
 
+_Known = tuple[Repeat, Plan, _Form]
 _forms: collections.OrderedDict[Key, _Form] = collections.OrderedDict()
-_calls: collections.OrderedDict[Key, tuple[Repeat, Plan]] = collections.OrderedDict()
+_calls: collections.OrderedDict[Key, _Known] = collections.OrderedDict()
 _launches_by_class: collections.OrderedDict[Key, tuple[DirectLaunch, Plan]] = collections.OrderedDict()
+# Calls that have repeated, under a key that is quick to make but says less. Their checks see the rest.
+_frequent: collections.OrderedDict[Key, tuple[_Checks, _Known]] = collections.OrderedDict()
 
 
 def forget_calls() -> None:
-    for cache in (_forms, _calls, _launches_by_class):
+    for cache in (_forms, _calls, _launches_by_class, _frequent):
         cache.clear()
 
 
 def run_eagerly(tensors: Tensors, scalars: tuple[Any, ...], window_size: Any, out: Any = None) -> Any:
     """`scalars` are in the order of SCALARS, and hold `window_size` as a tuple."""
-    settings, (q, k, v), bounds = read_settings(), tensors[:3], scalars[_BOUNDS : _BOUNDS + 2]
+    settings, q, known, place = read_settings(), tensors[0], None, None
     try:
-        # A form's checks see the rest. Of that, this holds what commonly tells a program's calls apart.
-        form_key = (
-            q.dtype, k.dtype, q.get_device(), q.requires_grad, k.requires_grad,
-            *[x.shape if isinstance(x, Tensor) else _describe_values(x, q) for x in tensors[3:-1] if x is not None],
-            tensors[-1] and tuple([(x.shape, x.requires_grad) for x in tensors[-1]]),
+        context = (
             *map(type, tensors),
-            (tensors[6] is not None or tensors[7] is not None or tensors[8] is not None or tensors[9] is not None)
-            and (tensors[6] is tensors[8], tensors[7] is tensors[9], env.checks_everything()),
-            scalars[:_BOUNDS], scalars[_BOUNDS + 2 :],
             *map(type, scalars),  # True == 1 == 1.0, though an argument may take only one of them
             window_size and tuple(map(type, window_size)),
+            (tensors[6] is not None or tensors[7] is not None or tensors[8] is not None or tensors[9] is not None)
+            and (tensors[6] is tensors[8], tensors[7] is tensors[9], env.checks_everything()),
             _torch.is_any_autocast_enabled() and _autocast_state(q),
             torch.is_grad_enabled(), settings, registry.generation(),
         )  # fmt: skip
-        sizes = (q.shape, q.stride(), k.shape, k.stride(), v.shape, v.stride(), bounds)
-        form = _forms.get(form_key)
+        quick_key = (context, scalars, q.shape, tensors[1].shape)
+        if frequent := _frequent.get(quick_key):
+            checks, known = frequent
+            for index, is_alike in checks:
+                if not is_alike(tensors[index]):
+                    known = None
+                    break
+        if known is None:
+            known, place = _find_by_form(tensors, quick_key)
     except (AttributeError, RuntimeError, TypeError):  # unhashable or bad input: the full checks deal with both
         return _run_in_full(read_call(tensors, scalars, settings), tensors, out)
-    for index, is_alike in form.checks if form else ():
-        if not is_alike(tensors[index]):
-            form = None
-            break
-    known = form and (_calls.get((form, sizes)) or _resize(form, sizes, tensors))
-    if form and known:
-        repeat, plan = known
+    if known:
+        repeat, plan, form = known
         if out is not None:
             check_out(out, tensors, form.result_dtype, form.needs_gradient)
         if WATCHERS:
@@ -93,7 +94,41 @@ def run_eagerly(tensors: Tensors, scalars: tuple[Any, ...], window_size: Any, ou
         if (results := repeat(tensors, out)) is not None:
             return results if out is None else fill_out(out, results)
     call = read_call(tensors, scalars, settings)
-    return _run_in_full(call, tensors, out, functools.partial(_remember, form_key, form, sizes, tensors, call))
+    return _run_in_full(call, tensors, out, place and functools.partial(_remember, *place, tensors, call))
+
+
+def _find_by_form(tensors: Tensors, quick_key: Key) -> tuple[_Known | None, tuple[Key, _Form | None, Key]]:
+    """Also returns where to remember the call: its form's key, the form if there is one, and its sizes."""
+    (context, scalars, q_shape, k_shape), (q, k, v), gpu = quick_key, tensors[:3], _gpu_of(tensors[0])
+    # A form's checks see the rest. Of that, this holds what commonly tells a program's calls apart.
+    form_key = (
+        q.dtype, k.dtype, gpu, q.requires_grad, k.requires_grad,
+        *[x.shape if isinstance(x, Tensor) else _describe_values(x, gpu) for x in tensors[3:-1] if x is not None],
+        tensors[-1] and tuple([(x.shape, x.requires_grad) for x in tensors[-1]]),
+        context, scalars[:_BOUNDS], scalars[_BOUNDS + 2 :],
+    )  # fmt: skip
+    sizes = (q_shape, q.stride(), k_shape, k.stride(), v.shape, v.stride(), scalars[_BOUNDS : _BOUNDS + 2])
+    form = _forms.get(form_key)
+    if form is None:
+        return None, (form_key, None, sizes)
+    for index, is_alike in form.checks:
+        if not is_alike(tensors[index]):
+            return None, (form_key, None, sizes)
+    known = _calls.get((form, sizes))
+    if known and quick_key not in _frequent:
+        _store(_frequent, quick_key, (_exact_checks(form, tensors), known))
+    return known or _resize(form, sizes, tensors), (form_key, form, sizes)
+
+
+def _exact_checks(form: _Form, tensors: Tensors) -> _Checks:
+    checks = [*enumerate(map(_torch.metadata_check, tensors[:3])), *form.checks[3:]]
+    values = [(index, x) for index, x in enumerate(tensors[:-1]) if not (x is None or isinstance(x, Tensor))]
+    gpu = _gpu_of(tensors[0])
+    return checks + [(index, functools.partial(_are_alike, _describe_values(x, gpu), gpu)) for index, x in values]
+
+
+def _are_alike(described: Key, gpu: int, values: Any) -> bool:
+    return _describe_values(values, gpu) == described
 
 
 def _run_in_full(call: Call, tensors: Tensors, out: Any, remember: Any = None) -> Any:
@@ -103,9 +138,13 @@ def _run_in_full(call: Call, tensors: Tensors, out: Any, remember: Any = None) -
     return results if out is None else fill_out(out, results)
 
 
-def _describe_values(values: Any, query: Tensor) -> Key:
+def _gpu_of(tensor: Tensor) -> int:
+    return tensor.get_device() if tensor.is_cuda else -1
+
+
+def _describe_values(values: Any, gpu: int) -> Key:
     """For lengths in a list, or a descale that is a number. Their copy on a GPU serves only the stream that made it."""
-    stream = query.is_cuda and (_torch.current_stream(query.get_device()), _torch.is_stream_capturing())
+    stream = gpu >= 0 and (_torch.current_stream(gpu), _torch.is_stream_capturing())
     described = (*values, frozenset(map(type, values))) if isinstance(values, (list, tuple)) else values
     return described, stream
 
@@ -115,7 +154,7 @@ def _autocast_state(query: Tensor) -> tuple[bool, torch.dtype]:
     return torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)
 
 
-def _resize(form: _Form, sizes: Key, tensors: Tensors) -> tuple[Repeat, Plan] | None:
+def _resize(form: _Form, sizes: Key, tensors: Tensors) -> _Known | None:
     """A packed batch or a growing cache has new lengths at every step, but seldom a new class of them."""
     if not form.can_resize:
         return None
@@ -128,8 +167,8 @@ def _resize(form: _Form, sizes: Key, tensors: Tensors) -> tuple[Repeat, Plan] | 
     direct = known and known[0].resized(*qkv)
     if known is None or direct is None:
         return None
-    _store(_calls, (form, sizes), (direct.run, known[1]))
-    return direct.run, known[1]
+    _store(_calls, (form, sizes), resized := (direct.run, known[1], form))
+    return resized
 
 
 def _class_of(form: _Form, qkv: Tensors, bounds: Key) -> Key:
@@ -162,7 +201,7 @@ def _remember(
         form = _Form(tensors, call)
         _store(_forms, form_key, form)
     direct = bind_directly(tensors, call, plan, inputs, results)
-    _store(_calls, (form, sizes), (direct.run if direct else through_plan(tensors, call, plan, inputs), plan))
+    _store(_calls, (form, sizes), (direct.run if direct else through_plan(tensors, call, plan, inputs), plan, form))
     # Masks, key indices and a list of lengths are checked against the exact sizes.
     if (
         direct
