@@ -13,11 +13,11 @@ _lock = threading.RLock()
 
 
 def shadow(stand_ins: Mapping[str, ModuleType]) -> None:
-    """A submodule that a stand-in lacks still comes from the real package, if that is installed."""
+    """Any other submodule comes from the real package, if that is installed and has it."""
     with _lock:
         for name, module in stand_ins.items():
             if hasattr(module, "__path__"):
-                module.__path__ = [module.__path__[0], *_folders_of(name)]
+                module.__path__ = [*_folders_of(name), module.__path__[-1]]
             if name in sys.modules:
                 _real[name] = sys.modules[name]
             sys.modules[name] = _stand_ins[name] = module
@@ -31,7 +31,7 @@ def unshadow() -> dict[str, ModuleType]:
         for name, module in stand_ins.items():
             sys.modules.pop(name, None)
             if hasattr(module, "__path__"):
-                module.__path__ = [module.__path__[0]]
+                module.__path__ = [module.__path__[-1]]
         sys.modules.update(_real)
         _bind_submodules(_real)
         _stand_ins.clear()

@@ -15,6 +15,7 @@ from tests.harness.checker import assert_close
 from tests.harness.targets import DEVICE, DTYPE
 from unattn.compat import flash_attn as second
 from unattn.compat import flash_attn_interface as third
+from unattn.compat.flash_attn.layers.rotary import apply_rotary_emb
 
 _SECOND = (
     "dropout_p=0.0, softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0.0, alibi_slopes=None, "
@@ -47,6 +48,9 @@ SIGNATURES = {
     f"cu_seqlens_q=None, cu_seqlens_k_new=None, max_seqlen_q=None, rotary_seqlens=None, {_DESCALES}, "
     f"softmax_scale=None, causal=False, {_BAND}, rotary_interleaved=True, scheduler_metadata=None, num_splits=0, "
     "pack_gqa=None, sm_margin=0, return_softmax_lse=False",
+    third.flash_attn_combine: "out_partial, lse_partial, out=None, out_dtype=None",
+    apply_rotary_emb: "x, cos, sin, interleaved=False, inplace=False, seqlen_offsets=0, cu_seqlens=None, "
+    "max_seqlen=None",
     third.get_scheduler_metadata: "batch_size, max_seqlen_q, max_seqlen_k, num_heads_q, num_heads_kv, headdim, "
     "cache_seqlens, qkv_dtype=torch.bfloat16, headdim_v=None, cu_seqlens_q=None, cu_seqlens_k_new=None, "
     "cache_leftpad=None, page_size=None, max_seqlen_k_new=0, causal=False, window_size=(-1, -1), attention_chunk=0, "
@@ -251,3 +255,37 @@ def test_a_schedule_can_be_copied_into_a_buffer_and_passed_on():
     buffer[: len(schedule)] = schedule
     out = third.flash_attn_with_kvcache(q, k, v, cache_seqlens=lens, causal=True, scheduler_metadata=schedule)
     assert_close(out, oracle.attend_batch(q, k, v, causal=True, bottom_right=True)[0], dtype=DTYPE)
+
+
+def test_combining_splits_gives_the_whole_and_skips_those_with_no_keys():
+    q, k, v = dense()
+    parts = [
+        third.flash_attn_func(q, *pair, return_attn_probs=True)
+        for pair in zip(k.split(7, 1), v.split(7, 1), strict=True)
+    ]
+    parts.append((torch.full_like(q, torch.nan), torch.full_like(parts[0][1], -torch.inf)))
+    outs, lses = (torch.stack(each).float() for each in zip(*parts, strict=True))
+    right, right_lse = third.flash_attn_func(q, k, v, return_attn_probs=True)
+    out, lse = third.flash_attn_combine(outs, lses.mT, out_dtype=DTYPE)
+    assert_close(out, right)
+    assert_close(lse, right_lse.mT, dtype=DTYPE)
+    assert third.flash_attn_combine(outs, lses.mT, given := torch.empty_like(out))[0] is given and given.equal(out)
+    with pytest.raises(ValueError, match="lse_partial the same without dim"):
+        third.flash_attn_combine(outs, lses)
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_the_rotary_embedding_multiplies_pairs_as_complex_numbers(interleaved):
+    x, angles, starts = normal(2, 5, 3, 16), torch.rand(9, 6, device=DEVICE) * 6, integers([4, 1])
+    pairs = (slice(0, 12, 2), slice(1, 12, 2)) if interleaved else (slice(0, 6), slice(6, 12))
+    turned = torch.complex(*(x[..., part].float() for part in pairs))
+    turned = turned * torch.exp(1j * angles[starts[:, None] + torch.arange(5, device=DEVICE)])[:, :, None]
+    right, rotary = x.clone(), (angles.cos(), angles.sin(), interleaved)
+    right[..., pairs[0]], right[..., pairs[1]] = turned.real, turned.imag
+    assert_close(apply_rotary_emb(x, *rotary, seqlen_offsets=starts), right)
+    assert_close(apply_rotary_emb(x[:1], *rotary, seqlen_offsets=4), right[:1])
+    packed = x.flatten(0, 1)[:8].clone()
+    assert apply_rotary_emb(packed, *rotary, True, starts, offsets_of([5, 3]), 5) is packed
+    assert_close(packed, right.flatten(0, 1)[:8])
+    with pytest.raises(ValueError, match="a row for each of 5 positions from 5"):
+        apply_rotary_emb(x, *rotary, seqlen_offsets=5)

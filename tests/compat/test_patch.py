@@ -261,7 +261,8 @@ def test_importing_flash_attn_gives_the_stand_ins():
     with unattn.patch(sdpa=False) as patch:
         import flash_attn.bert_padding
         import flash_attn_interface
-        from flash_attn.flash_attn_interface import flash_attn_func
+        from flash_attn.flash_attn_interface import _get_block_size_n, flash_attn_func  # noqa: F401 (as its tests do)
+        from flash_attn.layers.rotary import apply_rotary_emb  # noqa: F401
 
         assert flash_attn is unattn.compat.flash_attn and importlib.util.find_spec("flash_attn.bert_padding")
         assert_same([flash_attn_func(q, k, v, softcap=2.0)], [flash_attn_interface.flash_attn_func(q, k, v, softcap=2)])
@@ -276,18 +277,21 @@ def test_a_real_flash_attn_keeps_its_other_submodules_and_comes_back(tmp_path, m
     (tmp_path / "flash_attn").mkdir()
     (tmp_path / "flash_attn" / "__init__.py").write_text("__version__ = 'real'")
     (tmp_path / "flash_attn" / "losses.py").write_text("from flash_attn import __version__")
+    (tmp_path / "flash_attn" / "layers.py").write_text("is_real = True")
     monkeypatch.syspath_prepend(tmp_path)
     for name in flash_modules():
         monkeypatch.delitem(sys.modules, name)
     try:
         with unattn.patch():
             assert importlib.import_module("flash_attn.losses").__version__ == "2.8.3"
+            assert importlib.import_module("flash_attn.layers").is_real
         real = importlib.import_module("flash_attn")
         with unattn.patch():
             assert importlib.import_module("flash_attn") is not real
         assert importlib.import_module("flash_attn") is real and real.losses.__file__.startswith(str(tmp_path))
     finally:
-        vars(unattn.compat.flash_attn).pop("losses", None)
+        for name in ("losses", "layers"):
+            vars(unattn.compat.flash_attn).pop(name, None)
         for name in flash_modules():
             del sys.modules[name]
 

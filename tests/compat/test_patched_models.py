@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 
 import unattn
+from tests.harness.targets import DEVICE
 from tests.integrations.libraries import import_diffusers
 
 WHEELS = ("timm==1.0.32", "qwen-tts==0.1.1", "diffsynth==1.1.7")
@@ -40,7 +41,7 @@ def forgetting(*packages):
 
 def output_and_gradients(model, inputs):
     torch.manual_seed(2)
-    out = model(**inputs)
+    out = model.to(DEVICE)(**{name: x.to(DEVICE) if torch.is_tensor(x) else x for name, x in inputs.items()})
     out = out if isinstance(out, torch.Tensor) else out[0]
     weights = [x for x in model.parameters() if x.requires_grad]
     grads = torch.autograd.grad(out, weights, torch.randn_like(out), allow_unused=True)

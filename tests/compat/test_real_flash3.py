@@ -57,7 +57,7 @@ def run(op, call):
     try:
         return op(*[(_DEFAULTS | given).get(name) for name in names])
     except RuntimeError as error:
-        if "does not support" in str(error) or "only supported" in str(error):
+        if "does not support" in str(error) or "only support" in str(error):
             pytest.skip(str(error).splitlines()[0])
         raise
 

@@ -11,9 +11,11 @@ from torch import Tensor
 from unattn.compat.flash_common.arguments import read_descales, read_longest, unpack
 from unattn.compat.flash_common.cache import append, detach, read_cache, read_rotary, room_of, skip_left_padding
 from unattn.compat.flash_common.call import attend
+from unattn.frontend.merge import merge_attentions
 from unattn.frontend.tensors import check_tensor
 
 __all__ = [
+    "flash_attn_combine",
     "flash_attn_func",
     "flash_attn_qkvpacked_func",
     "flash_attn_varlen_func",
@@ -169,6 +171,25 @@ def flash_attn_with_kvcache(
         longest_q=read_longest(max_seqlen_q), longest_k=room_of(keys, table),
     )  # fmt: skip
     return (*results, None, None) if return_softmax_lse else results
+
+
+def flash_attn_combine(
+    out_partial: Tensor, lse_partial: Tensor, out: Tensor | None = None, out_dtype: torch.dtype | None = None
+) -> tuple[Tensor, Tensor]:
+    """Merge `[splits, batch, seqlen, heads, dim]` by its LSEs, `[splits, batch, seqlen, heads]`, into `(out, lse)`."""
+    check_tensor("out_partial", out_partial)
+    check_tensor("lse_partial", lse_partial)
+    if out_partial.ndim != 5 or lse_partial.shape != out_partial.shape[:-1]:
+        raise ValueError(
+            "out_partial must be [splits, batch, seqlen, heads, dim], and lse_partial the same without dim, "
+            f"got shapes {tuple(out_partial.shape)} and {tuple(lse_partial.shape)}"
+        )
+    if out is not None and out.shape != out_partial.shape[1:]:
+        raise ValueError(f"out must have shape {tuple(out_partial.shape[1:])}, got {tuple(out.shape)}")
+    lses = lse_partial[..., None]
+    # A split with no keys is left unwritten.
+    merged, lse = merge_attentions(out_partial.masked_fill(lses.isneginf(), 0).unbind(), lses.unbind())
+    return merged.to(out_dtype or merged.dtype) if out is None else out.copy_(merged), lse.squeeze(-1)
 
 
 def get_scheduler_metadata(

@@ -1,12 +1,13 @@
 """The functions of flash-attn 2.8. The diagonal is at the bottom right, and `S_dmask` is always None."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import Tensor
 
 from unattn.compat.flash_common.arguments import read_longest, unpack
 from unattn.compat.flash_common.cache import append, detach, read_cache, read_rotary, room_of, skip_left_padding
 from unattn.compat.flash_common.call import attend
+from unattn.errors import UnsupportedError
 
 
 def flash_attn_func(
@@ -175,3 +176,8 @@ def flash_attn_with_kvcache(
         q, keys, values, softmax_scale, causal, window_size, softcap, False, return_softmax_lse,
         alibi_slopes=alibi_slopes, k_lens=lens, table=table, longest_k=room_of(keys, table),
     )  # fmt: skip
+
+
+def _get_block_size_n(device: Any, head_dim: int, is_dropout: bool, is_causal: bool) -> NoReturn:
+    """flash-attn's tests, and models that copied from them, import it whether or not they call it."""
+    raise UnsupportedError("_get_block_size_n describes the layout of S_dmask, which is always None here")

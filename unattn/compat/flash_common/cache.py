@@ -40,9 +40,9 @@ def read_cache(
         return keys, values, lens, table
     sequences = q.shape[0] if q_offsets is None else q_offsets.shape[0] - 1
     if padding is not None:
-        _check_each("cache_leftpad", padding, sequences, keys.device)
+        check_each("cache_leftpad", padding, sequences, keys.device)
     if rows is not None:  # a row of a padded cache is one page
-        _check_each("cache_batch_idx", rows, sequences, keys.device)
+        check_each("cache_batch_idx", rows, sequences, keys.device)
         table = rows[:, None] if table is None else table[rows]
     elif table is None and keys.shape[0] > sequences:
         keys, values = keys[:sequences], values[:sequences]
@@ -105,13 +105,13 @@ def append(
         if rotary.starts is None:
             fused = {"rotary": (rotary.cos, rotary.sin), "rotary_interleaved": rotary.interleaved}
         else:
-            _check_each("rotary_seqlens", starts, lens.shape[0], keys.device)
-            k = _rotate(k, rotary, starts, k_offsets, advances=True)
+            check_each("rotary_seqlens", starts, lens.shape[0], keys.device)
+            k = rotate_from(k, rotary, starts, k_offsets, advances=True)
         is_like_k = q_offsets is k_offsets and q.shape[:-2] == k.shape[:-2]
         if fused and is_like_k and (rotary.queries_advance or (q_offsets is None and q.shape[1] == 1)):
             fused["query"] = q
         else:
-            q = _rotate(q, rotary, starts, q_offsets, rotary.queries_advance)
+            q = rotate_from(q, rotary, starts, q_offsets, rotary.queries_advance)
     descale = None if k.itemsize == 1 else descale  # float8 tokens are stored as they come
     rotated = append_kv(
         keys, values, k, v, lens, page_table=table, cumulative_seqlen_Q=k_offsets, descale=descale, **fused
@@ -142,8 +142,8 @@ def detach(*tensors: Any) -> Sequence[Any]:
     return tensors
 
 
-def _rotate(x: Tensor, rotary: Rotary, starts: Tensor, offsets: Tensor | None, advances: bool) -> Tensor:
-    """For positions that `append_kv` would not choose."""
+def rotate_from(x: Tensor, rotary: Rotary, starts: Tensor, offsets: Tensor | None, advances: bool) -> Tensor:
+    """Each sequence's tokens are at its start, or if they advance, at the positions from there on."""
     cos, sin, starts = rotary.cos, rotary.sin, starts.to(x.device)
     if cos.ndim != 2 or cos.shape != sin.shape or 2 * cos.shape[1] > x.shape[-1]:
         shapes = f"{tuple(cos.shape)} and {tuple(sin.shape)}"
@@ -157,7 +157,7 @@ def _rotate(x: Tensor, rotary: Rotary, starts: Tensor, offsets: Tensor | None, a
     return rotate(x, cos[position].unsqueeze(-2), sin[position].unsqueeze(-2), rotary.interleaved).to(x.dtype)
 
 
-def _check_each(name: str, entries: Tensor, sequences: int, device: torch.device) -> None:
+def check_each(name: str, entries: Tensor, sequences: int, device: torch.device) -> None:
     check_tensor(name, entries)
     check_integers(name, entries, 1, device)
     if entries.shape[0] != sequences:

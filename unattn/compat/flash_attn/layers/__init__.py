@@ -1,0 +1,1 @@
+"""Stands in for `flash_attn.layers` where flash-attn is not installed."""
