@@ -71,6 +71,24 @@ def test_an_equal_value_of_a_wrong_type_is_an_error_after_a_valid_call(valid, in
         unattn.attention(x, x, x, **invalid)
 
 
+def test_a_frequent_call_is_told_from_others_with_its_shapes_of_query_and_key():
+    q, k, v = torch.randn(3, 1, 160, 2, 64, device=DEVICE, dtype=DTYPE)
+    usual = {"query": q, "key": k, "value": v, "seqlens_Q": (lengths := [100, 60])}
+    changes = [{"value": v[..., :32]}, {"key": k.transpose(1, 2).contiguous().transpose(1, 2)}, {"seqlens_Q": [9, 151]}]
+    changes += [{"query": q.half(), "key": k.half(), "value": v.half()}, {"value": torch._neg_view(v)}]
+    for change in changes:
+        forget_plans()
+        first = unattn.attention(**usual | change)
+        forget_plans()
+        for _ in range(3):
+            unattn.attention(**usual)
+        assert len(call_cache._frequent) == 1
+        assert_same([unattn.attention(**usual | change)], [first])
+    lengths[0] = 101
+    with pytest.raises(ValueError, match="seqlens_Q"):
+        unattn.attention(**usual)
+
+
 def test_a_full_cache_drops_only_its_oldest_call(monkeypatch):
     monkeypatch.setattr(call_cache, "CAPACITY", 4)
     forget_plans()

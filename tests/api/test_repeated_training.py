@@ -77,6 +77,10 @@ def twice_backward(attend, qkv, grad):
     return torch.autograd.grad(grads, qkv, [x.detach() for x in qkv])
 
 
+def batched_gradients(attend, qkv, grad):
+    return torch.autograd.grad(attend(*qkv), qkv, torch.stack([grad, grad.flip(1)]), is_grads_batched=True)
+
+
 def with_a_tangent(attend, qkv, grad):
     with forward_ad.dual_level():
         return forward_ad.unpack_dual(attend(forward_ad.make_dual(qkv[0], grad), *qkv[1:]))
@@ -92,6 +96,7 @@ WAYS = {
     "other addresses from a hook": with_hooks(misaligned),
     "checkpointed": lambda attend, *rest: plainly(functools.partial(checkpoint, attend, use_reentrant=False), *rest),
     "twice backward": twice_backward,
+    "batched gradients": batched_gradients,
     "with a tangent": with_a_tangent,
 }
 

@@ -74,7 +74,7 @@ def run_eagerly(tensors: Tensors, scalars: tuple[Any, ...], window_size: Any, ou
             _torch.is_any_autocast_enabled() and _autocast_state(q),
             torch.is_grad_enabled(), settings, registry.generation(),
         )  # fmt: skip
-        quick_key = (context, scalars, q.shape, tensors[1].shape)
+        quick_key = (context, scalars, q.shape, tensors[1].shape, q.requires_grad)
         if frequent := _frequent.get(quick_key):
             checks, known = frequent
             for index, is_alike in checks:
@@ -99,7 +99,7 @@ def run_eagerly(tensors: Tensors, scalars: tuple[Any, ...], window_size: Any, ou
 
 def _find_by_form(tensors: Tensors, quick_key: Key) -> tuple[_Known | None, tuple[Key, _Form | None, Key]]:
     """Also returns where to remember the call: its form's key, the form if there is one, and its sizes."""
-    (context, scalars, q_shape, k_shape), (q, k, v), gpu = quick_key, tensors[:3], _gpu_of(tensors[0])
+    (context, scalars, q_shape, k_shape, _), (q, k, v), gpu = quick_key, tensors[:3], _gpu_of(tensors[0])
     # A form's checks see the rest. Of that, this holds what commonly tells a program's calls apart.
     form_key = (
         q.dtype, k.dtype, gpu, q.requires_grad, k.requires_grad,

@@ -42,7 +42,8 @@ class BoundTraining:
         return run_backward(self._passes, self._form, self._as_ops, saved, grad_out, None)
 
     def _bind(self, inputs: Inputs, grad_out: Tensor) -> BackwardLaunch | None:
-        if type(grad_out) not in PLAIN_TENSORS or grad_out.is_neg() or _torch.is_zero_tensor(grad_out):
+        is_lazy = grad_out.is_neg() or _torch.is_zero_tensor(grad_out) or _torch.is_mapped_by_autograd(grad_out)
+        if is_lazy or type(grad_out) not in PLAIN_TENSORS:
             return None
         launch = self._plan.bind_backward(inputs, grad_out)
         self._backward = _torch.metadata_check(grad_out), launch
