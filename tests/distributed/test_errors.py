@@ -35,6 +35,7 @@ BAD_ATTENTION = [
     (dict(max_seqlen_KV=4), "give the global lengths as seqlens"),
     (dict(causal=True), "unexpected keyword argument 'causal'"),
     (dict(key=X[:, :2], value=X[:, :2], seqlens=[8]), "is for self-attention"),
+    (dict(query=X[:, None], key=X[:, None], value=X[:, None]), "query must"),  # a neighborhood's grid
     (dict(query=X[:, :3], key=X[:, :3], value=X[:, :3]), "query must be a shard"),
     (dict(query=X.to("meta"), key=X.to("meta"), value=X.to("meta")), "plain tensors"),
     (dict(seqlens=[4]), "must have the 2 tokens that shard gives"),

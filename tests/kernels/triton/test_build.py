@@ -108,6 +108,13 @@ def test_a_latent_cache_trains():
     assert_fit(compiled(LATENT, "sm90"), "sm90")
 
 
+@pytest.mark.parametrize("arch", ["sm80", "sm89", "sm100", "sm120", "gfx942", "gfx950", "gfx1100"])
+def test_every_option_and_functions_compile_for_every_family(arch, request):
+    if request.config.getoption("sweep") < 400:
+        pytest.skip("takes minutes; run it with --sweep 400")
+    assert_fit(compiled(EVERY_OPTION._replace(mods=with_functions().mods), arch), arch)
+
+
 @pytest.mark.parametrize("arch", ["sm90", "sm80", "gfx942"])
 def test_functions_compile_once_for_every_length(arch):
     kernels = compiled(with_functions(), arch)
