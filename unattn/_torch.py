@@ -78,6 +78,12 @@ def is_transformed() -> bool:
     return _C._are_functorch_transforms_active()
 
 
+def is_plain(tensor: Tensor) -> bool:
+    """Whether a kernel can read its values from its memory."""
+    is_wrapped = type(tensor) not in (Tensor, torch.nn.Parameter) or not _C._has_storage(tensor)
+    return not (is_wrapped or tensor.is_neg() or is_zero_tensor(tensor))
+
+
 def mapped_like(tensor: Tensor, others: Sequence[Tensor] | None) -> Tensor:
     """Under each vmap that maps one of `others`. An op's vmap rule is not called for an optional list alone."""
     for other in others or ():

@@ -7,10 +7,15 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.autograd import forward_ad
 
 import unattn
 from tests.harness.call import to_layout
+from tests.harness.checker import assert_close
 from tests.harness.oracle import attend_batch
+from tests.harness.targets import DEVICE, DTYPE, ON_GPU
+from unattn.bench.measure import peak_memory
+from unattn.kernels.triton.utility import runs_on, try_merge, try_unmerge
 
 KEYS = 12
 OUT, LSE = torch.zeros(1, 3, 2, 4), torch.zeros(1, 3, 2, 1)
@@ -53,6 +58,62 @@ def test_empty_parts_merge_into_an_empty_whole():
 def test_huge_lses_do_not_overflow():
     out, lse = unattn.merge_attentions([OUT + 1, OUT + 3], [LSE + 1e4, LSE + 1e4])
     torch.testing.assert_close((out, lse), (OUT + 2, LSE + 1e4 + math.log(2)))
+
+
+def parts_of(dtype, layout="bshd", count=3):
+    """The first row is in no part, and the second in one."""
+    torch.manual_seed(0)
+    outs, lses = torch.randn(count, 2, 7, 3, 24, device=DEVICE), torch.randn(count, 2, 7, 3, 1, device=DEVICE)
+    lses[:, :, 0] = lses[1:, :, 1] = -math.inf
+    return [to_layout(x, layout).requires_grad_() for x in (*outs.to(dtype), *lses)]
+
+
+def merged(*parts):
+    out, lse = unattn.merge_attentions(parts[: len(parts) // 2], parts[len(parts) // 2 :])
+    return out, lse.clamp(min=-100)
+
+
+fused = pytest.mark.skipif(not runs_on(DEVICE), reason="needs Triton")
+
+
+@fused
+@pytest.mark.parametrize("dtype, layout, count", [(DTYPE, "bshd", 2), (DTYPE, "bhsd", 8), (torch.float32, "sbhd", 1)])
+def test_the_fused_merge_has_the_formulas_derivatives(dtype, layout, count):
+    def derivatives(parts, create_graph):
+        results = merged(*parts)
+        loss = sum(x.float().sin().sum() for x in results)
+        grads = torch.autograd.grad(loss, parts, create_graph=create_graph)
+        again = torch.autograd.grad(sum(x.float().square().sum() for x in grads), parts) if create_graph else ()
+        return *results, *grads, *again
+
+    parts = parts_of(dtype, layout, count)
+    assert "FusedMerge" in merged(*parts)[0].grad_fn.name()
+    for create_graph in (False, True):
+        right = derivatives([x.detach().double().requires_grad_() for x in parts], create_graph)
+        for got, expected in zip(derivatives(parts, create_graph), right, strict=True):
+            assert_close(got, expected, dtype=dtype)
+    assert not (try_merge.has_failed or try_unmerge.has_failed)
+
+
+@fused
+def test_tangents_and_batched_gradients_of_a_merge_that_could_be_fused():
+    parts = parts_of(torch.float32, count=2)
+    wide = [x.detach().double().requires_grad_() for x in parts]
+    with forward_ad.dual_level():
+        got, right = (merged(*(forward_ad.make_dual(x, x.detach().clamp(-1)) for x in xs))[0] for xs in (parts, wide))
+        assert_close(forward_ad.unpack_dual(got).tangent, forward_ad.unpack_dual(right).tangent)
+    upstream = torch.randn(2, *parts[0].shape, device=DEVICE)
+    grads = (torch.autograd.grad(merged(*xs)[0], xs, upstream, is_grads_batched=True) for xs in (parts, wide))
+    for got, right in zip(*grads, strict=True):
+        assert_close(got, right)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not (ON_GPU and runs_on(DEVICE)), reason="needs Triton on a GPU")
+def test_a_merge_makes_no_float32_copy():
+    outs = [torch.randn(2, 4096, 8, 128, device=DEVICE, dtype=DTYPE).transpose(1, 2) for _ in range(2)]
+    lses = [torch.randn(2, 8, 4096, 1, device=DEVICE) for _ in range(2)]
+    assert peak_memory(lambda: unattn.merge_attentions(outs, lses)) < 1.2 * outs[0].nbytes / 2**20
 
 
 def test_it_compiles_as_one_graph():

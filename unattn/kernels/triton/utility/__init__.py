@@ -64,6 +64,6 @@ class OptionalKernel:
 
 try_clear = OptionalKernel("clear:clear")
 try_measure_float8, try_narrow_to_float8 = OptionalKernel("float8:measure"), OptionalKernel("float8:narrow")
-try_merge = OptionalKernel("merge:merge")
+try_merge, try_unmerge = OptionalKernel("merge:merge"), OptionalKernel("merge:unmerge")
 try_tabulate = OptionalKernel("blocks:tabulate")
 try_ragged, try_drop_keyless = OptionalKernel("offsets:ragged"), OptionalKernel("offsets:drop_keyless")

@@ -1,4 +1,7 @@
-"""Sums partial results in one pass over memory, each weighted by its share of the softmax if they have LSEs."""
+"""Sums partial results in one pass over memory, each weighted by its share of the softmax if they have LSEs.
+
+`unmerge` is the pass over memory that the gradient of such a sum needs.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -38,6 +41,15 @@ def merge(target: Tensor, target_lse: Tensor | None, parts: Sequence[Any]) -> No
     block_rows = max(1, _BLOCK_ELEMENTS // block_dim)
     grid = (batch * triton.cdiv(tokens * heads, block_rows),)
     merge_kernel[grid](target, target_lse, (first, *padding, *later), tokens, heads, dim, block_rows, block_dim)
+
+
+def unmerge(grad_part: Tensor, dots: Tensor, grad: Tensor, part: Tensor, shares: Tensor) -> None:
+    """For contiguous rows: sets `grad_part` to `grad` times each row's share, and `dots` to its dot with `part`."""
+    rows, dim = grad.shape
+    block_dim = triton.next_power_of_2(dim)
+    block_rows = max(1, _BLOCK_ELEMENTS // block_dim)
+    grid = (triton.cdiv(rows, block_rows),)
+    unmerge_kernel[grid](grad_part, dots, grad, part, shares, rows, dim, block_rows, block_dim)
 
 
 def _describe(values: Tensor, lse: Tensor | None, places: Tensor | None, start: int) -> _Part:
@@ -100,3 +112,16 @@ def merge_kernel(
         sums *= tl.where(total == 0, 0.0, 1 / total)
     pointers = target + (batch * tokens * heads + row).to(tl.int64) * DIM + column
     tl.store(pointers, sums.to(target.dtype.element_ty), moves)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def unmerge_kernel(
+    grad_part: tl.tensor, dots: tl.tensor, grad: tl.tensor, part: tl.tensor, shares: tl.tensor, rows: tl.tensor,
+    DIM: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_DIM: tl.constexpr,
+) -> None:  # fmt: skip
+    row, column = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS), tl.arange(0, BLOCK_DIM)[None, :]
+    at, is_inside = row[:, None].to(tl.int64) * DIM + column, (row[:, None] < rows) & (column < DIM)
+    upstream = tl.load(grad + at, is_inside, 0.0).to(tl.float32)
+    tl.store(dots + row, tl.sum(upstream * tl.load(part + at, is_inside, 0.0).to(tl.float32), 1), row < rows)
+    share = tl.load(shares + row, row < rows)[:, None]
+    tl.store(grad_part + at, (upstream * share).to(grad_part.dtype.element_ty), is_inside)
