@@ -9,6 +9,7 @@ from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch._subclasses.fake_tensor import is_fake as is_fake
 from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils._pytree import tree_map_only as tree_map_only
@@ -142,13 +143,16 @@ def plain_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
 
 def apply_in_op(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """Its `apply` for an op's autograd kernel, which torch.func runs once for each transform."""
+    # From torch 2.14, even the plain `apply` of a Function hands the call to torch.func, unlike its base class's.
+    methods = {name: each for name, each in vars(function).items() if isinstance(each, staticmethod)}
+    single_level: Any = type(function.__name__, (_SingleLevelFunction,), methods)
     apply = plain_apply(function)
 
     def apply_at_this_level(*arguments: Any) -> Any:
         if not _C._are_functorch_transforms_active():
             return apply(*arguments)
         with enable_single_level_autograd_function():
-            return apply(*arguments)
+            return single_level.apply(*arguments)
 
     return apply_at_this_level
 
