@@ -20,6 +20,7 @@ from unattn.cli import check, main
 from unattn.device import Device
 from unattn.dispatch import explanation, plan
 from unattn.dispatch.checks import accuracy, first_use, verified
+from unattn.dispatch.checks.accuracy import measure
 from unattn.dispatch.checks.samples import Operands, make_inputs, samples_like, samples_with
 from unattn.problem import FEATURES, Inputs
 
@@ -86,6 +87,17 @@ def test_the_command_passes_the_real_backends(few_calls, capsys):
     printed = capsys.readouterr().out
     assert re.search(r"(?m)^sdpa \(cpu\) +bfloat16 x 24/8 +(\de-\d\d +){5}ok", printed)
     assert re.search(r"(?m)^math +float8_e4m3fn x 128 .* ok", printed) and "\n0 of " in printed
+
+
+@pytest.mark.parametrize(
+    "features, queries", [(["top_left"], 1), (["causal", "capture_grad"], 100), (["window", "capture_grad"], 100)]
+)
+def test_a_gradient_that_could_cancel_raises_no_false_alarm(features, queries):
+    operands = Operands(torch.float32, torch.float32, torch.float32, 64, 64)
+    for sample in samples_with(CPU, operands, *features, queries=queries):
+        assert measure(Math(), sample, True).fault is None
+        if queries == 1:
+            assert "dq by" in measure(Inaccurate("dq", lambda x: x + 1e-3), sample, True).fault
 
 
 @pytest.mark.parametrize(

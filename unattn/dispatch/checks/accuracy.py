@@ -28,6 +28,7 @@ _COARSE_TOLERANCE = 0.2  # for kernels that may round probabilities to 8 bits
 _ROW_ALLOWANCE = 10  # how many times the tolerance one row may err by; the whole would hide it
 _DROPOUT_RATE_TOLERANCE = 0.1
 _NEGLIGIBLE = 1e-3  # for inputs near 1
+_ZERO = 1e-9  # in a float64 reference
 
 
 class Measurement(NamedTuple):
@@ -196,7 +197,9 @@ def _error(name: str, result: Tensor, exact: Tensor) -> float:
     # The LSE is a logarithm, so its absolute error is already a relative one.
     is_logarithm = name in ("lse", "max_logit")
     misses = difference.abs() if is_logarithm else difference.norm(dim=-1)
-    sizes = torch.ones_like(misses) if is_logarithm else exact.norm(dim=-1)
+    # Where each query sees one key, dq and dk are zero, and a right kernel leaves the rounding of terms near 1.
+    cancels = name in GRADIENTS and bool((exact.abs() < _ZERO).all())
+    sizes = torch.ones_like(misses) if is_logarithm or cancels else exact.norm(dim=-1)
     overall, worst_row = relative_errors(misses, sizes)
     error = float(torch.maximum(overall, worst_row / _ROW_ALLOWANCE))
     return math.inf if math.isnan(error) else error

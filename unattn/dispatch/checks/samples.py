@@ -190,9 +190,8 @@ def _sample_mods(has_score: bool, has_mask: bool, has_gradient: bool) -> Mods:
     """They stand for every function, so that a new one needs no check of its own."""
     table = torch.empty(0, 0, dtype=torch.float32, device="cpu")
     tape = Tape(table, table)
-    score = tape.run(
-        "score_mod", lambda score, b, h, q, kv: 0.75 * score + table[h, (q - kv).clamp(-_REACH, _REACH) + _REACH]
-    )
+    # A clamped distance can be the same for all the visible keys, and then the table's gradient is only noise.
+    score = tape.run("score_mod", lambda score, b, h, q, kv: 0.75 * score + table[h, (q - kv) % (2 * _REACH + 1)])
     mask = tape.run("mask_mod", lambda b, h, q, kv: (q // 128 == kv // 128) | ((kv < 64) & ((q + kv + b) % 3 != 0)))
     text = tape.finish(score if has_score else None, mask if has_mask else None)
     return mods_of(text, torch.float32, frozenset([0] * has_gradient))
