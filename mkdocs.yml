@@ -15,6 +15,7 @@ nav:
       - derivatives.md
   - Serve:
       - serving.md
+      - latent.md
   - Write a mask:
       - masks.md
       - neighborhood.md

@@ -48,6 +48,12 @@ def test_links_lead_to_files_and_headings():
                 assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
 
 
+@pytest.mark.parametrize("index", ["README.md", "mkdocs.yml"])
+def test_every_page_is_listed(index):
+    listed = re.findall(r"[\w-]+\.md", (ROOT / index).read_text())
+    assert [page.name for page in PAGES[1:] if page.name not in listed] == []
+
+
 @pytest.mark.parametrize("writer", [support_table, reference_page], ids=["support_table", "reference_page"])
 def test_a_generated_page_is_current(writer):
     is_current = writer.PAGE.read_text() == writer.updated_page()
