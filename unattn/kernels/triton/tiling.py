@@ -32,10 +32,10 @@ class Tiles:
 TABLE: dict[str, dict[str, dict[int, tuple[Any, ...]]]] = {
     "hopper": {
         "forward": {64: (64, 64, 4, 3, 128), 80: (128, 64, 8, 3, 128), 128: (128, 128, 8, 3), 192: (128, 64, 8, 3),
-                    256: (128, 64, 8, 2), 576: (32, 32, 8, 2)},
+                    256: (128, 64, 8, 2), 576: (32, 64, 8, 2)},
         "decode": {128: (16, 64, 4, 3), 256: (16, 32, 4, 3), 576: (16, 32, 4, 2)},
         "grad_query": {64: (64, 32, 4, 3, 128), 80: (64, 64, 4, 3, 168), 192: (128, 64, 8, 3), 256: (128, 32, 8, 3),
-                       576: (32, 32, 8, 1)},
+                       576: (16, 64, 8, 1)},
         "grad_keys": {80: (32, 64, 4, 3, 168), 128: (64, 128, 8, 3), 256: (32, 128, 8, 3), 576: (32, 32, 8, 1)},
     },
     "blackwell": {
@@ -95,7 +95,7 @@ HIGHER_TABLE: dict[str, dict[str, dict[int, tuple[Any, ...]]]] = {
 
 # The backward pass of key_indices, whatever the head dim: the most heads, keys, warps and stages, then the columns.
 LISTED_TABLE: dict[str, dict[str, tuple[int, int, int, int, int]]] = {
-    "hopper": {"grad_products": (128, 128, 8, 3, 64), "grad_query": (128, 64, 8, 5, 128),
+    "hopper": {"grad_products": (64, 128, 4, 3, 64), "grad_query": (128, 64, 4, 5, 128),
                "grad_keys": (128, 64, 4, 2, 128)},
     "float32": {"grad_products": (32, 32, 4, 1, 32), "grad_query": (32, 32, 4, 1, 64), "grad_keys": (32, 32, 4, 1, 64)},
     "interpreter": {"grad_products": (32, 128, 4, 1, 64), "grad_query": (16, 32, 4, 1, 128),
