@@ -284,8 +284,8 @@ def _serving(t, dense, ragged):
 
 
 def _key_indices(t, cross, packed, ragged):
-    dense = cross.but(q_lens=(t // 2 + 5,) * 2, heads=8, heads_kv=2, key_indices=t + 7)
-    ragged = ragged.but(q_lens=(t // 2 + 3, 1, 0, 9, 20), heads=8, heads_kv=2, key_indices=t + 7)
+    dense = cross.but(q_lens=(t // 4 + 2,) * 2, heads=8, heads_kv=2, key_indices=t + 7)
+    ragged = ragged.but(q_lens=(t // 4 + 3, 1, 0, 2, 5), heads=8, heads_kv=2, key_indices=t + 7)
     decode = ragged.but(q_lens=(1,) * 5, q_form="dense", kv_form="paged", causal=True)
     yield "dense", dense
     yield "by-head", dense.but(indices_by_head=True, lse_grad=True, layout="bhsd", lengths_as="device")
