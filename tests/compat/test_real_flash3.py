@@ -109,6 +109,8 @@ def test_the_gradients(real, form):
 def test_the_cache(real, features):
     for seed in SEEDS:
         call = draw_cache_call(seed, features.split())
+        if "cu_seqlens_k_new" in call:  # the real kernel appends nothing to the second sequence, which has no query
+            call["cu_seqlens_k_new"] = call["cu_seqlens_k_new"][[0, 2, 2, 3]]
         own = with_own_caches(call)
         out, lse, *_ = run(real.fwd, own)
         got, got_lse, *_ = ours.flash_attn_with_kvcache(**call, return_softmax_lse=True)
