@@ -95,16 +95,19 @@ struct Softmax : RowTotals {
   // Weighs a block against the references as they are. If that was not sound for some lane, mend_block must follow.
   template <int N>
   DEVICE bool try_block(const Params& p, const Fragment<N>& s, Packed<N>& weights, const bool (&counts)[2]) {
-    float added[2];
+    // The next MMAs wait for this verdict, so the limits are worked out first. No sum reaches a NaN.
+    float limit[2], added[2];
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const float dominant = SUMS_AS_ROUNDED ? fmaf(sum[half], DOMINANCE, DOMINANCE * REFERENCE_WEIGHT) : INF;
+      limit[half] = counts[half] ? fminf(dominant, LARGEST_SUM) : NOT_A_NUMBER;
+    }
     weigh(p, s, reference, weights, added);
     bool strays = false;
     UNROLL for (int half = 0; half < 2; ++half) {
-      const bool fades = IS_FLOAT8 & (added[half] < SMALLEST_SUM) & (added[half] > 0);
-      const bool dominates =
-          SUMS_AS_ROUNDED & (fmaf(sum[half], -DOMINANCE, added[half]) > DOMINANCE * REFERENCE_WEIGHT);
-      strayed[half] = !(added[half] < LARGEST_SUM) | dominates | fades;
-      if (IS_INVARIANT) strayed[half] |= is_huge(p, reference[half]);
-      strays |= counts[half] & strayed[half];
+      strayed[half] = added[half] >= limit[half];
+      if (IS_FLOAT8) strayed[half] |= counts[half] & (added[half] < SMALLEST_SUM) & (added[half] > 0);
+      if (IS_INVARIANT) strayed[half] |= counts[half] & is_huge(p, reference[half]);
+      strays |= strayed[half];
       sum[half] += added[half];
     }
     return !strays;

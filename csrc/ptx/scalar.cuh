@@ -11,6 +11,7 @@ using u64 = unsigned long long;
 using i64 = long long;
 
 #define INF __int_as_float(0x7f800000)
+#define NOT_A_NUMBER __int_as_float(0x7fffffff)
 constexpr float LOG2E = 1.4426950408889634f;
 constexpr u32 ALL_LANES = 0xffffffff;
 
