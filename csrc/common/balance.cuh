@@ -1,6 +1,6 @@
 // Cuts a batch into pieces of work by each sequence's real length, which only the device knows.
 //
-// One block runs this before the forward kernel. It splits the loops that are long beside the whole call (split-KV),
+// One block runs this before the forward kernel. It splits the loops that exceed a processor's share (split-KV),
 // gives a shared prefix pieces of its own, and sorts the pieces longest first. Those with many rows are bound by
 // arithmetic and those with few by memory, so the two kinds alternate in the queue.
 #pragma once
@@ -9,8 +9,7 @@
 
 class Balancer {
   static constexpr int CLASSES = 16;  // of length, for each kind
-  static constexpr int WAVES = 2;     // a piece is at most this share of a processor's work,
-  static constexpr int SHORT_BLOCKS = 1024 / BLOCK_KV, SHORTEST_BLOCKS = ceil_div(256, BLOCK_KV);  // but not so short
+  static constexpr int SHORTEST_BLOCKS = ceil_div(256, BLOCK_KV);
 
  public:
   struct Totals {
@@ -88,9 +87,16 @@ class Balancer {
     const bool is_partial = splits > 1 || loop.is_prefix || loop.follows_prefix;
     return is_partial ? min(u64(splits) * loop.span, u64(p.balance.most_partials) + 1) : 0;
   }
-  DEVICE int class_of(const Loop& loop, int splits) const {
+  // Of every split but the last, in SPLIT_UNITs. Short last splits fill the gaps that the other pieces leave.
+  DEVICE int units_of(const Loop& loop, int splits) const {
+    const int units = ceil_div(loop.end - loop.begin, SPLIT_UNIT), even = ceil_div(units, splits);
+    return IS_INVARIANT || loop.is_prefix || units > loop.blocks ? even : max(even, piece_blocks);
+  }
+  DEVICE int class_of(const Loop& loop, int splits, bool is_last) const {
     const int longest = IS_INVARIANT ? totals.longest : min(totals.longest, piece_blocks);
-    const int length = min(CLASSES * ceil_div(loop.blocks, splits) / (longest + 1.f), CLASSES - 1.f);
+    const int each = IS_INVARIANT ? ceil_div(loop.blocks, splits) : min(units_of(loop, splits), loop.blocks);
+    const int blocks = is_last && !IS_INVARIANT ? max(loop.blocks - (splits - 1) * each, 0) : each;
+    const int length = min(CLASSES * blocks / (longest + 1.f), CLASSES - 1.f);
     return (loop.len * p.pack <= 64 ? 2 * CLASSES : CLASSES) - 1 - length;
   }
 
@@ -113,7 +119,7 @@ class Balancer {
     if (totals.prefix_owner < 0) prefix = 0;
     const float all = totals.work + float(tiles_of(prefix_loop())) * (prefix / BLOCK_KV);
     const int each = min(ceilf(all * p.packs / p.balance.processors), 1e8f);
-    piece_blocks = max(ceil_div(each, WAVES), clamp(each, SHORTEST_BLOCKS, SHORT_BLOCKS));
+    piece_blocks = max(each, SHORTEST_BLOCKS);
   }
 
   // False if the partial results would not fit.
@@ -123,7 +129,8 @@ class Balancer {
     __syncthreads();
     const auto add = [&](const Loop& loop) {
       const int splits = splits_of(loop);
-      if (loop.span) atomicAdd(totals.pieces + class_of(loop, splits), tiles_of(loop) * splits);
+      if (loop.span) atomicAdd(totals.pieces + class_of(loop, splits, true), tiles_of(loop));
+      if (splits > 1) atomicAdd(totals.pieces + class_of(loop, splits, false), tiles_of(loop) * (splits - 1));
       const u32 partials = partials_of(loop, splits);
       if (partials && atomicAdd(&totals.partials, partials) + partials > p.balance.most_partials)
         totals.is_full = true;
@@ -160,14 +167,15 @@ class Balancer {
   // Wrong offsets can ask for more pieces or merges than there is room for. Those are dropped.
   DEVICE void write(const Loop& loop, u32 wide, u32 narrow, int prefix_splits) {
     if (!loop.span) return;
-    const int splits = splits_of(loop), tiles = tiles_of(loop), own_class = class_of(loop, splits);
+    const int splits = splits_of(loop), tiles = tiles_of(loop), own_class = class_of(loop, splits, false);
     const u32 partials = partials_of(loop, splits), is_narrow = own_class >= CLASSES;
     const u32 others = is_narrow ? wide : narrow;
     const int first_partial = !partials ? -1 : loop.is_prefix ? 0 : int(atomicAdd(&totals.partials, partials));
-    const u32 units = ceil_div(loop.end - loop.begin, SPLIT_UNIT), each = units / splits, more = units % splits;
-    u32 rank = atomicAdd(totals.pieces + own_class, tiles * splits);
+    const int keys = units_of(loop, splits) * SPLIT_UNIT;
+    u32 rank = atomicAdd(totals.pieces + own_class, tiles * (splits - 1));
     for (int split = 0, from = loop.begin; split < splits; ++split) {
-      const int to = partials ? from + (each + (split < more)) * SPLIT_UNIT : loop.end;
+      if (split == splits - 1) rank = atomicAdd(totals.pieces + class_of(loop, splits, true), tiles);
+      const int to = split < splits - 1 ? min(from + keys, loop.end) : loop.end;
       const int partial = partials ? first_partial + split * loop.span : -1;
       for (int position = tiles - 1; position >= 0; --position, ++rank) {
         const u32 index = rank < others ? 2 * rank + is_narrow : rank + others;

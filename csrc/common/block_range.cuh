@@ -111,9 +111,35 @@ class BlockList : public Band {
 };
 
 using BlockRange = BlockList;
+#elif HAS_INDICES
+// The tile has one query, and its blocks are stretches of that query's key_indices.
+class IndexList : public Band {
+ public:
+  static DEVICE void plan(const Params& p, Tile& tile) {
+    Band::plan(p, tile);
+    __syncwarp();
+    const bool sees_any = tile.last >= tile.first && tile.end > tile.first_seen;
+    const u32 all_blocks = sees_any * ceil_div(p.index_count, LOOP_BLOCK), from = all_blocks * tile.split / p.splits;
+    tile.blocks = all_blocks * (tile.split + 1) / p.splits - from, tile.begin = from * LOOP_BLOCK;
+    const i64 list = (tile.q.first(p.q) + tile.first) * p.index_heads + min(tile.head_kv, p.index_heads - 1);
+    tile.indices = p.key_indices + list * p.index_count;
+  }
+};
+
+using BlockRange = IndexList;
 #else
 using BlockRange = Band;
 #endif
+
+// The key that a place in the mainloop stands for, counted as Block::token() counts. It may lie outside the sequence.
+DEVICE int key_at(const Params& p, const Tile& tile, int place) {
+#if HAS_INDICES
+  if (place + 2 * LOOP_BLOCK < p.index_count) prefetch_to_l1(tile.indices + place + 2 * LOOP_BLOCK);
+  return place < p.index_count ? tile.indices[place] : -1;
+#else
+  return place;
+#endif
+}
 
 // The warp that loads a step's block tells the consumers which it is. It is never this many steps ahead of them.
 struct BlockChannel {

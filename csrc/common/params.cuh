@@ -14,7 +14,9 @@ constexpr bool HAS_FLOAT_MASK = MASK != NO_MASK && sizeof(MaskElement) > 1,
                HAS_BOOL_MASK = MASK != NO_MASK && !HAS_FLOAT_MASK;
 constexpr bool HAS_BIAS = HAS_ALIBI || HAS_FLOAT_MASK || HAS_SCORE_MOD;
 constexpr int CONSUMER_WARPS = 4 * CONSUMERS;
-constexpr int WARPGROUPS = 1 + CONSUMERS + WIDENS, THREADS = 128 * WARPGROUPS;
+constexpr bool IS_WIDE = OUTPUT_GROUPS > 0;  // see sm90/wide/kernel.cu
+constexpr bool IS_DECODING = BLOCK_Q < 64;   // see sm90/decode/kernel.cu
+constexpr int WARPGROUPS = 1 + CONSUMERS + (IS_WIDE ? OUTPUT_GROUPS : WIDENS), THREADS = 128 * WARPGROUPS;
 constexpr int PRODUCER_REGISTERS =
     (65536 / THREADS / 8 * 8 * WARPGROUPS - CONSUMERS * CONSUMER_REGISTERS) / (1 + WIDENS) / 8 * 8;
 constexpr int LOOKAHEAD = HAS_LISTS ? 3 : 2;  // blocks still to load when the next tile is claimed

@@ -23,6 +23,13 @@ struct alignas(8) Merge {
   int token, sequence;
   int partial, stride, splits;
   int prefix_splits;
+
+  // From L2, since a kernel that is launched early may find an older call's in L1.
+  DEVICE Merge read() const {
+    const int2* const words = reinterpret_cast<const int2*>(this);
+    const int2 a = __ldcg(words), b = __ldcg(words + 1), c = __ldcg(words + 2);
+    return {a.x, a.y, b.x, b.y, c.x, c.y};
+  }
 };
 
 struct BalanceCounts {

@@ -55,6 +55,7 @@ class Scheduler {
     }
     const bool is_balanced = BALANCES && p.balance.pieces;
     if (n == 0 && (is_balanced || (HAS_LISTS && p.lists.entries))) wait_for_previous_kernel();
+    if (n == 0 && !IS_BACKWARD) allow_next_kernel();  // which may now read what the balancer wrote
     Place place;
     place.stream_k.part = WHOLE;
     const bool found = is_balanced           ? find_piece(index, place)

@@ -94,19 +94,17 @@ struct Softmax : RowTotals {
 
   // Weighs a block against the references as they are. If that was not sound for some lane, mend_block must follow.
   template <int N>
-  DEVICE bool try_block(const Params& p, const Fragment<N>& s, Packed<N>& weights, const bool (&counts)[2]) {
-    // The next MMAs wait for this verdict, so the limits are worked out first. No sum reaches a NaN.
+  DEVICE bool try_block(const Params& p, const Fragment<N>& s, Packed<N>& weights) {
+    // The next MMAs wait for this verdict, so the limits are worked out first.
     float limit[2], added[2];
-    UNROLL for (int half = 0; half < 2; ++half) {
-      const float dominant = SUMS_AS_ROUNDED ? fmaf(sum[half], DOMINANCE, DOMINANCE * REFERENCE_WEIGHT) : INF;
-      limit[half] = counts[half] ? fminf(dominant, LARGEST_SUM) : NOT_A_NUMBER;
-    }
+    UNROLL for (int half = 0; half < 2; ++half)
+      limit[half] = fminf(SUMS_AS_ROUNDED ? fmaf(sum[half], DOMINANCE, DOMINANCE * REFERENCE_WEIGHT) : INF, LARGEST_SUM);
     weigh(p, s, reference, weights, added);
     bool strays = false;
     UNROLL for (int half = 0; half < 2; ++half) {
       strayed[half] = added[half] >= limit[half];
-      if (IS_FLOAT8) strayed[half] |= counts[half] & (added[half] < SMALLEST_SUM) & (added[half] > 0);
-      if (IS_INVARIANT) strayed[half] |= counts[half] & is_huge(p, reference[half]);
+      if (IS_FLOAT8) strayed[half] |= (added[half] < SMALLEST_SUM) & (added[half] > 0);
+      if (IS_INVARIANT) strayed[half] |= is_huge(p, reference[half]);
       strays |= strayed[half];
       sum[half] += added[half];
     }
@@ -119,7 +117,7 @@ struct Softmax : RowTotals {
     const bool overflows = (counts[0] & !(sum[0] < LARGEST_SUM)) | (counts[1] & !(sum[1] < LARGEST_SUM));
     if (SUMS_AS_ROUNDED && !IS_INVARIANT && !is_wary && !__any_sync(ALL_LANES, overflows)) {
       UNROLL for (int half = 0; half < 2; ++half)
-        if (__any_sync(ALL_LANES, counts[half] & (sum[half] > DOMINANCE * sum_before[half])))
+        if (__any_sync(ALL_LANES, sum[half] > DOMINANCE * sum_before[half]))
           sum_as_rounded<N>(p, weights, half, sum_before[half]);
     } else {
       redo_block(p, s, weights, sum_before, out, counts);
@@ -192,9 +190,9 @@ struct Softmax : RowTotals {
     float base[2];
     bool huge = false, blind = false;
     UNROLL for (int half = 0; half < 2; ++half) {
+      if (!counts[half]) reference[half] = NOT_A_NUMBER;  // which fails every test from here on
       base[half] = reference[half] == -INF ? 0.f : reference[half];
-      huge |= counts[half] && is_huge(p, base[half]);
-      blind |= counts[half] && reference[half] == -INF;
+      huge |= is_huge(p, base[half]), blind |= reference[half] == -INF;
     }
     is_wary = __any_sync(ALL_LANES, huge || blind || (IS_FLOAT8 && lift == EXACT_LIFT));
     // Rounding base * scale would lose too much, so subtract first.

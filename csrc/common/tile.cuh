@@ -6,6 +6,9 @@
 #include "common/stream_k.cuh"
 #include "sm90/store.cuh"
 
+// Of a tile of queries.
+DEVICE Shape shape_of(const Params& p, int dim) { return {p.heads, dim, p.pack, p.pack_reciprocal}; }
+
 // One warpgroup's share of a tile.
 struct alignas(16) Share {
   int from, to;                // the blocks in which it sees anything
@@ -27,6 +30,9 @@ struct Tile {
   Sequence q, kv;
 #if HAS_LISTS
   const Entry* list;  // of its blocks; null if it takes all from `begin` on
+#endif
+#if HAS_INDICES
+  const int* indices;  // of its one query
 #endif
 #if IS_BACKWARD
   u32 slot, sum_group;  // of the sequence's first queries, for the first head

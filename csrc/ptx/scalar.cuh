@@ -161,6 +161,21 @@ DEVICE uint4 load_if(bool wanted, const void* source) {
   return x;
 }
 
+// ptxas makes one instruction of this, and three of the same sum in C++.
+DEVICE const u8* advanced(const u8* address, u32 count, u32 stride) {
+  asm("{ .reg .b32 low, high; mov.b64 {low, high}, %0; mad.lo.cc.u32 low, %1, %2, low; madc.hi.u32 high, %1, %2, high;"
+      "mov.b64 %0, {low, high}; }"
+      : "+l"(address)
+      : "r"(count), "r"(stride));
+  return address;
+}
+
+// atomicInc, which also releases and acquires.
+DEVICE u32 increment_in_order(u32* count, u32 last) {
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %0;" : "+r"(last) : "l"(count) : "memory");
+  return last;
+}
+
 DEVICE void prefetch_to_l1(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
 DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 

@@ -72,7 +72,10 @@ struct alignas(1024) Matrix {
   DEVICE void write(const Packed<Columns>& x, int first_row) {
     UNROLL for (int k = 0; k < Columns / 16; ++k) write16(x.at + 4 * k, first_row, k);
   }
-  DEVICE void read16(u32* x, int first_row, int k) const { load_matrices<false>(x, lane_address(first_row, k)); }
+  template <bool Transposed = false>
+  DEVICE void read16(u32* x, int first_row, int k) const {
+    load_matrices<Transposed>(x, lane_address(first_row, k));
+  }
   DEVICE void write16(const u32* x, int first_row, int k) { store_matrices(x, lane_address(first_row, k)); }
 
  private:

@@ -72,6 +72,25 @@ DEVICE void store_rows(Element* tensor, Shape shape, Rows rows, int first_row, c
   }
 }
 
+// Where there is no room for staging. Neighbouring lanes trade columns, so that a row gets 32 bytes at once.
+template <int N>
+DEVICE void store_rows_directly(Element* tensor, Shape shape, Rows rows, int first_row, const Fragment<N>& x,
+                                const float (&factor)[2], int from_column) {
+  const bool is_odd = lane_id() % 2;
+  const int own_column = from_column + first_column() + 6 * is_odd;
+  UNROLL for (int half = 0; half < 2; ++half) {
+    const int row = first_row + row_in_warp(half);
+    Element* const target = shape.find(tensor + own_column, rows, row);
+    UNROLL for (int column = 0; column < N; column += 16) {
+      const auto pair = [&](int i) { return row < rows.live ? pack(x[i] * factor[half], x[i + 1] * factor[half]) : 0; };
+      const u32 left = pair(column / 2 + 2 * half), right = pair(column / 2 + 2 * half + 4);
+      const u32 traded = __shfl_xor_sync(ALL_LANES, is_odd ? left : right, 1);
+      if (row < rows.written && own_column + column < shape.dim)
+        *reinterpret_cast<uint2*>(target + column) = {is_odd ? traded : left, is_odd ? right : traded};
+    }
+  }
+}
+
 // Sets x to `factor` times itself plus `share` times what the tensor holds, and the factor to 1.
 template <int N>
 DEVICE void add_stored_rows(const Element* tensor, Shape shape, Rows rows, int first_row, Fragment<N>& x,
@@ -99,13 +118,13 @@ DEVICE void add_stored_rows(const Element* tensor, Shape shape, Rows rows, int f
 // For a result that several tiles share: stored as this tile's own part, or added to their sum.
 template <bool Add, int N>
 DEVICE void store_float_rows(float* tensor, Shape shape, Rows rows, int first_row, const Fragment<N>& x,
-                             const float (&factor)[2]) {
+                             const float (&factor)[2], int from_column = 0) {
   UNROLL for (int half = 0; half < 2; ++half) {
     const int row = first_row + row_in_warp(half);
     if (row >= rows.live) continue;
-    float* target = shape.find(tensor + first_column(), rows, row);
+    float* target = shape.find(tensor + from_column + first_column(), rows, row);
     UNROLL for (int column = 0; column < N; column += 8) {
-      if (column >= shape.dim) continue;
+      if (from_column + column >= shape.dim) continue;
       const float a = x[column / 2 + 2 * half] * factor[half], b = x[column / 2 + 2 * half + 1] * factor[half];
       if (Add) atomic_add(reinterpret_cast<float2*>(target + column), {a, b});
       else *reinterpret_cast<float2*>(target + column) = {a, b};

@@ -29,6 +29,7 @@ CASES = {
     "decode": BASE.but(q_lens=(1,) * 3, kv_form="padded", dim=128, grad=False),
     "paged-decode": BASE.but(q_lens=(1,) * 3, kv_form="paged", dim=128),
     "wide": BASE.but(q_form="packed", kv_form="packed", dim=512),
+    "wide-masked": BASE.but(q_form="packed", kv_form="packed", dim=320, dim_v=256, mask="float", grad=False),
     "latent": FEW.but(q_form="packed", kv_form="paged", page_size=64, **LATENT),
     "latent-pages-of-1": FEW.but(q_lens=(2,) * 3, kv_form="paged", page_size=1, **LATENT),
     "latent-fp8": FEW.but(q_lens=(1,) * 3, kv_form="paged", fp8="kv", **LATENT),

@@ -2,7 +2,7 @@
 
 from unattn.backends.base import Backend
 from unattn.backends.cudnn import Cudnn
-from unattn.backends.hopper import Hopper, HopperFp8, HopperFp8Cache
+from unattn.backends.hopper import Hopper, HopperFp8, HopperFp8Cache, HopperWide
 from unattn.backends.math import Math
 from unattn.backends.sdpa import CpuFlash, Efficient, Flash, RocmEfficient, RocmFlash
 from unattn.backends.triton import Triton
@@ -15,7 +15,7 @@ from unattn.backends.vendors.natten import NattenBlackwell, NattenCutlass, Natte
 
 # A line for each name, with its best kernel first. dispatch/order.py ranks the names.
 BUILT_IN: list[Backend] = [
-    *(Hopper(), HopperFp8(), HopperFp8Cache()),
+    *(Hopper(), HopperFp8(), HopperFp8Cache(), HopperWide()),
     Triton(),
     *(Flash4(), Flash4Blackwell(), Flash4Rtx(), Flash4Fp8()),
     *(Flash3(), Flash3Fp8()),

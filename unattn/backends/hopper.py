@@ -10,9 +10,19 @@ import torch
 from torch import Tensor
 
 from unattn.backends.base import Backend
+from unattn.backends.common.sinks import sinks_gradient
 from unattn.device import Device
 from unattn.kernels.cuda.sm90.params import LONGEST
-from unattn.kernels.cuda.sm90.variants import CACHE_FORMATS, FLOAT8_TILE_DIMS, MASK_ELEMENTS, backward_tilings, work_of
+from unattn.kernels.cuda.sm90.variants import (
+    CACHE_FORMATS,
+    FLOAT8_TILE_DIMS,
+    MASK_ELEMENTS,
+    WIDE_BACKWARD_DIMS,
+    WIDE_TILE_DIMS,
+    backward_tilings,
+    is_wide,
+    work_of,
+)
 from unattn.kernels.launch import BackwardLaunch, Launch
 from unattn.problem import Inputs, Outputs, Problem
 
@@ -48,13 +58,9 @@ class Hopper(Backend):
         return "NVRTC {}.{}".format(*nvrtc_version())
 
     def refusals(self, problem: Problem, device: Device, backward: bool) -> list[str]:
-        reasons = super().refusals(problem, device, backward) + _shape_refusals(problem)
-        if problem.mods:
-            reasons += problem.mods.refusals
-            if len(problem.mods.capture_axes) > _MOST_CAPTURES:
-                reasons.append(f"takes up to {_MOST_CAPTURES} captured tensors, not {len(problem.mods.capture_axes)}")
-            if backward and problem.deterministic and problem.mods.differentiated:
-                reasons.append("has no deterministic gradients for a captured tensor")
+        reasons = super().refusals(problem, device, backward) + _shape_refusals(problem) + _mod_refusals(problem)
+        if backward and problem.deterministic and problem.mods and problem.mods.differentiated:
+            reasons.append("has no deterministic gradients for a captured tensor")
         if backward and not reasons:
             tilings = backward_tilings(work_of(problem, backward))
             if not tilings:
@@ -123,11 +129,64 @@ class HopperFp8Cache(_Float8):
     features = (*Hopper.features, "fp8")
 
     def refusals(self, problem: Problem, device: Device, backward: bool) -> list[str]:
-        reasons = super().refusals(problem, device, backward)
-        is_float8_cache = problem.key_dtype == problem.value_dtype and problem.key_dtype in CACHE_FORMATS
-        if problem.dtype.itemsize != 2 or not is_float8_cache:
-            reasons.append("takes only a 16-bit query with a key and a value of one float8 dtype")
+        return super().refusals(problem, device, backward) + _cache_refusals(problem)
+
+
+class HopperWide(Hopper):
+    """For head dims above 256, such as absorbed MLA's, and for key_indices."""
+
+    kernel = "wide"
+    features = (
+        *("causal", "window", "top_left", "bottom_right", "padded", "packed", "gapped", "paged", "gqa", "dim_v"),
+        *("softcap", "alibi", "mask", "sinks", "max_logit", "lse_grad", "deterministic"),
+        *("score_mod", "mask_mod", "batch_invariant", "fp8", "key_indices"),
+    )
+    forward_only_features = ("key_indices",)
+    max_head_dim, max_dim_v = WIDE_TILE_DIMS[-1]
+
+    def refusals(self, problem: Problem, device: Device, backward: bool) -> list[str]:
+        reasons = Backend.refusals(self, problem, device, backward) + _shape_refusals(problem) + _mod_refusals(problem)
+        if not is_wide(problem):
+            reasons.append(f"takes only head dims above {Hopper.max_head_dim}, or key_indices")
+        if problem.dim_v > self.max_dim_v:
+            reasons.append(f"takes value head dims up to {self.max_dim_v}, not {problem.dim_v}")
+        if backward and problem.dim > WIDE_BACKWARD_DIMS[0]:
+            reasons.append(f"has a backward pass up to head dim {WIDE_BACKWARD_DIMS[0]}, not {problem.dim}")
+        if "fp8" in problem.features:
+            reasons += _cache_refusals(problem)
+            if (problem.dim | problem.dim_v) % _Float8.head_dim_multiple:
+                reasons.append(f"takes float8 with head dims that are multiples of {_Float8.head_dim_multiple}")
         return reasons
+
+    def drawback(self, problem: Problem, device: Device, backward: bool) -> str | None:
+        return None
+
+    def prepare(self, problem: Problem, backward: bool) -> None:
+        _launcher("wide_backward" if backward else "forward").prepare(problem)
+
+    def backward(
+        self, problem: Problem, inputs: Inputs, outputs: Outputs, grad_out: Tensor, grad_lse: Tensor | None
+    ) -> Sequence[Any]:
+        gradients = _launcher("wide_backward").backward(problem, inputs, outputs, grad_out, grad_lse)
+        return gradients._replace(sinks=sinks_gradient(inputs, outputs, grad_out, grad_lse))
+
+    def _bind_backward(self, problem: Problem, inputs: Inputs, grad_out: Tensor) -> None:
+        return None
+
+
+def _cache_refusals(problem: Problem) -> list[str]:
+    if problem.dtype.itemsize == 2 and problem.key_dtype == problem.value_dtype and problem.key_dtype in CACHE_FORMATS:
+        return []
+    return ["takes only a 16-bit query with a key and a value of one float8 dtype"]
+
+
+def _mod_refusals(problem: Problem) -> list[str]:
+    if problem.mods is None:
+        return []
+    reasons, captures = list(problem.mods.refusals), len(problem.mods.capture_axes)
+    if captures > _MOST_CAPTURES:
+        reasons.append(f"takes up to {_MOST_CAPTURES} captured tensors, not {captures}")
+    return reasons
 
 
 def _shape_refusals(problem: Problem) -> list[str]:

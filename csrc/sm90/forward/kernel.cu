@@ -112,7 +112,7 @@ class Consumer {
       is_sound = !(ends_stretch(done++) | softmax.is_wary);
       if (__builtin_expect(!is_sound, false)) break;
       goes_on = (done < blocks) & shared.value_ring.holds(previous) & shared.key_ring.holds(current);
-      is_sound = softmax.try_block(p, scores, weights, counts);
+      is_sound = softmax.try_block(p, scores, weights);
     } while (__all_sync(ALL_LANES, is_sound & goes_on));
     if (ends_stretch(done - 1)) start_stretch(n, done - 1);
     else if (!__all_sync(ALL_LANES, is_sound)) softmax.mend_block(p, scores, weights, sum_before, out, counts);
@@ -441,7 +441,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) unattn_forward(const __
   extern __shared__ Shared memory[];
   Shared& shared = memory[0];
   const int warp = uniform(threadIdx.x / 32);
-  allow_next_kernel();
   if (warp < 4) {
     shrink_registers<PRODUCER_REGISTERS>();
     if (warp > 0) wait_for_init();

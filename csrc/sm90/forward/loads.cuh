@@ -1,15 +1,16 @@
 // The forward pass's shared memory, and the warps that fill it.
 #pragma once
 #include "common/scheduler.cuh"
-#include "sm90/forward/cache.cuh"
+#include "sm90/cache.cuh"
 #include "sm90/forward/float8.cuh"
 
 using QueryBlock = Matrix<BLOCK_Q, DIM>;
 using KeyBlock = Matrix<BLOCK_KV, DIM>;
 using ValueBlock = Matrix<BLOCK_KV, DIM_V>;
 
-// A gather keeps two warps busy, if there are two to spare. Each of their lanes arrives for its own copies.
-constexpr int LOADING_WARPS = GATHERS && !IS_FLOAT8 ? 2 : 1, LOAD_ARRIVALS = GATHERS ? 32 * LOADING_WARPS : 1;
+// Pages take many instructions to load, so keys and values get a warp each if there are two to spare.
+constexpr int LOADING_WARPS = (GATHERS || BALANCES) && !IS_FLOAT8 ? 2 : 1;
+constexpr int LOAD_ARRIVALS = GATHERS ? 32 : 1;
 constexpr int WIDENING_WARPS = 4;
 
 struct Shared {
@@ -71,12 +72,11 @@ DEVICE void schedule_and_load_queries(const Params& p, Shared& shared) {
 // Loads the keys, or values, from `key` on as item `step` of their ring. From a paged cache, each lane copies a box.
 template <class Block, int Stages>
 DEVICE void load_block(const Params& p, const Tile& tile, const TokenMap& map, int dim, int key, Block* blocks,
-                       Ring<Stages>& ring, u32 step, int warp) {
+                       Ring<Stages>& ring, u32 step) {
   if (GATHERS) {
-    constexpr int ROWS = BLOCK_KV / LOADING_WARPS;
-    const Gather<ROWS> gather(p, tile, map, key + warp * ROWS);
+    const Gather<BLOCK_KV> gather(p, tile, map, key, 0);
     Barrier& arrived = ring.acquire(step);
-    gather.copy(map, tile.head_kv, dim, blocks[ring.slot(step)], warp * ROWS);
+    gather.copy(dim, blocks[ring.slot(step)]);
     arrived.arrive_after_copies();
     return;
   }
@@ -87,12 +87,7 @@ DEVICE void load_block(const Params& p, const Tile& tile, const TokenMap& map, i
     return;
   }
   const int row = lane_id() * p.box_tokens;
-  key += row;
-  const u32 entry = u32(key) / p.page_tokens;
-  const bool is_seen = row < BLOCK_KV && key < tile.end && key + p.box_tokens > tile.first_seen;
-  const int page = is_seen ? p.page_table[i64(tile.sequence) * p.table_width + entry] : 0;
-  const int page_start = entry * p.page_tokens, used = is_seen ? min(tile.end - page_start, p.kv.tokens) : 0;
-  const Corner corner = clipped_corner(map, clamp(page, 0, p.pages - 1), 0, tile.head_kv, key - page_start, used);
+  const Corner corner = page_corner(p, tile, map, key + row, row < BLOCK_KV);
   Barrier& arrived = ring.acquire(step, Block::BYTES);
   if (row < BLOCK_KV) blocks[ring.slot(step)].load(map.map, corner, arrived, row);
   __syncwarp();
@@ -136,12 +131,13 @@ DEVICE void load_keys_and_values(const Params& p, Shared& shared, int warp) {
         const BlockRange::Block own = BlockRange::at(tile, block);
         key = own.token();
         if (warp == 0) shared.blocks.send(step + block, own);
-        load_block(p, tile, p.key, p.dim, key, keys, key_ring, step + block, warp);
+        if (warp == 0) load_block(p, tile, p.key, p.dim, key, keys, key_ring, step + block);
 #if MASK_STAGES
         if (warp == 0) load_mask(p, shared, tile, own, step + block);
 #endif
       }
-      if (block > 0) load_block(p, tile, p.value, p.dim_v, previous_key, values, value_ring, step + block - 1, warp);
+      if (block > 0 && warp == LOADING_WARPS - 1)
+        load_block(p, tile, p.value, p.dim_v, previous_key, values, value_ring, step + block - 1);
     }
     step += blocks;
     shared.tiles.release(n);

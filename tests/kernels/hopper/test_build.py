@@ -12,6 +12,9 @@ from unattn.kernels.cuda.sm90.variants import (
     MASK_ELEMENTS,
     SHARED_BYTES,
     TILE_DIMS,
+    WIDE_BACKWARD,
+    WIDE_BACKWARD_DIMS,
+    WIDE_TILE_DIMS,
     Work,
     backward_tilings,
     forward_tilings,
@@ -35,6 +38,12 @@ FOR_SERVING = [
     Work(FP16, 80, 80, mask="FULL_MASK", has_lists=True, gathers=True, cache="E5M2"),
     Work(BF16, 64, 64, balances=True, gathers=True, is_invariant=True),
 ]
+WIDE = [
+    Work(BF16, 512, 512),
+    Work(BF16, 576, 512, balances=True, gathers=True, cache="E4M3"),
+    Work(FP16, 320, 256, has_softcap=True, has_alibi=True, has_max_logit=True, mask="FULL_MASK", has_lists=True),
+    Work(BF16, 128, 128, has_indices=True, gathers=True),
+]
 
 
 @pytest.fixture(autouse=True)
@@ -46,11 +55,13 @@ def _nvrtc():
 
 
 def tilings(work):
+    if work.is_wide:
+        return [*forward_tilings(work), *WIDE_BACKWARD * ((work.dim, work.dim_v) == WIDE_BACKWARD_DIMS)]
     has_backward = not (work.is_float8 or work.balances or work.widens)
     return [*forward_tilings(work), *itertools.chain(*backward_tilings(work) if has_backward else ())]
 
 
-@pytest.mark.parametrize("work", MAIN + WITH_OPTIONS + FOR_SERVING, ids=lambda work: "-".join(map(str, work)))
+@pytest.mark.parametrize("work", MAIN + WITH_OPTIONS + FOR_SERVING + WIDE, ids=lambda work: "-".join(map(str, work)))
 def test_compiles_without_serialising_or_spilling(work, monkeypatch):
     if compiler.nvrtc_version() >= (12, 9):  # a result from the driver's cache comes without ptxas's report
         monkeypatch.setattr(compiler, "_FLAGS", (*compiler._FLAGS, "--no-cache"))
@@ -74,6 +85,8 @@ def test_every_tiling_fits_in_shared_memory():
         for float8 in ({"is_float8": True}, {"cache": "E4M3"}):
             work = Work(BF16, *dims, mask=mask, mask_dtype=dtype, **float8)
             assert all(tiling.shared_bytes(work) <= SHARED_BYTES for tiling in tilings(work))
+    for work in (Work(BF16, *dims, has_indices=True) for dims in WIDE_TILE_DIMS):
+        assert all(tiling.shared_bytes(work) <= SHARED_BYTES for tiling in tilings(work))
 
 
 @pytest.mark.parametrize("old, new", [("  int batch;", "  int inserted, batch;"), ("  int left;", "  short left;")])

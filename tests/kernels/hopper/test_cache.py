@@ -34,16 +34,24 @@ BATCHES = {
 KERNELS = {
     "plain": {},
     "one head each": {"heads": 3, "heads_kv": 3, "dim": 64, "dtype": torch.float16},
-    "wide": {"dim": 256},
+    "dim 256": {"dim": 256},
     "pages of 1": {"page_size": 1},
     "pages of 5": {"page_size": 5, "dim": 72},
     "float8 cache": {"fp8": "kv"},
     "float8 cache, by head": {"fp8": "kv", "descale": "heads", "page_size": 1, "dim": 80, "dtype": torch.float16},
-    "float8 cache, wide": {"fp8": "kv", "dim": 192, "dim_v": 128},
+    "float8 cache, dim 192": {"fp8": "kv", "dim": 192, "dim_v": 128},
     "float8": {"fp8": "qkv", "descale": "heads", "page_size": 3, "data": "normal"},
     "softcap and ALiBi": {"softcap": 20.0, "alibi": "bh", "max_logit": True},
     "invariant": {"batch_invariant": True},
     "invariant float8 cache": {"batch_invariant": True, "fp8": "kv", "descale": "heads", "dim": 64},
+    "latent": {"dim": 576, "dim_v": 512, "latent": True, "heads": 5, "heads_kv": 1},
+}
+DECODE_KERNELS = {
+    **{
+        name: KERNELS[name]
+        for name in ("plain", "one head each", "pages of 5", "float8 cache", "float8 cache, by head")
+    },
+    "softcap and ALiBi": {"softcap": 20.0, "alibi": "bh", "heads": 14},
 }
 
 
@@ -52,6 +60,23 @@ def balanced(monkeypatch):
     """Balances every call that can be, and lists them."""
     seen = []
     monkeypatch.setattr(schedule, "_needs_balancing", lambda problem, *_: seen.append(problem) or True)
+    monkeypatch.setattr(schedule, "_decode_schedule", lambda *_: None)
+    forget_launches()
+    yield seen
+    forget_launches()
+
+
+@pytest.fixture
+def decoding(monkeypatch):
+    """Gives every call to the decode kernel, whatever its queries, and lists them."""
+    seen, plan = [], schedule._decode_schedule
+
+    def plan_for_one_query(problem, tiling, processors):
+        seen.append(problem)
+        one_query = problem._replace(q=problem.q._replace(tokens=1, longest=1), sequences=processors)
+        return plan(one_query, tiling, processors)
+
+    monkeypatch.setattr(schedule, "_decode_schedule", plan_for_one_query)
     forget_launches()
     yield seen
     forget_launches()
@@ -64,6 +89,13 @@ def test_balanced(kernel, batch, balanced):
     assert balanced
 
 
+@pytest.mark.parametrize("batch", [name for name in BATCHES if "prefix" not in name])
+@pytest.mark.parametrize("kernel", DECODE_KERNELS)
+def test_decode_kernel(kernel, batch, decoding):
+    check(BATCHES[batch].but(**DECODE_KERNELS[kernel]), "hopper", DEVICE)
+    assert decoding
+
+
 def paged_cache(sequences, keys, shared=0):
     key, value = torch.randn(2, sequences * keys // 16, 16, 2, 128, dtype=torch.bfloat16, device=DEVICE)
     table = torch.randperm(len(key), dtype=torch.int32, device=DEVICE).view(sequences, -1)
@@ -71,23 +103,25 @@ def paged_cache(sequences, keys, shared=0):
     return key, value, table
 
 
-def test_one_graph_serves_any_mix_of_lengths():
+@pytest.mark.parametrize("most_queries", [4, 16])
+def test_one_graph_serves_any_mix_of_lengths(most_queries):
     key, value, table = paged_cache(12, 8192)
     query = torch.randn(1, 200, 8, 128, dtype=torch.bfloat16, device=DEVICE)
     offsets, lens = (torch.zeros(size, dtype=torch.int32, device=DEVICE) for size in (13, 12))
     options = {"page_table": table, "cumulative_seqlen_Q": offsets, "seqlens_KV": lens, "causal_type": "bottom_right"}
+    options |= {"max_seqlen_Q": most_queries, "max_seqlen_KV": 8192}
     unattn.attention(query, key, value, True, backend="hopper", **options)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         out = unattn.attention(query, key, value, True, backend="hopper", **options)
     draw = random.Random(0)
     for _ in range(8):
-        offsets[1:] = torch.tensor([draw.choice([0, 1, 1, 16]) for _ in lens]).cumsum(0)
+        offsets[1:] = torch.tensor([draw.choice([0, 1, 1, most_queries]) for _ in lens]).cumsum(0)
         lens.copy_(torch.tensor([draw.choice([16, 300, draw.randint(16, 8192)]) for _ in lens]))
         graph.replay()
         assert_close(out, unattn.attention(query, key, value, True, backend="math", **options))
 
 
-def test_wrong_offsets_and_lengths_stay_in_bounds(balanced):
+def attend_with_wrong_offsets_and_lengths(shared_prefix):
     key, value, table = paged_cache(40, 2048, shared=512)
     query = torch.randn(1, 90, 8, 128, dtype=torch.bfloat16, device=DEVICE)
     guarded = torch.ones(3, 90, 8, 128, dtype=torch.bfloat16, device=DEVICE)
@@ -96,9 +130,19 @@ def test_wrong_offsets_and_lengths_stay_in_bounds(balanced):
         lens = torch.randint(-500, 5000, (40,), dtype=torch.int32, device=DEVICE)
         unattn.attention(
             query, key, value, page_table=table, cumulative_seqlen_Q=offsets, seqlens_KV=lens, max_seqlen_Q=1,
-            max_seqlen_KV=100, shared_prefix=512, out=guarded[1:2], backend="hopper",
+            max_seqlen_KV=100, shared_prefix=shared_prefix, out=guarded[1:2], backend="hopper",
         )  # fmt: skip
-    assert balanced and (guarded[::2] == 1).all()
+    assert (guarded[::2] == 1).all()
+
+
+def test_wrong_offsets_and_lengths_stay_in_bounds_when_balanced(balanced):
+    attend_with_wrong_offsets_and_lengths(shared_prefix=512)
+    assert balanced
+
+
+def test_wrong_offsets_and_lengths_stay_in_bounds_when_decoding(decoding):
+    attend_with_wrong_offsets_and_lengths(shared_prefix=None)
+    assert decoding
 
 
 def test_the_prefix_is_read_through_one_row_of_the_table():
@@ -111,7 +155,9 @@ def test_the_prefix_is_read_through_one_row_of_the_table():
     assert_close(unattn.attention(query, key, value, shared_prefix=1024, backend="hopper", **options), expected)
 
 
-@pytest.mark.parametrize("dim, cache_dtype", [(128, None), (64, None), (256, None), (128, torch.float8_e4m3fn)])
+@pytest.mark.parametrize(
+    "dim, cache_dtype", [(128, None), (64, None), (256, None), (512, None), (128, torch.float8_e4m3fn)]
+)
 @pytest.mark.parametrize("window", [None, (5000, 0)])
 def test_bits_do_not_depend_on_who_folds_the_splits(dim, cache_dtype, window):
     lengths = [3 * schedule.INVARIANT_SPLIT_KEYS + 50, schedule.INVARIANT_SPLIT_KEYS + 1, 300]

@@ -8,7 +8,7 @@ import torch
 from tests.harness.targets import problem_of
 from unattn.kernels.cuda.sm90.params import divisor
 from unattn.kernels.cuda.sm90.schedule import plan_backward, plan_forward, with_rounded_lengths
-from unattn.kernels.cuda.sm90.variants import backward_tilings, forward_tilings, work_of
+from unattn.kernels.cuda.sm90.variants import backward_tilings, forward_tilings, kernel_of, work_of
 
 PROCESSORS = 132
 
@@ -51,6 +51,24 @@ def test_backward_tiles_stay_in_step_where_l2_cannot_hold_their_mainloop(queries
     problem = problem_of(row.expand(1, queries, heads, 128), *row.expand(2, 1, keys, heads_kv, 128))
     _, schedule = plan_backward(problem, backward_tilings(work_of(problem, backward=True)), PROCESSORS)
     assert not getattr(schedule, field)
+
+
+@pytest.mark.parametrize(
+    "sequences, queries, heads, heads_kv, options, expected",
+    [
+        (64, 1, 32, 8, {}, ("decode", 16)),
+        (32, 2, 64, 8, {}, ("decode", 16)),
+        (32, 3, 64, 8, {}, ("forward", 128)),
+        (2, 1, 8, 1, {}, ("forward", 128)),
+        (64, 1, 32, 8, {"batch_invariant": True}, ("forward", 128)),
+    ],
+)
+def test_the_decode_kernel_takes_few_rows_in_few_parts(sequences, queries, heads, heads_kv, options, expected):
+    row = torch.empty(128, dtype=torch.bfloat16)
+    query, cache = row.expand(sequences, queries, heads, 128), row.expand(sequences, 8192, heads_kv, 128)
+    problem = problem_of(query, cache, cache, seqlens_KV=[8192] * (sequences - 1) + [9], **options)
+    tiling, _ = plan_forward(problem, forward_tilings(work_of(problem, backward=False)), PROCESSORS)
+    assert (kernel_of(tiling), tiling.block_q) == expected
 
 
 def test_new_lengths_share_a_few_schedules():

@@ -31,12 +31,11 @@ FEATURES = frozenset(
     | {"sinks", "lse_grad", "deterministic"}
 )
 FUNCTION_FEATURES = frozenset({"score_mod", "mask_mod", "capture_grad"})  # a few functions stand for all
-_KERNELS_TO_SWEEP = frozenset({"fp8-cache"})  # the sweep has not run their present tiles
 
 
 def is_verified(backend: Backend, problem: Problem, device: Device) -> bool:
     version = VERSIONS.get((device.arch, backend.name))
-    if version is None or version != backend.version() or backend.kernel in _KERNELS_TO_SWEEP:
+    if version is None or version != backend.version():
         return False
     if problem.kv.form == "paged" and (problem.kv.tokens != PAGE_SIZE or not is_swept_with_pages(operands_of(problem))):
         return False

@@ -19,12 +19,12 @@ from unattn.kernels.cuda.sm90.operands import (
     address_places,
     addressable,
     describe_captures,
+    describe_grad_out,
     describe_inputs,
     layout_of,
     made_addressable,
-    token_map,
 )
-from unattn.kernels.cuda.sm90.params import QUEUE_BYTES, Params, scheduled_params, token_map_words, word_of
+from unattn.kernels.cuda.sm90.params import QUEUE_BYTES, Params, scheduled_params, word_of
 from unattn.kernels.cuda.sm90.program import Program, load_programs
 from unattn.kernels.cuda.sm90.schedule import UNORDERED, Schedule, plan_backward, with_rounded_lengths
 from unattn.kernels.cuda.sm90.variants import backward_tilings, work_of
@@ -75,12 +75,11 @@ def _bind(problem: Problem, layout: Layout, grad_out_strides: Strides) -> "_Laun
     """None if a tensor with these strides must be copied."""
     setup = _setup(with_rounded_lengths(problem, backward=True))
     words = setup.words[:]
-    p, shape = Params.from_buffer(words), (problem.q.batch, problem.q.tokens, problem.heads, problem.dim_v)
-    grad_out = token_map(problem.device.index, shape, grad_out_strides, 2, setup.boxes.queries)
     captures = describe_captures(words, problem, layout, backward=True)
-    if grad_out is None or captures is None or not describe_inputs(words, problem, layout, setup.boxes):
+    if captures is None or not describe_inputs(words, problem, layout, setup.boxes):
         return None
-    words[token_map_words("grad_out")], p.grad_out_strides = grad_out, grad_out_strides[:3]
+    if not describe_grad_out(words, problem, grad_out_strides, setup.boxes):
+        return None
     return _Launch(problem, layout, setup, captures, words)
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from unattn.kernels.cuda.sm90.params import MOST_SORTED_TILES, Lists, Params, word_of
 from unattn.kernels.cuda.sm90.program import Program
 from unattn.kernels.cuda.sm90.schedule import Schedule, mask_varies
-from unattn.kernels.cuda.sm90.variants import BackwardTiling, Tiling
+from unattn.kernels.cuda.sm90.variants import Tiling, holds_keys
 from unattn.kernels.cuda.source import Words
 from unattn.problem import Problem
 from unattn.rounding import ceil_div, round_up
@@ -37,7 +37,7 @@ def plan_lists(
     """Sets their sizes in Params."""
     if not schedule.has_lists:
         return None
-    is_backward = isinstance(tiling, BackwardTiling)
+    is_backward = holds_keys(tiling)
     own, other, block = (
         (problem.kv, problem.q, tiling.block_q) if is_backward else (problem.q, problem.kv, tiling.block_kv)
     )

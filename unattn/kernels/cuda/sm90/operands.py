@@ -97,6 +97,15 @@ def describe_tokens(
     return True
 
 
+def describe_grad_out(words: Words, problem: Problem, strides: Strides, boxes: Boxes) -> bool:
+    """All but its address. False if it must be copied."""
+    shape = (problem.q.batch, problem.q.tokens, problem.heads, problem.dim_v)
+    found = token_map(problem.device.index, shape, strides, problem.dtype.itemsize, *boxes[:2])
+    if found is not None:
+        words[token_map_words("grad_out")], Params.from_buffer(words).grad_out_strides = found, strides[:3]
+    return found is not None
+
+
 def describe_captures(words: Words, problem: Problem, layout: Layout, backward: bool) -> list[int] | None:
     """Returns the words that take their addresses, and then their gradients'. None if one must be copied."""
     mods, tensors = problem.mods, layout[-2]
@@ -177,7 +186,7 @@ def _token_map(
     ):
         return None
     slide = math.gcd(row_stride, token_stride)
-    if max(row_stride, token_stride) // slide >= _SLIDING_AXIS:
+    if max(row_stride, token_stride) // slide >= _SLIDING_AXIS or slide >= _LARGEST_LAST_STRIDE:
         return None
     sizes = (dim, heads, _CLIPPED_AXIS, _SLIDING_AXIS, _CLIPPED_AXIS + 1)
     axis_strides = (head_stride, token_stride, slide, _WRAPPING_STRIDE - token_stride)
@@ -201,6 +210,7 @@ def _describe_mask(p: Any, problem: Problem, shape: Sequence[int], itemsize: int
         sizes, box = (keys, queries, heads, sequences, 1), (_PANEL_BYTES // itemsize, rows, 1, 1, 1)
         layout = map_layout(problem.device.index, itemsize, sizes, (*reversed(steps), ALIGNMENT), box)
         p.mask, p.mask_strides = TensorMap.from_buffer_copy(layout), (sequences > 1, heads > 1, 1)
+        p.q.limit, p.kv.limit = min(p.q.limit, queries), min(p.kv.limit, keys)  # for reads that TMA does not clip
         p.lists.mask_strides = steps[0] * (sequences > 1), steps[1] * (heads > 1), steps[2]
     return bool(steps)
 

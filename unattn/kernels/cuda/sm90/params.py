@@ -10,7 +10,7 @@ import torch
 
 from unattn.kernels.cuda.mods import header_for
 from unattn.kernels.cuda.sm90.schedule import INVARIANT_SPLIT_KEYS, MOST_SPLITS, MOST_STREAM_K_TILES, Schedule
-from unattn.kernels.cuda.sm90.variants import MASK_ELEMENTS, BackwardTiling, Tiling, Work
+from unattn.kernels.cuda.sm90.variants import MASK_ELEMENTS, Tiling, WideTiling, Work, holds_keys, kernel_of
 from unattn.kernels.cuda.source import Source, Words, header_of, struct
 from unattn.mods.lower import MOST_AXES
 from unattn.problem import UNBOUNDED, Problem, Side
@@ -137,6 +137,8 @@ _FIELDS = (
     (Balance, "balance"),
     ("float4*", "carries"),  # for each consumer warp, the splits that it has folded so far
     (Divisor, "page_tokens"),
+    ("const int*", "key_indices"),
+    *[("int", name) for name in ("index_heads", "index_count")],  # its last two axes
 )
 
 
@@ -181,6 +183,7 @@ ADDRESS_WORDS = {
     "kv_offsets": [word_of("kv") + _Side.offsets.offset // 8],
     "kv_lens": [word_of("kv") + _Side.lens.offset // 8],
     "page_table": [word_of("page_table")],
+    "key_indices": [word_of("key_indices")],
     "q_descale": [word_of("query_descale")],
     "k_descale": [word_of("key_descale")],
     "v_descale": [word_of("value_descale")],
@@ -188,7 +191,7 @@ ADDRESS_WORDS = {
 
 
 def source_of(work: Work, tiling: Tiling) -> Source:
-    is_backward = isinstance(tiling, BackwardTiling)
+    is_backward, result = holds_keys(tiling), tiling.result if isinstance(tiling, WideTiling) else None
     values = work._asdict() | tiling._asdict() | {"block_q": tiling.block_q, "is_backward": is_backward}
     values["is_bfloat16"] = values.pop("dtype") == torch.bfloat16
     values["mask_element"] = MASK_ELEMENTS[work.mask_dtype]
@@ -204,12 +207,13 @@ def source_of(work: Work, tiling: Tiling) -> Source:
         "invariant_split_keys": INVARIANT_SPLIT_KEYS,
         "widens": work.widens,
         "stored_stages": getattr(tiling, "stored_stages", 0),
+        "output_groups": getattr(tiling, "output_groups", 0),
         "most_stream_k_tiles": MOST_STREAM_K_TILES,
         "shared_bytes": tiling.shared_bytes(work),
     }
     switches = tuple((name.upper(), value if isinstance(value, str) else int(value)) for name, value in values.items())
-    name = f"sm90/{'backward' if is_backward else 'forward'}/kernel.cu"
-    params, mods = header_of(params_with(count_captures(work))), header_for(work.mods, is_backward)
+    name = f"sm90/{kernel_of(tiling)}/kernel.cu"
+    params, mods = header_of(params_with(count_captures(work))), header_for(work.mods, is_backward or result == "DQ")
     headers = (("generated/params.cuh", params), ("generated/mods.cuh", mods))
     return Source(name, "sm_90a", switches, headers, fuses_multiply_add=not work.is_invariant)
 
@@ -230,6 +234,7 @@ def scheduled_params(problem: Problem, work: Work, schedule: Schedule, own: Side
         splits=divisor(schedule.splits), sum_heads=divisor(schedule.sum_heads),
         stream_k_tiles=divisor(schedule.stream_k_tiles), heads_outermost=problem.shares_bias,
     )  # fmt: skip
+    p.index_heads, p.index_count = problem.key_indices or (0, 0)
     _set_order(p, problem, schedule, own)
     return words_of(p, round_up(ctypes.sizeof(p), 64) + 8)  # as the kernel copies it, and a word for the launch
 

@@ -11,21 +11,23 @@ from unattn import _torch
 from unattn.kernels.cuda.compiler import cached_cubin
 from unattn.kernels.cuda.driver import PER_THREAD_STREAM, Function, Module
 from unattn.kernels.cuda.sm90.params import QUEUE_BYTES, QUEUES, source_of
-from unattn.kernels.cuda.sm90.variants import BackwardTiling, Tiling, Work
+from unattn.kernels.cuda.sm90.variants import BackwardTiling, DecodeTiling, Tiling, WideTiling, Work, kernel_of
 
 
 class Program:
     def __init__(self, cubin: bytes, work: Work, tiling: Tiling, device: int) -> None:
         module = Module(cubin, device)
-        threads = 128 * (1 + tiling.consumers + work.widens)
+        other_groups = 0 if isinstance(tiling, DecodeTiling) else 1 + getattr(tiling, "output_groups", work.widens)
+        threads = 128 * (tiling.consumers + other_groups)
+        self.main = Function(module, f"unattn_{kernel_of(tiling)}", threads, tiling.shared_bytes(work))
         if isinstance(tiling, BackwardTiling):
             self.before = Function(module, "unattn_prepare_backward", 2 * tiling.block_q)
-            self.main = Function(module, "unattn_backward", threads, tiling.shared_bytes(work))
             self.after = Function(module, "unattn_finish_backward", 2 * tiling.block_q)
         else:
-            self.main = Function(module, "unattn_forward", threads, tiling.shared_bytes(work))
             self.after = Function(module, "unattn_combine", 128)
-            if work.balances:
+            if isinstance(tiling, WideTiling) and tiling.result != "OUT":
+                self.before = Function(module, "unattn_prepare_backward", 128)
+            elif work.balances and not isinstance(tiling, DecodeTiling):
                 self.before = Function(module, "unattn_balance", 256)
             self._first_queue = module.address_of("unattn_queues")
         if work.has_lists:

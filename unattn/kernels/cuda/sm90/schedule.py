@@ -4,7 +4,15 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from unattn.kernels.cuda.sm90.variants import BackwardTiling, ForwardTiling, Launches, work_of
+from unattn.kernels.cuda.sm90.variants import (
+    BackwardTiling,
+    DecodeTiling,
+    Launches,
+    QueryTiling,
+    Tiling,
+    WideTiling,
+    work_of,
+)
 from unattn.mods.graph import in_order
 from unattn.problem import UNBOUNDED, Mask, Problem, Side
 from unattn.rounding import FEW_TOKENS, ceil_div, rounded_length
@@ -17,6 +25,8 @@ _WARPGROUP_ROWS = 64
 _KEYS_WORTH_BALANCING, _SHORTEST_PREFIX = 1024, 256
 _LONG_PREFILL, _FEW_QUERIES = 1024, 32  # queries in an average sequence
 _LONG_CACHE = 1024
+_MOST_TEAMS_IN_TILE = 17
+_NEARLY_A_WAVE = 0.9
 _SHORT_LOOP_TOKENS = 1152  # of a backward tile under a window of 1024
 _TWO_BLOCKS, _LONG_FLOAT_MASK = 256, 2048  # keys
 _SCORES_WORTH_LISTS, _PAIRS_OF_LONG_LISTS = 3e7, 2**34
@@ -54,6 +64,7 @@ class Schedule(NamedTuple):
     idle_processors: int = 0
     has_lists: bool = False  # of the blocks that a mask leaves visible; see csrc/common/find_blocks.cuh
     is_balanced: bool = False  # the device cuts and orders the tiles; see csrc/common/balance.cuh
+    teams: int = 0  # that share the steps of all tiles evenly; see csrc/sm90/decode/steps.cuh
 
     def most_tiles(self, problem: Problem, own: Side) -> int:
         per_row = ceil_div(own.tokens, self.tile_tokens) + (problem.sequences + 1 if own.is_packed else 0)
@@ -113,7 +124,13 @@ def _needs_lists(problem: Problem, backward: bool) -> bool:
     return rows * keys >= _SCORES_WORTH_LISTS
 
 
-def plan_forward(problem: Problem, tilings: Sequence[ForwardTiling], processors: int) -> tuple[ForwardTiling, Schedule]:
+def plan_forward(problem: Problem, tilings: Sequence[QueryTiling], processors: int) -> tuple[QueryTiling, Schedule]:
+    if problem.key_indices is not None:
+        return tilings[0], _indexed_schedule(problem, problem.key_indices.size, tilings[0], processors)
+    if isinstance(tilings[-1], DecodeTiling):
+        if decoding := _decode_schedule(problem, tilings[-1], processors):
+            return tilings[-1], decoding
+        tilings = tilings[:-1]
     options = [
         (cost, tiling, schedule)
         for tiling in tilings
@@ -129,6 +146,37 @@ def plan_forward(problem: Problem, tilings: Sequence[ForwardTiling], processors:
     return tiling, schedule._replace(has_lists=_needs_lists(problem, backward=False))
 
 
+def _decode_schedule(problem: Problem, tiling: QueryTiling, processors: int) -> Schedule | None:
+    """None unless one tile holds all the rows that read a KV head."""
+    group, teams = problem.heads // problem.heads_kv, min(processors, MOST_STREAM_K_TILES) // problem.heads_kv
+    queries = problem.q.longest if problem.q.is_packed else problem.q.tokens
+    if group * max(queries, 1) > tiling.block_q or reads_prefix_once(problem):
+        return None
+    # One thread block merges a tile's parts, so it must not have very many.
+    if not 0 < teams <= _MOST_TEAMS_IN_TILE * problem.sequences:
+        return None
+    return Schedule(group, tiling.block_q // group, 1, 0, teams=teams)
+
+
+def _indexed_schedule(problem: Problem, entries: int, tiling: QueryTiling, processors: int) -> Schedule:
+    """A tile has one query. The tiles of its heads run side by side, and so share its keys through L2."""
+    group, tokens = problem.heads // problem.heads_kv, problem.q.batch * problem.q.tokens
+    pack = next(pack for pack in _divisors(group) if pack <= tiling.block_q)
+    count, loop = tokens * problem.heads // pack, ceil_div(entries, tiling.block_kv)
+
+    def cost(splits: int) -> float:
+        steps = ceil_div(count * splits, processors) * (ceil_div(loop, splits) + _TILE_OVERHEAD)
+        return steps + _merging(problem, splits)
+
+    splits = 1 if problem.batch_invariant else min(_splits_that_fill(count, loop, processors), key=cost)
+    return Schedule(pack, 1, splits, 0, interleaved=group // pack)
+
+
+def _merging(problem: Problem, splits: int) -> float:
+    partial_bytes = 8 * problem.q.batch * problem.q.tokens * problem.heads * problem.dim_v
+    return _LAUNCH_OVERHEAD + splits * partial_bytes / _BYTES_PER_STEP if splits > 1 else 0
+
+
 def reads_prefix_once(problem: Problem) -> bool:
     """The prefix's tiles take the queries of all sequences together, so nothing may depend on a query's position."""
     is_plain = problem.left == UNBOUNDED and not (problem.alibi or problem.mask or problem.mods or problem.max_logit)
@@ -142,10 +190,13 @@ def _needs_balancing(problem: Problem, schedule: Schedule, processors: int) -> b
         return True
     keys = _likely_loop(problem, problem.kv, schedule.tile_tokens, 1)
     has_fixed_splits = problem.batch_invariant and keys > INVARIANT_SPLIT_KEYS
+    waves = schedule.most_tiles(problem, problem.q) / processors
     if problem.q.batch * problem.q.tokens >= _LONG_PREFILL * problem.sequences:
-        return has_fixed_splits and schedule.most_tiles(problem, problem.q) < processors
+        return has_fixed_splits and waves < _NEARLY_A_WAVE
+    if has_fixed_splits:
+        return not (problem.kv.form == "dense" and _NEARLY_A_WAVE <= waves <= 1)
     is_ragged_cache = problem.sequences > 1 and problem.kv.form in ("paged", "padded")
-    return has_fixed_splits or (is_ragged_cache and keys > _KEYS_WORTH_BALANCING * schedule.splits)
+    return is_ragged_cache and keys > _KEYS_WORTH_BALANCING * (2 if problem.batch_invariant else schedule.splits)
 
 
 def _fullest_pack(problem: Problem, rows: int) -> int:
@@ -164,15 +215,27 @@ def plan_backward(problem: Problem, tilings: Sequence[Launches], processors: int
     )
 
 
+def plan_wide_backward(problem: Problem, tiling: WideTiling, processors: int) -> tuple[Schedule, Schedule]:
+    """For the tiles of queries, which make dq, and for those of keys."""
+    has_lists, is_triangular = _needs_lists(problem, backward=True), _is_triangular(problem)
+    common = Schedule(1, tiling.block_kv, 1, 3 * processors * is_triangular, has_lists=has_lists)
+    pack, splits = problem.heads // problem.heads_kv, 1
+    if not problem.deterministic:
+        loop = _likely_loop(problem, problem.q, tiling.block_kv, tiling.block_q)
+        pack, splits = _share_keys(problem, tiling, loop, processors)
+    query_pack = _fullest_pack(problem, tiling.block_q)
+    of_queries = common._replace(pack=query_pack, tile_tokens=tiling.block_q // query_pack)
+    return of_queries, common._replace(pack=pack, splits=splits)
+
+
 def _forward_options(
-    problem: Problem, tiling: ForwardTiling, unit: ForwardTiling, processors: int
+    problem: Problem, tiling: QueryTiling, unit: QueryTiling, processors: int
 ) -> Iterator[tuple[float, Schedule]]:
     """With few tiles, it may pay to give each fewer rows than there is room for, or to split their loops."""
     block_q, block_kv = tiling.block_q, tiling.block_kv
     full_step = block_q * block_kv / (unit.block_q * unit.block_kv)
     full_step *= 1 + _WARPGROUP_GAIN * (unit.consumers - tiling.consumers)
     overhead = _TILE_OVERHEAD * unit.block_kv / block_kv  # it does not grow with the block
-    partial_bytes = 8 * problem.q.batch * problem.q.tokens * problem.heads * problem.dim_v
     is_triangular, loaded = _is_triangular(problem), _steps_to_load(problem)
     final_tiles = 3 * processors if is_triangular else 0
     for rows in range(block_q, 0, -_WARPGROUP_ROWS) if tiling is unit else [block_q]:
@@ -181,18 +244,17 @@ def _forward_options(
         loop = _likely_loop(problem, problem.kv, rows // pack, block_kv)
         step = full_step * (rows + _STEP_OVERHEAD_ROWS) / (block_q + _STEP_OVERHEAD_ROWS)
         for splits in _splits_that_fill(count, loop, processors):
-            merging = _LAUNCH_OVERHEAD + splits * partial_bytes / _BYTES_PER_STEP if splits > 1 else 0
             tiles, steps = count * splits, ceil_div(loop, splits)
             computing = _duration(problem, tiles, steps, processors, overhead) * step
             is_decoding = loaded and splits == 1 and not is_triangular and problem.q.tokens * pack <= _WARPGROUP_ROWS
             busy = _even_wave(tiles, processors) if is_decoding else processors
             loading = _loading(loaded, tiles, 0 if is_triangular else steps * step, busy) + overhead * step
             schedule = Schedule(pack, rows // pack, splits, final_tiles, idle_processors=processors - busy)
-            yield max(computing, loading) + merging, schedule
+            yield max(computing, loading) + _merging(problem, splits), schedule
         is_cached = loop * block_kv * (problem.dim + problem.dim_v) * problem.key_dtype.itemsize <= _CACHED_BYTES
         lost = 0 if is_cached else _UNCACHED_STREAM_K * loop
         computing = (_stream_k_duration(problem, count, loop, processors, overhead) + lost) * step
-        if rows == block_q and loaded < computing < math.inf:
+        if rows == block_q and loaded < computing < math.inf and not isinstance(tiling, WideTiling):
             yield computing, Schedule(pack, rows // pack, 1, 0, stream_k_tiles=processors)
 
 
@@ -259,7 +321,7 @@ def _backward_schedule(problem: Problem, tiling: BackwardTiling, processors: int
     return schedule._replace(dq_order=ARRIVAL_ORDER, sum_heads=sum_heads, staggers=staggers)
 
 
-def _share_keys(problem: Problem, tiling: BackwardTiling, loop: int, processors: int) -> tuple[int, int]:
+def _share_keys(problem: Problem, tiling: Tiling, loop: int, processors: int) -> tuple[int, int]:
     """The `pack` and `splits` of a backward pass."""
     group = problem.heads // problem.heads_kv
     per_head = _likely_tiles(problem, problem.kv, tiling.block_kv)
@@ -335,12 +397,10 @@ def _stream_k_duration(
     return math.inf
 
 
-def _backward_stream_k_duration(
-    problem: Problem, tiling: BackwardTiling, tiles: int, loop: int, processors: int
-) -> float:
+def _backward_stream_k_duration(problem: Problem, tiling: Tiling, tiles: int, loop: int, processors: int) -> float:
     return (
         _stream_k_duration(problem, tiles, loop, processors)
-        if _are_cached(problem, loop * tiling.block_q)
+        if _are_cached(problem, loop * tiling.block_q) and not isinstance(tiling, WideTiling)
         else math.inf
     )
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from unattn.kernels.cuda.sm90.params import Balance, Params, word_of
 from unattn.kernels.cuda.sm90.schedule import MOST_SPLITS, Schedule, reads_prefix_once
-from unattn.kernels.cuda.sm90.variants import ForwardTiling, Work
+from unattn.kernels.cuda.sm90.variants import QueryTiling, Work
 from unattn.kernels.cuda.source import Words
 from unattn.problem import Problem
 from unattn.rounding import ceil_div, round_up
@@ -22,7 +22,7 @@ class Scratch(NamedTuple):
 
 
 def plan_scratch(
-    words: Words, problem: Problem, work: Work, tiling: ForwardTiling, schedule: Schedule, processors: int
+    words: Words, problem: Problem, work: Work, tiling: QueryTiling, schedule: Schedule, processors: int
 ) -> Scratch:
     """Sets its sizes in Params."""
     tokens, sizes = problem.q.batch * problem.q.tokens, {}
@@ -37,7 +37,7 @@ def plan_scratch(
         sizes = {word_of("balance") + getattr(Balance, name).offset // 8: size for name, size in own.items()}
         sizes[word_of("queue")] = _COUNTS_BYTES
         combining_blocks = min(ceil_div(tokens * problem.heads, _COMBINING_ROWS), _COMBINING_WAVES * processors)
-    rows = partials * problem.heads
+    rows = partials * problem.heads or 2 * schedule.teams * problem.heads_kv * tiling.block_q
     sizes[word_of("partial_out")] = 4 * rows * problem.dim_v
     sizes[word_of("softmax_states")] = _STATE_BYTES * (rows or schedule.stream_k_tiles * tiling.block_q)
     if work.is_invariant and work.balances:

@@ -1,5 +1,6 @@
 """The compile-time switches of a kernel: what it computes, and its tile shape. No length is among them."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -15,6 +16,8 @@ CACHE_FORMATS = {torch.float8_e4m3fn: "E4M3", torch.float8_e5m2: "E5M2"}
 # A call takes the first pair that holds its head dims.
 TILE_DIMS = ((64, 64), (80, 80), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256))
 FLOAT8_TILE_DIMS = ((64, 64), (96, 96), (128, 128), (192, 128))
+WIDE_TILE_DIMS = ((64, 64), (128, 128), (320, 256), (512, 512), (576, 512))  # the first two only for key_indices
+WIDE_BACKWARD_DIMS = (512, 512)
 _BARRIER_BYTES = 2048
 _SWIZZLED_ROWS = 8  # TMA copies whole multiples of these
 
@@ -37,6 +40,12 @@ class Work(NamedTuple):
     gathers: bool = False  # token by token, from pages too small for TMA
     balances: bool = False  # it can take pieces that were cut on the device
     is_invariant: bool = False
+    has_indices: bool = False
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether it is for csrc/sm90/wide/."""
+        return self.has_indices or self.dim > TILE_DIMS[-1][0]
 
     @property
     def widens(self) -> bool:
@@ -106,7 +115,42 @@ class BackwardTiling(NamedTuple):
         )
 
 
-Tiling = ForwardTiling | BackwardTiling
+class WideTiling(NamedTuple):
+    result: str  # OUT, DQ, DK or DV
+    output_groups: int  # warpgroups that hold the sum
+    tile_stages: int
+    stages: int  # buffers that keys and values take in turn, or queries and output gradients
+    panel_stages: int = 0  # of 64 columns, for the weights' gradient
+    consumers: int = 1
+    block_q: int = 64
+    block_kv: int = 64
+
+    def consumer_registers(self, work: Work) -> int:
+        return 176
+
+    def shared_bytes(self, work: Work) -> int:
+        blocks = (self.tile_stages + self.stages) * _matrix_bytes(64, work.dim)
+        own_factor = _matrix_bytes(64, work.dim_v) if self.panel_stages else 0
+        return blocks + own_factor + (1 + self.panel_stages) * _matrix_bytes(64, 64) + _BARRIER_BYTES
+
+
+class DecodeTiling(NamedTuple):
+    block_kv: int
+    block_q: int = 16
+    stages: int = 2
+    consumers: int = 2
+
+    def consumer_registers(self, work: Work) -> int:
+        return 240
+
+    def shared_bytes(self, work: Work) -> int:
+        block = sum(_matrix_bytes(self.block_kv, dim, 1 if work.widens else 2) for dim in (work.dim, work.dim_v))
+        results = 64 * self.consumers * 4 * (round_up(work.dim_v, 32) + 8)
+        return self.stages * block + results + _BARRIER_BYTES
+
+
+QueryTiling = ForwardTiling | WideTiling | DecodeTiling
+Tiling = QueryTiling | BackwardTiling
 Launches = tuple[BackwardTiling, ...]  # one backward pass
 
 # More warpgroups hide the softmax better and share each key among more queries, so there are as many as the
@@ -135,9 +179,31 @@ _BACKWARD = {
     (192, 192): BackwardTiling(64, 64, 1, 2, writes_dq=False, computes_dv=False),
     (256, 256): BackwardTiling(64, 64, 1, 1, writes_dq=False, computes_dv=False),
 }
+_WIDE_FORWARD = {
+    (64, 64): WideTiling("OUT", 1, 2, 12),
+    (128, 128): WideTiling("OUT", 1, 2, 10),
+    (320, 256): WideTiling("OUT", 2, 1, 4),
+    (512, 512): WideTiling("OUT", 2, 1, 2),
+    (576, 512): WideTiling("OUT", 2, 1, 2),
+}
+WIDE_BACKWARD = (WideTiling("DQ", 2, 1, 1, 3), WideTiling("DK", 2, 1, 1, 3), WideTiling("DV", 2, 1, 2))
 # For plain scores, a second tiling is compiled beside the first, and each call takes the one that suits its lengths.
 _SECOND_FORWARD = {(128, 128): ForwardTiling(2, 128, 3, 2)}
 _SECOND_BACKWARD = {(64, 64): BackwardTiling(128, 64, 2, 2)}
+
+
+def kernel_of(tiling: Tiling) -> str:
+    """Its folder in csrc/sm90/."""
+    return type(tiling).__name__.removesuffix("Tiling").lower()
+
+
+def holds_keys(tiling: Tiling) -> bool:
+    """Whether its tiles are of keys, and loop over queries."""
+    return tiling.result in ("DK", "DV") if isinstance(tiling, WideTiling) else isinstance(tiling, BackwardTiling)
+
+
+def is_wide(problem: Problem) -> bool:
+    return problem.key_indices is not None or max(problem.dim, problem.dim_v) > TILE_DIMS[-1][0]
 
 
 def work_of(problem: Problem, backward: bool) -> Work:
@@ -145,17 +211,24 @@ def work_of(problem: Problem, backward: bool) -> Work:
     if backward:
         return work
     is_cache = kv.form == "paged" or (kv.form == "padded" and not problem.backward)
-    return work._replace(
+    work = work._replace(
         cache="AS_QUERY" if work.is_float8 else CACHE_FORMATS.get(problem.key_dtype, "AS_QUERY"),
         gathers=kv.form == "paged" and kv.tokens % _SWIZZLED_ROWS != 0,
         balances=(is_cache or problem.batch_invariant) and not work.has_lists,
         is_invariant=problem.batch_invariant,
     )
+    if problem.key_indices is not None:
+        return work._replace(has_indices=True, gathers=True, balances=False, has_lists=False)
+    if work.is_wide:  # it widens what it gathers, and stays invariant by never splitting a loop
+        return work._replace(gathers=work.gathers or work.widens, balances=work.balances and not work.is_invariant)
+    return work
 
 
 def _work_of_both_passes(problem: Problem, backward: bool) -> Work:
     is_float8, has_max_logit = problem.dtype.itemsize == 1, problem.max_logit and not backward
-    sizes = FLOAT8_TILE_DIMS if is_float8 else TILE_DIMS
+    sizes: Sequence[tuple[int, int]] = FLOAT8_TILE_DIMS if is_float8 else TILE_DIMS
+    if is_wide(problem):
+        sizes = [WIDE_BACKWARD_DIMS] if backward else WIDE_TILE_DIMS
     dims = next(dims for dims in sizes if problem.dim <= dims[0] and problem.dim_v <= dims[1])
     work = Work(problem.out_dtype, *dims, problem.softcap > 0, problem.alibi, has_max_logit, is_float8=is_float8)
     if (mods := problem.mods) is not None:
@@ -172,12 +245,25 @@ def _work_of_both_passes(problem: Problem, backward: bool) -> Work:
     )
 
 
-def forward_tilings(work: Work) -> tuple[ForwardTiling, ...]:
+def forward_tilings(work: Work) -> tuple[QueryTiling, ...]:
     """Those that a call chooses from."""
+    if work.is_wide:
+        return (_WIDE_FORWARD[work.dim, work.dim_v],)
+    return *_narrow_forward_tilings(work), *_decode_tilings(work)
+
+
+def _decode_tilings(work: Work) -> list[DecodeTiling]:
+    has_other_options = work.is_invariant or work.is_float8 or work.has_max_logit or work.mods or work.mask != "NO_MASK"
+    if has_other_options or not work.balances or work.dim > 128:
+        return []
+    return [next(tiling for tiling in map(DecodeTiling, (256, 128)) if tiling.shared_bytes(work) <= SHARED_BYTES)]
+
+
+def _narrow_forward_tilings(work: Work) -> tuple[ForwardTiling, ...]:
     dims = work.dim, work.dim_v
     tilings = (_FLOAT8_FORWARD if work.is_float8 else _FORWARD)[dims]
     if work.is_invariant and work.mask == "KEY_MASK":  # as one query's row of a full mask is
-        return (forward_tilings(work._replace(mask="FULL_MASK"))[0]._replace(mask_stages=0),)
+        return (_narrow_forward_tilings(work._replace(mask="FULL_MASK"))[0]._replace(mask_stages=0),)
     if work.widens:
         return (_widening_tiling(work),)
     if work.mods or (work.has_lists and not work.modifies_scores):
@@ -262,5 +348,5 @@ def _matrix_bytes(rows: int, columns: int, itemsize: int = 2) -> int:
     return rows * round_up(columns * itemsize, 128)
 
 
-def _mask_bytes(tiling: Tiling, work: Work) -> int:
+def _mask_bytes(tiling: ForwardTiling | BackwardTiling, work: Work) -> int:
     return tiling.mask_stages * _matrix_bytes(tiling.block_q, tiling.block_kv, work.mask_dtype.itemsize)

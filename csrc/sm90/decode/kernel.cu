@@ -1,0 +1,242 @@
+// Decoding from a cache, where a tile has at most 16 rows and memory is the limit. It is a single launch.
+//
+// Each warp attends to its own share of every block, which it gathers itself. At the end of a tile the warps' results
+// are merged. Where a tile's steps lie in several stretches, the last team to finish merges theirs.
+#include "common/lazy_softmax.cuh"
+#include "common/score.cuh"
+#include "common/split_combine.cuh"
+#include "ptx/mma.cuh"
+#include "sm90/cache.cuh"
+#include "sm90/decode/steps.cuh"
+
+extern "C" {
+__device__ Queue unattn_queues[QUEUES];
+}
+
+static_assert(BLOCK_Q == 16);
+constexpr int WARP_KEYS = BLOCK_KV / WARPS;
+// One load of matrices reads 32 bytes of each key.
+constexpr int STORED_BYTES = WIDENS ? 1 : 2, LOAD_COLUMNS = 32 / STORED_BYTES;
+constexpr int KEY_LOADS = ceil_div(DIM, LOAD_COLUMNS), VALUE_LOADS = ceil_div(DIM_V, LOAD_COLUMNS);
+constexpr int RESULT_STRIDE = VALUE_LOADS * LOAD_COLUMNS + 8;  // which puts neighbouring rows in different banks
+
+struct Stage {
+  Matrix<BLOCK_KV, DIM * STORED_BYTES, u8> keys;
+  Matrix<BLOCK_KV, DIM_V * STORED_BYTES, u8> values;
+};
+
+struct Shared {
+  Stage stages[STAGES];
+  float results[WARPS * BLOCK_Q][RESULT_STRIDE];
+  SoftmaxState states[WARPS * BLOCK_Q];
+  Stretch stretch;
+  bool is_last_team;
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+class Decoder {
+  const Params& p;
+  Shared& shared;
+  const int warp, first_key, head, head_kv;  // first_key is this warp's, within a block
+  const Shape shape;
+  Cursor loading, current;
+  float dot_descale;
+  Packed<KEY_LOADS * LOAD_COLUMNS> query;
+  Fragment<VALUE_LOADS * LOAD_COLUMNS> out;
+  LazySoftmax softmax;
+
+ public:
+  DEVICE Decoder(const Params& p, Shared& shared)
+      : p(p), shared(shared), warp(uniform(threadIdx.x / 32)), first_key(warp * WARP_KEYS),
+        head(blockIdx.x % p.packs * p.pack), head_kv(u32(head) / p.group),
+        shape(shape_of(p, p.dim_v)), loading(p, shared.stretch), current(loading) {}
+
+  // Loads run STAGES steps ahead, across the ends of tiles.
+  DEVICE void run() {
+    const int from = shared.stretch.from, to = shared.stretch.to;
+    _Pragma("unroll 1") for (int step = from - STAGES; step < to; ++step) {
+      const bool loads = step + STAGES < to;
+      const Tile ahead = tile_at(loading, loads);
+      const Gather<WARP_KEYS> keys(p, ahead, p.key, loading.key(), first_key);
+      const Gather<WARP_KEYS> values(p, ahead, p.value, loading.key(), first_key);
+      Stage& stage = shared.stages[u32(step + STAGES) % STAGES];
+      if (step >= from) {
+        if (step == from || current.block == 0) begin_tile();
+        wait_for_copy_groups<STAGES - 1>();
+        __syncwarp();
+        if (current.key() + first_key < current.end) attend(stage);
+        __syncwarp();
+      }
+      if (loading.key() + first_key < ahead.end)
+        keys.copy(p.dim * STORED_BYTES, stage.keys), values.copy(p.dim_v * STORED_BYTES, stage.values);
+      commit_copies();
+      loading.advance(p);
+      if (step < from) continue;
+      if (step == to - 1 || current.block == current.blocks - 1) end_tile(step - current.block);
+      current.advance(p);
+    }
+  }
+
+ private:
+  // As much of it as a Gather needs.
+  DEVICE Tile tile_at(const Cursor& cursor, bool sees_any) const {
+    Tile tile;
+    tile.sequence = cursor.real_sequence(p), tile.head_kv = head_kv, tile.kv = cursor.kv;
+    tile.first_seen = cursor.begin, tile.end = sees_any ? cursor.end : 0;
+    return tile;
+  }
+
+  DEVICE int token_of(int row) const { return current.tile * p.tile_tokens + shape.token(row); }
+  DEVICE int head_of(int row) const { return head + shape.head(row); }
+  DEVICE int rows_within(int tokens) const { return min(tokens - token_of(0), p.tile_tokens) * p.pack; }
+
+  // A lane gets four neighbouring columns of a float8 key, so it takes the same of the query.
+  DEVICE void begin_tile() {
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const int row = row_in_warp(half), own = WIDENS ? 2 * first_column() : first_column();
+      const u32 place = current.q.row * p.query.row_step + (current.q.start + token_of(row)) * p.query.token_step;
+      const u64 address = p.query.map.address + place * p.query.slide_bytes + head_of(row) * p.query.head_bytes;
+      const int columns_left = row < rows_within(current.q.len) ? p.dim - own : 0;
+      UNROLL for (int i = half; i < query.SIZE; i += 2) {
+        const int column = i / 4 * 16 + i / 2 % 2 * (WIDENS ? 2 : 8);
+        query.at[i] = column < columns_left ? __ldg(reinterpret_cast<const u32*>(address) + (own + column) / 2) : 0;
+      }
+    }
+    const int sequence = current.real_sequence(p);
+    if (WIDENS) dot_descale = load_descale(p.query_descale, sequence, head_kv) * load_descale(p.key_descale, sequence, head_kv);
+    softmax.clear(), out.clear();
+  }
+
+  DEVICE void attend(const Stage& stage) {
+    Fragment<WARP_KEYS> scores;
+    find_dots(scores, stage);
+    find_scores(scores);
+    float factor[2];
+    softmax.weigh(p, scores, factor);
+    if (softmax.has_moved(factor)) {
+      UNROLL for (int i = 0; i < out.SIZE; ++i) out[i] *= factor[out.half(i)];
+    }
+    Packed<WARP_KEYS> weights;
+    weights.set(scores);
+    UNROLL for (int key = 0; key < WARP_KEYS; key += 16) add_values(weights.at + key / 4, stage, first_key + key);
+  }
+
+  DEVICE void find_dots(Fragment<WARP_KEYS>& dots, const Stage& stage) const {
+    dots.clear();
+    UNROLL for (int k = 0; k < KEY_LOADS; ++k) {
+      UNROLL for (int key = 0; key < WARP_KEYS; key += 16) {
+        u32 x[4];  // two groups of 8 keys, for 16 bytes and then for the next 16
+        stage.keys.read16(x, first_key + key, k);
+        UNROLL for (int i = 0; i < (WIDENS ? 4 : 2); ++i) {
+          u32 upper = x[i % 2], lower = x[i % 2 + 2];
+          if (WIDENS) widen_four(x[i], upper, lower);
+          mma(dots, key / 8 + i % 2, query.at + 4 * (WIDENS ? 2 * k + i / 2 : k), upper, lower);
+        }
+      }
+    }
+  }
+
+  DEVICE void find_scores(Fragment<WARP_KEYS>& scores) const {
+    const int key = current.key() + first_key;
+    Score rows[2];
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const int row = row_in_warp(half);
+      rows[half].set(p, {current.real_sequence(p), head_of(row), token_of(row), key, current.shift});
+    }
+    float unused_slope = 1;
+    UNROLL for (int i = 0; i < scores.SIZE; ++i) {
+      scores[i] = Score::before_bias(p, WIDENS ? scores[i] * dot_descale : scores[i], unused_slope);
+      if (HAS_BIAS) scores[i] = rows[scores.half(i)].after_bias(p, scores[i] * p.unit, scores.column(i), unused_slope);
+    }
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const int diagonal = token_of(row_in_warp(half)) + current.shift - key;
+      hide_outside(scores, half, diagonal - p.left, min(diagonal + p.right + 1, current.end - key));
+    }
+  }
+
+  // Of 16 keys. Transposing float8 in pairs gives 16 columns of `out` as the even ones, then the odd ones.
+  DEVICE void add_values(const u32* weights, const Stage& stage, int key) {
+    UNROLL for (int k = 0; k < VALUE_LOADS; ++k) {
+      u32 x[4];
+      stage.values.read16<true>(x, key, k);
+      UNROLL for (int i = 0; i < 2; ++i) {
+        if (WIDENS) {
+          u32 even[2], odd[2];
+          UNROLL for (int j = 0; j < 2; ++j) widen_four(__byte_perm(x[2 * i + j], 0, 0x3120), even[j], odd[j]);
+          mma(out, 4 * k + 2 * i, weights, even[0], even[1]);
+          mma(out, 4 * k + 2 * i + 1, weights, odd[0], odd[1]);
+        } else {
+          mma(out, 2 * k + i, weights, x[2 * i], x[2 * i + 1]);
+        }
+      }
+    }
+  }
+
+  DEVICE void share_result(bool has_sink) {
+    SoftmaxState states[2] = {{-INF, 1}, {-INF, 1}};
+    UNROLL for (int half = 0; half < 2; ++half)
+      if (has_sink) states[half].top = load(p.sinks, 0, head_of(row_in_warp(half)));
+    float factor[2], share[2];
+    softmax.finish(p, states, factor, share);
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const int row = warp * BLOCK_Q + row_in_warp(half);
+      if (WIDENS) factor[half] *= load_descale(p.value_descale, current.real_sequence(p), head_kv);
+      if (row_in_warp(half) >= rows_within(current.q.len)) continue;
+      shared.states[row] = states[half];
+      UNROLL for (int i = 2 * half; i < out.SIZE; i += 8) {
+        const float a = out[i] * factor[half], b = out[i + 1] * factor[half];
+        const float c = out[i + 4] * factor[half], d = out[i + 5] * factor[half];
+        float* const columns = shared.results[row] + 2 * (i - 2 * half);
+        if (WIDENS) *reinterpret_cast<float4*>(columns + 2 * first_column()) = {a, c, b, d};
+        else *reinterpret_cast<float2*>(columns + first_column()) = {a, b};
+        if (!WIDENS) *reinterpret_cast<float2*>(columns + 8 + first_column()) = {c, d};
+      }
+    }
+  }
+
+  // A team has partial results of two tiles at most: one that it began, and one that it went on with.
+  DEVICE u32 partial_row(u32 team, bool began, int row) const {
+    return ((team * 2 + began) * p.packs + blockIdx.x % p.packs) * BLOCK_Q + row;
+  }
+
+  DEVICE void end_tile(u32 first_step) {
+    const u32 team = blockIdx.x / p.packs, first_team = first_step / shared.stretch.each;
+    const int teams = (first_step + current.blocks - 1) / shared.stretch.each + 1 - first_team;
+    const int live = rows_within(current.q.len), written = rows_within(current.q.span);
+    share_result(p.sinks.data && team == first_team && warp == 0);
+    __syncthreads();
+    _Pragma("unroll 1") for (int row = warp; row < written; row += WARPS) {
+      const Average average(p, shared.states, shared.results[0], RESULT_STRIDE, row < live ? WARPS : 0,
+                            [&](int part) { return part * BLOCK_Q + row; });
+      if (teams == 1) store(average, row);
+      else average.store_as_part(p, partial_row(team, team == first_team, row));
+    }
+    __syncthreads();
+    if (teams == 1 || !is_last_team(first_team, teams)) return;
+    _Pragma("unroll 1") for (int row = warp; row < written; row += WARPS) {
+      const auto row_of = [&](int part) { return partial_row(first_team + part, part == 0, row); };
+      store(Average(p, p.softmax_states, p.partial_out, p.dim_v, teams, row_of), row);
+    }
+  }
+
+  // The last to count itself puts the count back to zero.
+  DEVICE bool is_last_team(u32 first_team, int teams) {
+    if (threadIdx.x == 0) {
+      u32* const count = p.queue->stream_k_counts + first_team * p.packs + blockIdx.x % p.packs;
+      shared.is_last_team = increment_in_order(count, teams - 1) == teams - 1;
+    }
+    __syncthreads();
+    return shared.is_last_team;
+  }
+
+  DEVICE void store(const Average& average, int row) const {
+    average.store(p, (current.q.first(p.q) + token_of(row)) * p.heads + head_of(row));
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(32 * WARPS, 1) unattn_decode(const __grid_constant__ Params p) {
+  extern __shared__ Shared memory[];
+  Shared& shared = memory[0];
+  shared.stretch.find(p, blockIdx.x / p.packs, gridDim.x / p.packs);
+  if (shared.stretch.from < shared.stretch.to) Decoder(p, shared).run();
+}
