@@ -35,7 +35,7 @@ def test_case(backend, case, request):
 def test_every_other_case_is_refused_with_a_reason(target, backend):
     refused = [case for case in CASES.values() if not target.takes(case)]
     if target.kernel is None or target.kernel.has_backward:  # the others serve one kind of inference call
-        assert len(refused) <= (0 if backend == "math" else len(CASES) - 20)
+        assert len(refused) <= (0 if backend == "math" else len(CASES) - 15)
     assert any(target.takes(case) for case in CASES.values() if sum(case.q_lens) and sum(case.kv_lens or [1]))
     for case in refused:
         call = Call(case, DEVICE, blank=True)

@@ -46,6 +46,8 @@ def typical_calls():
         "bool `attn_mask`": call(attn_mask=torch.ones(2048, dtype=torch.bool)),
         "float32": call(dtype=torch.float32),
         "`score_mod`": call(score_mod=lambda score, b, h, q, kv: score.tanh()),
+        "`mask_mod`": call(mask_mod=lambda b, h, q, kv: (kv <= q) | (kv < 100)),
+        "`block_mask`": call(block_mask=torch.ones(16, 16, dtype=torch.bool), block_size=128),
         "decoding, padded cache": call(**decoding),
         "decoding, pages of 16": call(keys=16, page_table=torch.zeros(8, 8, dtype=torch.int32), **decoding),
     }

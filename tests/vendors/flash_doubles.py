@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import torch
 
+from tests.vendors import cute_double
 from tests.vendors.arithmetic import Kernel, check_operands, fill, heads_first, heads_last, spans
 from tests.vendors.signatures import bound_to
 
@@ -178,7 +179,10 @@ class Flash4:
     def functions(self):
         passes = {"_flash_attn_fwd": self.forward, "_flash_attn_bwd": self.backward}
         functions = {name: bound_to("flash-attn-4 4.0.0b43", name, run) for name, run in passes.items()}
-        return functions | {"TensorwiseScales": lambda *descales: descales}
+        return functions | {
+            "TensorwiseScales": lambda *descales: descales,
+            "BlockSparseTensorsTorch": cute_double.block_sparse_tensors,
+        }
 
     def forward(self, call):
         assert call.scales is None or call.q.itemsize == 1
@@ -189,14 +193,18 @@ class Flash4:
 
     def backward(self, call):
         lse, grad_lse = heads_last(call.lse), None if call.dlse is None else heads_last(call.dlse)
-        grads = self.kernel(call).backward(call.q, call.k, call.v, call.out, lse, call.dout, grad_lse)
+        grads = self.kernel(call, backward=True).backward(call.q, call.k, call.v, call.out, lse, call.dout, grad_lse)
         if call.learnable_sink is None:
             return grads
         pull = (0 if grad_lse is None else grad_lse) - (call.dout.float() * call.out).sum(-1)
         return *grads, (torch.exp(call.learnable_sink - lse) * pull).flatten(0, -2).sum(0)
 
-    def kernel(self, call, **options):
+    def kernel(self, call, backward=False, **options):
         self.calls.append(call)
+        if call.mask_mod:  # which turns the band off
+            return _later_flash(
+                call, None, None, visible=lambda b: cute_double.visible_pairs(call, b, backward), **options
+            )
         window = (call.window_size_left, 0 if call.causal else call.window_size_right)
         assert all(reach is None or reach >= 0 for reach in window), "some releases take -1 literally"
         return _later_flash(call, *window, **options)

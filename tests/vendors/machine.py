@@ -12,12 +12,12 @@ import pytest
 import torch
 
 from tests.harness import targets
-from tests.vendors import flash_doubles, natten_double
+from tests.vendors import cute_double, flash_doubles, natten_double
 from tests.vendors.cudnn_double import cudnn_module
 from unattn.backends import BUILT_IN
 from unattn.backends.math import Math
 from unattn.backends.sdpa import flash
-from unattn.backends.vendors import aiter, base, cudnn_graph, flash2, flash4, natten
+from unattn.backends.vendors import aiter, base, cudnn_graph, flash2, flash4, flash4_masks, natten
 from unattn.device import Device
 from unattn.dispatch import explanation, plan, registry
 
@@ -34,7 +34,7 @@ _SHIPPED = BUILT_IN[:]
 _CACHES = (
     registry.why_unusable, base._try_once, flash2._interface, flash4._interface, aiter._mha, natten._natten,
     cudnn_graph._cudnn, cudnn_graph._handle, cudnn_graph._graph, cudnn_graph._first_size,
-    flash._pads_packed_lse,
+    flash._pads_packed_lse, flash4_masks._translate,
 )  # fmt: skip
 
 
@@ -83,6 +83,9 @@ class Machine:
         double = flash_doubles.Flash4()
         self.add_distribution("flash-attn-4", version)
         self.add_module("flash_attn.cute.interface", **double.functions())
+        self.add_module("flash_attn.cute.utils", scalar_to_ssa=lambda value, _: [value])
+        self.add_module("cutlass", **cute_double.cutlass_module())
+        self.add_module("unattn.kernels.triton.block_lists", list_blocks=cute_double.list_blocks)
         return double
 
     def aiter(self, version="0.1.99", **quirks):

@@ -1,5 +1,6 @@
 """What the adapters promise beyond the conformance cases."""
 
+import contextlib
 import warnings
 
 import pytest
@@ -114,6 +115,24 @@ def test_aiters_assembly_gets_neither_pages_nor_a_softcap(dtype, dim, is_native)
         check(paged, "aiter", "cpu")
         assert (not explain(paged, backend="aiter").rewrites) == is_native
         assert (explain(paged.but(softcap=2.0), backend="aiter").backend is not None) == is_native
+
+
+def test_aiters_backward_pass_runs_with_its_tensors_gpu_current(monkeypatch):
+    """It reads the current stream before it sets the device."""
+    calls_within = []
+
+    @contextlib.contextmanager
+    def device_of(tensor):
+        before = len(double.calls)
+        yield
+        calls_within.extend(double.calls[before:])
+
+    monkeypatch.setattr(torch.cuda, "device_of", device_of)
+    with pretend("MI300X") as machine:
+        double = machine.aiter()
+        machine.use_named("aiter")
+        run(DENSE, "aiter")
+    assert hasattr(double.calls[-1], "dq") and calls_within[-1] is double.calls[-1]
 
 
 def test_a_trial_with_dropout_leaves_the_rng_alone():

@@ -14,11 +14,13 @@ from tests.harness.running import results_of
 from tests.harness.targets import DEVICE, TILE, problem_of
 from tests.kernels.triton import test_kernels
 from tests.kernels.triton.test_kernels import ONE_HEAD, normal
+from tests.vendors import cute_double
 from unattn.backends.triton import Triton
+from unattn.device import describe_device
 from unattn.problem import Inputs
 
 pytest.importorskip("triton", minversion="3.6", reason="needs Triton")
-from unattn.kernels.triton import passes, skipping
+from unattn.kernels.triton import block_lists, passes, skipping
 
 pytestmark = test_kernels.pytestmark
 SIDE = 2 * TILE  # a multiple of the side of every tile
@@ -153,3 +155,18 @@ def test_wrong_lengths_touch_nothing_outside_the_lists_and_tensors(monkeypatch):
         assert outputs.out.isfinite().all()
     lists = [parts for parts in fences if parts[0].dtype == torch.int32]
     assert lists and all((before == WILD).all() and (after == WILD).all() for before, _, after in lists)
+
+
+@pytest.mark.parametrize("holds_keys", [False, True])
+@pytest.mark.parametrize("options", [{}, {"window_size": (3 * TILE, TILE), "causal_type": "bottom_right"}], ids=str)
+def test_the_lists_for_another_kernel_leave_out_just_the_hidden_blocks(holds_keys, options):
+    query, key, size = normal(2, 5 * TILE + 3, 2, 16), normal(2, 7 * TILE - 5, 1, 16), (SIDE, TILE)
+    prefix = torch.tensor([TILE + 1, 3 * TILE], device=DEVICE)
+    given = {"mask_mod": lambda b, h, q, kv: (kv + h * TILE <= q) | (kv < prefix[b])} | options
+    call = (problem_of(query, key, key, **given), Inputs(query, key, key, captures=(prefix,)), describe_device(DEVICE))
+    (partial, full), (truly_partial, truly_full) = (
+        [cute_double.listed_blocks(*lists[first : first + 2]) for first in (0, 2)]
+        for lists in (each.list_blocks(*call, size, holds_keys) for each in (block_lists, cute_double))
+    )
+    assert torch.equal(partial ^ full, truly_partial | truly_full) and not (partial & full).any()
+    assert not (full & ~truly_full).any() and 2 * full.sum() > truly_full.sum()

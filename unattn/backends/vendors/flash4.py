@@ -11,19 +11,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from unattn.architectures import BLACKWELL_RTX, HOPPER, SM10X, SM10X_AND_SM11X
+from unattn.architectures import BLACKWELL_RTX, HOPPER, SM10X, SM10X_AND_SM11X, Ranges
 from unattn.backends.common.flash_style import FlashStyle, by_offsets_and_lengths, flash3_lengths
 from unattn.backends.common.gaps import is_dense
 from unattn.backends.common.memory import fresh_copy
 from unattn.backends.common.sinks import sinks_gradient
-from unattn.backends.vendors import base
-from unattn.device import Device
+from unattn.backends.triton import Triton
+from unattn.backends.vendors import base, flash4_masks
+from unattn.device import Device, describe_device
 from unattn.problem import FLOAT8, UNBOUNDED, Gradients, Inputs, Outputs, Problem
 
 _VERSIONS = ">=4.0.0b43"
 _PLAIN = ("causal", "window", "bottom_right", "padded", "packed", "gapped", "gqa")
 _FORWARD = (*_PLAIN, "paged", "dim_v", "softcap", "sinks")
 _FEATURES = (*_FORWARD, "lse_grad", "deterministic")
+_HOPPER_AND_SM10X_AND_SM11X = Ranges(*HOPPER.bounds, *SM10X_AND_SM11X.bounds)
+_TILE, _BLOCK_SIZE = (128, 128), (256, 128)  # queries and keys. On Blackwell a block of threads holds two tiles
 
 
 class Flash4(base.Vendor, FlashStyle):
@@ -74,7 +77,7 @@ class Flash4(base.Vendor, FlashStyle):
                 learnable_sink=_with_unit_stride(given.sinks),
                 scales=package.TensorwiseScales(*descales) if self.fp8_products else None,
                 return_lse=problem.needs_lse,
-                **_options(problem, given),
+                **self._options(problem, given, backward=False),
                 **splits | base.keywords_among(problem, "num_splits", "pack_gqa"),
             )
         return out, lse, None
@@ -97,8 +100,17 @@ class Flash4(base.Vendor, FlashStyle):
                 dlse=None if grad_lse is None else grad_lse.contiguous(),
                 learnable_sink=_with_unit_stride(given.sinks),
                 deterministic=base.wants_determinism(problem),
-                **_options(problem, given),
+                **self._options(problem, given, backward=True),
             )
+
+    def _options(self, problem: Problem, given: Inputs, backward: bool) -> dict[str, Any]:
+        return flash3_lengths(problem, given) | {
+            "softmax_scale": problem.scale,
+            "causal": problem.is_causal,
+            "window_size_left": None if problem.left == UNBOUNDED else problem.left,
+            "window_size_right": None if problem.right == UNBOUNDED or problem.is_causal else problem.right,
+            "softcap": problem.softcap,
+        }
 
 
 class Flash4Blackwell(Flash4):
@@ -128,6 +140,44 @@ class Flash4Fp8(Flash4Blackwell):
         return super().refusals(problem, device, backward) + base.float8_faults(problem, FLOAT8)
 
 
+class Flash4Masks(Flash4):
+    """Our Triton finder lists the blocks that are not hidden, and the mask function decides within the partial ones."""
+
+    kernel = "masks"
+    architectures = _HOPPER_AND_SM10X_AND_SM11X
+    features = ("causal", "window", "top_left", "bottom_right", "gqa", "softcap", "sinks", "lse_grad", "mask_mod")
+    max_head_dim = 128
+    head_dim_sizes = (64, 128)  # those that have run
+    keywords = {}
+
+    def probe(self, device: Device) -> str | None:
+        return super().probe(device) or Triton().probe(device)
+
+    def refusals(self, problem: Problem, device: Device, backward: bool) -> list[str]:
+        reasons, mask = super().refusals(problem, device, backward), problem.mods and problem.mods.mask
+        if not mask:
+            reasons.append("takes only calls with a mask_mod or block_mask")
+        elif mask.graph is None or not flash4_masks.can_translate(mask.graph):
+            reasons.append("takes only a mask_mod that computes with integers and bools")
+        return reasons
+
+    def drawback(self, problem: Problem, device: Device, backward: bool) -> str | None:
+        is_short = problem.q.longest < _TILE[0]
+        return "with a mask, it neither splits the keys nor shares them among a group's heads" if is_short else None
+
+    def _options(self, problem: Problem, given: Inputs, backward: bool) -> dict[str, Any]:
+        from unattn.kernels.triton.block_lists import list_blocks
+
+        mask: Any = problem.mods and problem.mods.mask
+        lists = list_blocks(problem, given, describe_device(problem.device), _BLOCK_SIZE, holds_keys=backward)
+        return flash4_masks.mask_arguments(problem, mask.graph, given.captures) | {
+            "block_sparse_tensors": _interface().BlockSparseTensorsTorch(*lists, block_size=_BLOCK_SIZE),
+            "softmax_scale": problem.scale,
+            "softcap": problem.softcap,
+            "pack_gqa": False,
+        }
+
+
 class Flash4Rtx(Flash4):
     kernel = "sm120"
     architectures = BLACKWELL_RTX
@@ -144,13 +194,3 @@ def _interface() -> ModuleType:
 def _with_unit_stride(tensor: Tensor | None) -> Tensor | None:
     """It insists on that even for an axis of size 1."""
     return tensor if tensor is None or tensor.stride(-1) == 1 else fresh_copy(tensor)
-
-
-def _options(problem: Problem, given: Inputs) -> dict[str, Any]:
-    return flash3_lengths(problem, given) | {
-        "softmax_scale": problem.scale,
-        "causal": problem.is_causal,
-        "window_size_left": None if problem.left == UNBOUNDED else problem.left,
-        "window_size_right": None if problem.right == UNBOUNDED or problem.is_causal else problem.right,
-        "softcap": problem.softcap,
-    }
