@@ -11,7 +11,8 @@ from unattn.dispatch.registry import register_backend, supported_backends, use_b
 from unattn.distributed.context import ContextParallel
 from unattn.errors import UnsupportedError
 from unattn.frontend.append import append_kv
-from unattn.frontend.attention import attention, explain
+from unattn.frontend.attention import attention
+from unattn.frontend.explain import explain
 from unattn.frontend.fp8 import Fp8
 from unattn.frontend.merge import merge_attentions
 from unattn.frontend.neighborhood import neighborhood_attention

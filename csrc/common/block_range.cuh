@@ -4,7 +4,7 @@
 //   at(tile, block)     where that block begins, and whether a mask may hide anything in it
 //   enter(tile, group)  then, for that warpgroup, needs_mask(token): whether the band or the length hides anything
 #pragma once
-#include "common/masking.cuh"
+#include "common/neighborhood.cuh"
 
 // A tile's own token t sees the other side's from t + behind to t + ahead.
 struct Reach {
@@ -127,6 +127,8 @@ class IndexList : public Band {
 };
 
 using BlockRange = IndexList;
+#elif HAS_GRID
+using BlockRange = Neighborhood;
 #else
 using BlockRange = Band;
 #endif
@@ -141,16 +143,33 @@ DEVICE int key_at(const Params& p, const Tile& tile, int place) {
 #endif
 }
 
+constexpr bool SENDS_BLOCKS = HAS_LISTS || HAS_GRID;  // since one does not follow from the one before
+#if HAS_GRID
+using Visible = VisibleWindows;
+#else
+using Visible = VisibleBits;
+
+DEVICE Corner tile_corner(const Params&, const TokenMap& map, const Tile& tile, int head) {
+  return clipped_corner(map, IS_BACKWARD ? tile.kv : tile.q, head, tile.first);
+}
+#endif
+
 // The warp that loads a step's block tells the consumers which it is. It is never this many steps ahead of them.
 struct BlockChannel {
   static constexpr int DEPTH = 16;
   static_assert(STAGES + STORED_STAGES < DEPTH);
-  BlockRange::Block blocks[HAS_LISTS ? DEPTH : 1];
+  BlockRange::Block blocks[SENDS_BLOCKS ? DEPTH : 1];
 
   DEVICE void send(u32 step, BlockRange::Block block) {
-    if (HAS_LISTS) blocks[step % DEPTH] = block, __syncwarp();
+    if (SENDS_BLOCKS) blocks[step % DEPTH] = block, __syncwarp();
   }
 #if HAS_LISTS
   DEVICE Entry receive(u32 step) const { return {u32(uniform(blocks[step % DEPTH].bits))}; }
+#elif HAS_GRID
+  DEVICE Neighborhood::Block receive(u32 step) const {
+    Neighborhood::Block block = blocks[step % DEPTH];
+    block.bits = uniform(block.bits);
+    return block;
+  }
 #endif
 };

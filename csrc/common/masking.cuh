@@ -25,6 +25,7 @@ DEVICE void hide_outside(Fragment<N>& s, int half, int begin, int end) {
 // Which of this thread's scores the mask function leaves visible. It is worked out while the MMA runs, in a loop, so
 // that a long function takes neither many registers nor much code.
 class VisibleBits {
+ protected:
   u32 rows[2];
 
  public:

@@ -32,12 +32,10 @@ DEVICE i64 multiply(i64 a, i64 b) { return u64(a) * u64(b); }
 INTEGER_OPERATIONS(int)
 INTEGER_OPERATIONS(i64)
 
-DEVICE float rounded_to(BFloat16, float x) {
-  BFloat16 narrow;
-  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(narrow.bits) : "f"(x));
-  return widen(narrow);
+template <class T>
+DEVICE float rounded_to(T type, float x) {
+  return widen(narrow(type, x));
 }
-DEVICE float rounded_to(Float16, float x) { return widen(Float16{u16(pack_float16(x, x))}); }
 
 #if CAPTURES
 // The indices are within range.

@@ -178,6 +178,7 @@ class Scheduler {
   }
 
   DEVICE void find_rows(Tile& tile) const {
+    if (HAS_GRID) return;  // its BlockRange does that
     const Sequence own = IS_BACKWARD ? tile.kv : tile.q;
     // Warpgroups that a sequence leaves idle are put in its first tile, where a causal loop is shortest.
     const int spare = p.tile_tokens - 1 - u32(own.span - 1) % p.tile_tokens;
@@ -205,7 +206,7 @@ class Scheduler {
     tile.slot = head * p.slots + first_slot(p, tile.q, tile.sequence);
     tile.sum_group = (p.sum_heads ? head % p.sum_heads : head) * p.sum_groups;
     tile.sum_group += first_sum_group(p, tile.q, tile.kv.start, tile.sequence);
-    tile.stagger = p.staggers ? u32(tile.first) / BLOCK_KV * tile.blocks / p.ranks : 0;
+    tile.stagger = !HAS_GRID && p.staggers ? u32(tile.first) / BLOCK_KV * tile.blocks / p.ranks : 0;
 #endif
   }
 };

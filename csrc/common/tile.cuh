@@ -2,6 +2,7 @@
 // over blocks of the other.
 #pragma once
 #include "common/block_list.cuh"
+#include "common/grid.cuh"
 #include "common/piece.cuh"
 #include "common/stream_k.cuh"
 #include "sm90/store.cuh"
@@ -40,6 +41,11 @@ struct Tile {
 #else
   float dot_descale, value_descale;  // of float8 operands
   int first_seen;                    // of the keys; pages before it may hold anything
+#endif
+#if HAS_GRID
+  TileBox box;
+  Cover covers[AXES];
+  int rotation;  // blocks that are put off to the end of its mainloop
 #endif
 #if BALANCES
   int keys_from, keys_to;        // of its piece

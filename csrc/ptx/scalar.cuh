@@ -56,6 +56,13 @@ DEVICE u32 pack_float16(float low, float high) {
   asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
 }
+// To the type of the first argument.
+DEVICE float narrow(float, float x) { return x; }
+DEVICE Float16 narrow(Float16, float x) { return {u16(pack_float16(x, x))}; }
+DEVICE BFloat16 narrow(BFloat16 rounded, float x) {
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(rounded.bits) : "f"(x));
+  return rounded;
+}
 DEVICE u32 fma_float16(u32 a, u32 b, u32 c) {
   asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
   return c;
@@ -67,6 +74,11 @@ DEVICE u32 pack_e4m3(float a, float b, float c, float d) {
       : "=r"(four)
       : "f"(a), "f"(b), "f"(c), "f"(d));
   return four;
+}
+template <class T>
+DEVICE T half_of(u32 pair, int which) {
+  if constexpr (sizeof(T) == 2) return {u16(pair >> 16 * which)};
+  else return {};
 }
 DEVICE float low_of(u32 pair) { return widen(Element{u16(pair)}); }
 DEVICE float high_of(u32 pair) { return widen(Element{u16(pair >> 16)}); }
@@ -98,6 +110,19 @@ __host__ DEVICE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 DEVICE int clamp(int x, int lowest, int highest) { return min(max(x, lowest), highest); }
 
 DEVICE u32 lowest_bits(int count) { return __funnelshift_lc(ALL_LANES, 0, max(count, 0)); }
+
+DEVICE u32 bit_field(int first, int count) {
+  u32 bits;
+  asm("bmsk.clamp.b32 %0, %1, %2;" : "=r"(bits) : "r"(first), "r"(count));
+  return bits;
+}
+// Adds x to both signed halves of `pair`, and clamps each between 0 and `highest`.
+DEVICE u32 add_and_clamp_halves(u32 pair, int x, int highest) {
+  asm("add.s16x2 %0, %0, %1; min.s16x2.relu %0, %0, %2;"
+      : "+r"(pair)
+      : "r"(__byte_perm(x, x, 0x1010)), "r"(__byte_perm(highest, highest, 0x1010)));
+  return pair;
+}
 
 DEVICE int lane_id() { return threadIdx.x % 32; }
 // Tells the compiler that all lanes agree, which lets it keep the value in a uniform register.
@@ -136,6 +161,11 @@ DEVICE void atomic_add(float4* target, float4 x) {
 DEVICE void add_if(bool wanted, float* target, float x) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p red.global.add.f32 [%1], %2; }" ::"r"(u32(wanted)),
                "l"(target), "f"(x));
+}
+
+// Two instructions. The compiler would make three.
+DEVICE void set_bits_if_at_least(u32& word, u32 bits, u32 x, u32 least) {
+  asm("{ .reg .pred p; setp.ge.u32 p, %2, %3; @p or.b32 %0, %0, %1; }" : "+r"(word) : "r"(bits), "r"(x), "r"(least));
 }
 
 // One instruction, which the compiler would otherwise rearrange into six.

@@ -40,6 +40,9 @@ struct Packed {
   DEVICE void set(const Fragment<N>& x) {
     UNROLL for (int i = 0; i < SIZE; ++i) at[i] = pack(x[2 * i], x[2 * i + 1]);
   }
+  DEVICE void get(Fragment<N>& x) const {
+    UNROLL for (int i = 0; i < SIZE; ++i) x[2 * i] = low_of(at[i]), x[2 * i + 1] = high_of(at[i]);
+  }
   DEVICE u32 digest() const {
     u32 all = 0;
     UNROLL for (int i = 0; i < SIZE; ++i) all |= at[i];
@@ -135,5 +138,6 @@ DEFINE_WGMMA(80, "%40", "%41", "%42", "%43", "%44", "%45", "%46")
 DEFINE_WGMMA(96, "%48", "%49", "%50", "%51", "%52", "%53", "%54")
 DEFINE_WGMMA(112, "%56", "%57", "%58", "%59", "%60", "%61", "%62")
 DEFINE_WGMMA(128, "%64", "%65", "%66", "%67", "%68", "%69", "%70")
+DEFINE_WGMMA(160, "%80", "%81", "%82", "%83", "%84", "%85", "%86")
 DEFINE_WGMMA(192, "%96", "%97", "%98", "%99", "%100", "%101", "%102")
 DEFINE_WGMMA(256, "%128", "%129", "%130", "%131", "%132", "%133", "%134")

@@ -72,6 +72,13 @@ struct alignas(1024) Matrix {
   DEVICE void write(const Packed<Columns>& x, int first_row) {
     UNROLL for (int k = 0; k < Columns / 16; ++k) write16(x.at + 4 * k, first_row, k);
   }
+  // The 16 columns from first_column on, as the warp's rows.
+  DEVICE void read_transposed(Packed<Rows>& x, int first_column) const {
+    const u32 lane = threadIdx.x % 32, column = first_column + (lane & 8);
+    const u32 first =
+        shared_address(bytes) + column / 64 * PANEL_BYTES + swizzled(lane % 8 + lane / 16 * 8, column % 64 * 2);
+    UNROLL for (int k = 0; k < Rows / 16; ++k) load_matrices<true>(x.at + 4 * k, first + 16 * k * ROW_BYTES);
+  }
   template <bool Transposed = false>
   DEVICE void read16(u32* x, int first_row, int k) const {
     load_matrices<Transposed>(x, lane_address(first_row, k));

@@ -39,19 +39,28 @@ class Chunks {
     UNROLL for (int i = 0; i < 4; ++i)
       starts[i] = advanced<T>(origin, shape.rows_before(first_row + lane_row + 4 * i), shape.dim * sizeof(T));
   }
+  // For a box of a grid. `find_row` gives null for a row outside it.
+  template <class Find>
+  DEVICE Chunks(const Find& find_row, int dim) : rows_left(16), columns_left(dim - lane_column) {
+    UNROLL for (int i = 0; i < 4; ++i) {
+      T* const row = find_row(lane_row + 4 * i);
+      starts[i] = row ? row + lane_column : nullptr;
+    }
+  }
   DEVICE uint4& in(Staging& staging, int i) const {
     const u32 first = swizzled(lane_row, 2 * lane_column);
     return *reinterpret_cast<uint4*>(staging.row(4 * i) + (first ^ i % 2 * 64));
   }
-  DEVICE bool is_live(int i, int column) const { return (4 * i < rows_left) & (column < columns_left); }
+  DEVICE bool is_live(int i, int column) const {
+    return (HAS_GRID ? starts[i] != nullptr : 4 * i < rows_left) & (column < columns_left);
+  }
   DEVICE uint4 load(int i, int column) const { return load_if(is_live(i, column), starts[i] + column); }
   DEVICE void store(int i, int column, uint4 x) const { store_if(is_live(i, column), starts[i] + column, x); }
 };
 
 template <int N>
-DEVICE void store_rows(Element* tensor, Shape shape, Rows rows, int first_row, const Fragment<N>& x,
-                       const float (&factor)[2], Staging& staging, int from_column = 0) {
-  const Chunks chunks(tensor, shape, rows, first_row, from_column);
+DEVICE void store_chunks(const Chunks<Element>& chunks, const Fragment<N>& x, const float (&factor)[2],
+                         Staging& staging) {
   UNROLL for (int column = 0; column < N; column += 64) {
     UNROLL for (int k = 0; k < 4 && column + 16 * k < N; ++k) {
       const float* source = x.at + column / 2 + 8 * k;
@@ -66,6 +75,12 @@ DEVICE void store_rows(Element* tensor, Shape shape, Rows rows, int first_row, c
     UNROLL for (int i = 0; i < 4; ++i) chunks.store(i, column, values[i]);
     __syncwarp();
   }
+}
+
+template <int N>
+DEVICE void store_rows(Element* tensor, Shape shape, Rows rows, int first_row, const Fragment<N>& x,
+                       const float (&factor)[2], Staging& staging, int from_column = 0) {
+  store_chunks(Chunks(tensor, shape, rows, first_row, from_column), x, factor, staging);
   _Pragma("unroll 1") for (int row = max(rows.live, first_row); row < min(rows.written, first_row + 16); ++row) {
     const int column = from_column + 8 * lane_id();
     store_if((8 * lane_id() < N) & (column < shape.dim), shape.find(tensor + column, rows, row), {});

@@ -11,10 +11,10 @@ from torch.utils.checkpoint import checkpoint
 
 import unattn
 from tests.api.test_tracing import Compiler
-from tests.conformance.test_neighborhood import check, make_qkv, problem_of
+from tests.conformance.test_neighborhood import GRIDS, check, make_qkv, problem_of
 from tests.harness.checker import assert_close
 from tests.harness.doubles import Double
-from tests.harness.neighborhood_oracle import attend_neighborhood
+from tests.harness.neighborhood_oracle import attend_neighborhood, visibility
 from tests.harness.running import assert_same, results_of
 from tests.harness.targets import DEVICE, DTYPE, ON_GPU, Target, built_in
 from unattn.backends.math import Math
@@ -94,6 +94,16 @@ def test_plain_attention_reaches_the_plain_kernels(grid, args, features):
     qkv = make_qkv(grid)
     assert problem_of(*qkv, *args).features == features
     assert_close(neighborhood_attention(*qkv, *args), attend_neighborhood(*qkv, *args)[0])
+
+
+@pytest.mark.parametrize("name", ["everything", "causal-strides", "a-short-line-ends-a-box-early", "image"])
+def test_explain_shows_the_windows(name):
+    grid, *args = GRIDS[name]
+    explanation = unattn.explain(neighborhood_attention, *make_qkv(grid), *args, backend="math")
+    assert explanation.backend == explanation.backward_backend == "math"
+    assert "neighborhood" in str(explanation)
+    _, shares = explanation.mask()._survey(256, 256)
+    assert torch.equal(shares.cpu().bool(), visibility(grid, *args))
 
 
 def test_rewrites_bring_a_neighborhood_within_a_backends_reach():

@@ -19,7 +19,7 @@ from unattn.dispatch.routes import route_for
 
 H100 = Device("cuda", "nvidia", "sm90", "H100", 132)
 TAKEN = {
-    "hopper": 418, "hopper (fp8)": 15, "hopper (fp8-cache)": 19, "hopper (wide)": 61,
+    "hopper": 431, "hopper (fp8)": 15, "hopper (fp8-cache)": 19, "hopper (wide)": 61,
     "triton": 521, "cudnn (torch)": 117,
     "sdpa (flash)": 278, "sdpa (efficient)": 177, "sdpa (ROCm flash)": 161, "sdpa (ROCm efficient)": 149,
     "sdpa (cpu)": 399, "math": 527,

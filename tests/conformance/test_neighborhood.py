@@ -39,6 +39,7 @@ GRIDS = {
     "causal-on-whole-axes": ((6, 7), -1, 1, 1, True),
     "video": ((4, 5, 6), (2, 3, 4), 1, 1, (True, False, False)),
     "everything": ((5, 7, 4), (2, 3, 3), (2, 1, 3), (2, 2, 1), (False, True, False)),
+    **({"sliding-tiles": ((12, 24, 32), (6, 16, 16), (6, 8, 16))} if ON_GPU else {}),
     "an-axis-of-one": ((5, 1, 9), (3, -1, 3)),
 }
 OPERANDS = {
@@ -161,7 +162,7 @@ def test_the_gradient_of_one_result_alone(target, returned):
 
 
 def test_distant_keys_are_never_read(target):
-    if target.name not in ("math", "triton"):
+    if target.name not in ("math", "triton", "hopper"):
         pytest.skip("a promise of our own backends")
     far = 4096 if ON_GPU else 200  # beyond any one box
     qkv = [x.detach() for x in make_qkv((2, far + 20), dim=8)]

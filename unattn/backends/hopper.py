@@ -12,6 +12,8 @@ from torch import Tensor
 from unattn.backends.base import Backend
 from unattn.backends.common.sinks import sinks_gradient
 from unattn.device import Device
+from unattn.kernels.cuda.sm90.grid import grid_refusals, has_little_work
+from unattn.kernels.cuda.sm90.mask_gradient import sums_mask_gradient
 from unattn.kernels.cuda.sm90.params import LONGEST
 from unattn.kernels.cuda.sm90.variants import (
     CACHE_FORMATS,
@@ -36,11 +38,12 @@ class Hopper(Backend):
     features: Collection[str] = (
         *("causal", "window", "top_left", "bottom_right", "padded", "packed", "gapped", "paged", "gqa", "dim_v"),
         *("softcap", "alibi", "mask", "sinks", "max_logit", "lse_grad", "deterministic"),
-        *("score_mod", "mask_mod", "capture_grad", "batch_invariant"),
+        *("score_mod", "mask_mod", "capture_grad", "batch_invariant", "dropout", "mask_grad", "neighborhood"),
     )
     head_dim_multiple = 8
     max_head_dim = 256
     _judges_by_kind = _skips_unseen_pages = True
+    _draws_like = "triton"
     _draws_like = "triton"
 
     def probe(self, device: Device) -> str | None:
@@ -61,17 +64,19 @@ class Hopper(Backend):
         reasons = super().refusals(problem, device, backward) + _shape_refusals(problem) + _mod_refusals(problem)
         if backward and problem.deterministic and problem.mods and problem.mods.differentiated:
             reasons.append("has no deterministic gradients for a captured tensor")
+        if backward and problem.deterministic and problem.mask_grad and sums_mask_gradient(problem):
+            reasons.append("has no deterministic gradient for an attn_mask that is broadcast")
         if backward and not reasons:
             tilings = backward_tilings(work_of(problem, backward))
             if not tilings:
                 reasons.append(f"has no backward pass for a full attn_mask at head dims {problem.dim}/{problem.dim_v}")
             elif problem.deterministic and not tilings[0][0].writes_dq:
-                reasons.append(
-                    f"has no deterministic gradients for this call at head dims {problem.dim}/{problem.dim_v}"
-                )
+                reasons.append("has no deterministic gradients for a neighborhood")
         return reasons
 
     def drawback(self, problem: Problem, device: Device, backward: bool) -> str | None:
+        if problem.neighborhood and not backward and has_little_work(problem):
+            return "is slower than triton for small windows of narrow heads"
         is_dense = backward and problem.deterministic and "mask_mod" in problem.features
         return "skips no hidden tile in a deterministic backward pass" if is_dense else None
 
@@ -113,7 +118,9 @@ class _Float8(Hopper):
 class HopperFp8(_Float8):
     kernel = "fp8"
     fp8_products = True
-    features = tuple(name for name in (*Hopper.features, "fp8") if name != "batch_invariant")
+    features = tuple(
+        name for name in (*Hopper.features, "fp8") if name not in ("batch_invariant", "dropout", "neighborhood")
+    )
 
     def refusals(self, problem: Problem, device: Device, backward: bool) -> list[str]:
         reasons = super().refusals(problem, device, backward)
@@ -126,7 +133,7 @@ class HopperFp8Cache(_Float8):
     """It widens the cache on chip, so the queries are not rounded."""
 
     kernel = "fp8-cache"
-    features = (*Hopper.features, "fp8")
+    features = tuple(name for name in (*Hopper.features, "fp8") if name != "neighborhood")
 
     def refusals(self, problem: Problem, device: Device, backward: bool) -> list[str]:
         return super().refusals(problem, device, backward) + _cache_refusals(problem)
@@ -197,7 +204,7 @@ def _shape_refusals(problem: Problem) -> list[str]:
         reasons.append(f"does not support an attn_mask of {mask.dtype}")
     if mask is not None and mask.shape[2] > 1 and mask.shape[3] == 1 and kv.longest > 1:
         reasons.append("does not support an attn_mask that varies with the query but not with the key")
-    return reasons
+    return reasons + (grid_refusals(problem.neighborhood) if problem.neighborhood else [])
 
 
 @functools.cache

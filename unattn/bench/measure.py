@@ -9,7 +9,7 @@ from unattn.bench.reference import check, make_reference
 from unattn.bench.report import Measurement, Row
 from unattn.bench.workloads import Case
 from unattn.errors import UnsupportedError
-from unattn.frontend.attention import explain
+from unattn.frontend.explain import explain
 from unattn.timing import Effort, time_calls
 
 

@@ -1,4 +1,4 @@
-"""`attention` and `explain`."""
+"""`attention`."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -8,10 +8,7 @@ from torch import Tensor
 
 from unattn import _torch
 from unattn.arguments.scalars import CausalType
-from unattn.dispatch.explanation import Explanation, explain_problem, with_masks
-from unattn.dispatch.selection import Request
-from unattn.fp8.call import explain_fp8
-from unattn.frontend.call import read_call, read_named_call, result_dtype, run_call
+from unattn.frontend.call import read_call, result_dtype, run_call
 from unattn.frontend.call_cache import run_eagerly
 from unattn.frontend.fp8 import Fp8
 from unattn.frontend.functions import read_functions
@@ -20,7 +17,6 @@ from unattn.frontend.out import check_out, fill_out
 from unattn.frontend.tensors import split_descale
 from unattn.mods.trace import trace
 from unattn.ops.lengths import Lengths
-from unattn.ops.normalise import describe
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -172,21 +168,3 @@ def attention(
 
 
 DEFAULTS = {name: each.default for name, each in inspect.signature(attention).parameters.items()}
-
-
-def explain(*args: Any, **kwargs: Any) -> Explanation:
-    """Say which backends `attention` would use for these arguments, and why not the others. Does not run it.
-
-    The result also has `skipped_share`, of the tiles in which no key is visible, and `mask(sequence, head)`, a picture.
-    """
-    bound = inspect.signature(attention).bind(*args, **kwargs)
-    bound.apply_defaults()
-    given = bound.arguments
-    inputs, options, _ = call = read_named_call(given)
-    problem, fp8 = describe(inputs, options), given["fp8"]
-    if given["out"] is not None:
-        tensors = (given["query"], given["key"], given["value"], *inputs[3:])
-        check_out(given["out"], tensors, result_dtype(call, fp8), options.backward)
-    request = Request(options.backend, options.switched_off)
-    choice = explain_problem(problem, request) if fp8 is None else explain_fp8(fp8, problem, request)
-    return with_masks(choice, problem, inputs, options)

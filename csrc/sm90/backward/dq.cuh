@@ -14,7 +14,7 @@
 #include "sm90/backward/query_loop.cuh"
 
 // A step's dQ is cut into pieces of 64 x DQ_COLUMNS, which the two warpgroups take in turn.
-constexpr int PIECES_ACROSS = DIM / DQ_COLUMNS;
+constexpr int PIECES_ACROSS = ceil_div(DIM, DQ_COLUMNS);
 constexpr int PIECES = BLOCK_Q / 64 * PIECES_ACROSS;
 constexpr int DQ_WARPS = PIECES == 1 ? 4 : CONSUMER_WARPS;  // that have a piece in any one step
 DEVICE int first_piece(int group, u32 step) { return (group + step * PIECES) % 2; }
@@ -37,6 +37,7 @@ class DqTurn {
   DEVICE DqTurn(const Params& p, const Tile& tile, const QueryLoop& loop)
       : dq_step{tile.sum_group + loop.sum_group(p), u32(loop.query), tile.slot + loop.slot(p), 0,
                 u32(loop.head(tile))} {
+    if (!WRITES_DQ) return;
     const KeyTiles sharing = key_tiles_of(p, tile.q.len, tile.kv.len, loop.query);
     place = u32(tile.first) / BLOCK_KV - sharing.first, sharers = sharing.count;
     if (HAS_LISTS && p.lists.entries && p.dq_order != UNORDERED)
@@ -45,7 +46,7 @@ class DqTurn {
 
   // Returns once those that must go before it have delivered.
   DEVICE const DqStep& take_turn(const Params& p) {
-    if (p.dq_order == UNORDERED) return dq_step;
+    if (!WRITES_DQ || p.dq_order == UNORDERED) return dq_step;
     u32 done = 0;
     if (p.dq_order == ARRIVAL_ORDER && sharers > 1) {
       const u64 before = increment_acquiring(reinterpret_cast<u64*>(p.dq_semaphores + dq_step.slot));
@@ -128,19 +129,22 @@ struct DqAccumulator {
     const int row = piece / PIECES_ACROSS * 64 + warp * 16, column = piece % PIECES_ACROSS * DQ_COLUMNS;
     float4* sum = reinterpret_cast<float4*>(dq_sum_of(p, dq_step.sum_group + row / 16) + column * 16) + lane_id();
     const bool is_live = uniform(int(dq_step.query) + row < q_len);
+    // The last piece may reach past the sum.
+    const auto is_inside = [&](int i) { return 2 * i < DIM - (PIECES_ACROSS - 1) * DQ_COLUMNS || column + 2 * i < DIM; };
     if (WRITES_DQ && flags & DqStep::IS_LAST) {
       if (is_live && !(flags & DqStep::IS_FIRST)) {
-        UNROLL for (int i = 0; i < dq.SIZE; i += 4) {
+        UNROLL for (int i = 0; i < dq.SIZE && is_inside(i); i += 4) {
           const float4 others = __ldcg(sum + 8 * i);
           dq[i] += others.x, dq[i + 1] += others.y, dq[i + 2] += others.z, dq[i + 3] += others.w;
         }
       }
       const Rows rows = dq_rows(p, q, dq_step.head, dq_step.query);
-      store_rows(p.dq, {p.heads, p.dim}, rows, row, dq, {p.scale, p.scale}, staging, column);
+      if (HAS_STAGING) store_rows(p.dq, {p.heads, p.dim}, rows, row, dq, {p.scale, p.scale}, staging, column);
+      else store_rows_directly(p.dq, {p.heads, p.dim}, rows, row, dq, {p.scale, p.scale}, column);
     } else if (is_live && WRITES_DQ && flags & DqStep::IS_FIRST) {
-      UNROLL for (int i = 0; i < dq.SIZE; i += 4) __stcg(sum + 8 * i, {dq[i], dq[i + 1], dq[i + 2], dq[i + 3]});
+      UNROLL for (int i = 0; i < dq.SIZE && is_inside(i); i += 4) __stcg(sum + 8 * i, {dq[i], dq[i + 1], dq[i + 2], dq[i + 3]});
     } else if (is_live) {
-      UNROLL for (int i = 0; i < dq.SIZE; i += 4) atomic_add(sum + 8 * i, {dq[i], dq[i + 1], dq[i + 2], dq[i + 3]});
+      UNROLL for (int i = 0; i < dq.SIZE && is_inside(i); i += 4) atomic_add(sum + 8 * i, {dq[i], dq[i + 1], dq[i + 2], dq[i + 3]});
     }
     __syncwarp();
     if (piece + 2 >= PIECES) done[ring.slot(step)].arrive_as_warp();

@@ -5,9 +5,11 @@
 //   dS = P (V dO^T - delta)   dK += dS Q     dQ += dS^T K, through shared memory, and added to a sum in L2
 //
 // dQ needs both warpgroups' dS, so it runs a step late, and neither has to wait for the other.
-// Where dK and dV do not fit in registers together, the pass is compiled twice: for dV, and for dK and dQ.
+// Where dK and dV do not fit in registers together, the pass is compiled twice: for dK and dQ, and for dV.
+#include "common/dropout.cuh"
 #include "sm90/backward/capture_gradients.cuh"
 #include "sm90/backward/loads.cuh"
+#include "sm90/backward/mask_gradient.cuh"
 #if HAS_LISTS
 #include "common/find_blocks.cuh"
 #endif
@@ -25,22 +27,30 @@ class Consumer {
   Packed<DIM_V> values;
   BlockRange range;
   int q_len;
-  VisibleBits visible;
+  Visible visible;
   Fragment<BLOCK_Q> by_load[ScoreMod::LOADS + 1];  // the weights times the score's derivative by each learned load
   CaptureGradients capture_gradients;
+  Fragment<BLOCK_Q> by_mask;  // likewise by attn_mask
+  Dropout dropout;
 
  public:
   DEVICE Consumer(const Params& p, Shared& shared, int warp) : p(p), shared(shared), warp(warp), group(warp / 4) {}
 
   DEVICE void run() {
-    wait_for_previous_kernel();
+    wait_for_statistics();
+    if (!COMPUTES_DV) allow_next_kernel();
     for (u32 n = 0;; ++n) {
       const int blocks = shared.tiles.receive(n);
       if (blocks < 0) break;
       const Tile& tile = shared.tiles[n];
       range.enter(tile, group);
+#if HAS_GRID
+      q_len = OUTSIDE, visible.enter(p, tile, {row_of(0), row_of(1)});
+#else
       q_len = uniform(tile.q.len);
+#endif
       dk.clear(), dv.clear();
+      if (HAS_DROPOUT) dropout.enter(p, tile, {tile.first + row_of(0), tile.first + row_of(1)});
       const u32 held = shared.key_ring.slot(n);
       shared.key_ring.wait(n);
 #if HOLDS_OPERANDS
@@ -55,12 +65,23 @@ class Consumer {
       write_tile(n);
     }
     capture_gradients.flush();
+    if (!COMPUTES_DK) wait_for_previous_kernel();  // what follows waits only for this one
   }
 
  private:
+  // Beside the widest dK and dV there is room for one block of floats. So P is rounded before dP is begun.
+  static constexpr bool SPARES_REGISTERS = COMPUTES_DK && COMPUTES_DV && DIM + DIM_V > 256;
+  static_assert(!SPARES_REGISTERS || !(Score::HAS_SLOPE || HAS_DROPOUT));
+  // With one buffer, the queries are taken up last and let go first, so that other MMAs hide the next ones' load.
+  static constexpr bool SPARES_QUERIES = STAGES == 1 && !SPARES_REGISTERS;
+  static constexpr bool OVERLAPS_SOFTMAX = !SPARES_REGISTERS && !SPARES_QUERIES;  // with the MMA for dP
+  static constexpr bool DEFERS_DV = COMPUTES_DV && !SPARES_REGISTERS;             // until dK is begun
+
   // Statistics are read well ahead of their use, because MMAs leave little of shared memory's bandwidth.
   // There are registers for this many groups of 16 queries.
-  static constexpr int EARLY_READS = 4;
+  static constexpr int EARLY_READS = SPARES_REGISTERS ? 1 : 4;
+  static constexpr bool CAPS_BEFORE_MASK = HAS_MASK_GRAD && HAS_SOFTCAP;
+  static constexpr bool READS_MASK_TRANSPOSED = sizeof(MaskElement) == 2;
 
   DEVICE void start_scores(Fragment<BLOCK_Q>& scores, Fragment<BLOCK_Q>& lse, u32 slot, u32 held) {
     UNROLL for (int k = 0; k < EARLY_READS; ++k) Statistics::read(shared.statistics[slot].lse, k, lse.at + 8 * k);
@@ -73,22 +94,34 @@ class Consumer {
     const u32 slot = shared.query_ring.slot(step);
     Fragment<BLOCK_Q> scores, lse, delta, grad_weights;
     Packed<BLOCK_Q> weights, grad_scores;
+    const auto start_grad_weights = [&] {
+      shared.grad_out_ring.wait(step);
+      if (HOLDS_OPERANDS) start_dots(grad_weights, values, shared.grad_outs[slot]);
+      else start_dots(grad_weights, shared.values[held], 64 * group, shared.grad_outs[slot]);
+    };
+    if (SPARES_QUERIES) start_grad_weights();
     shared.query_ring.wait(step);
     start_scores(scores, lse, slot, held);
-    shared.grad_out_ring.wait(step);
-    if (HOLDS_OPERANDS) start_dots(grad_weights, values, shared.grad_outs[slot]);
-    else start_dots(grad_weights, shared.values[held], 64 * group, shared.grad_outs[slot]);
+    if (OVERLAPS_SOFTMAX) start_grad_weights();
 
     prepare_masks(tile, loop);
-    wait_mmas<1>(scores);
+    wait_mmas<OVERLAPS_SOFTMAX>(scores);
     weigh(tile, loop, scores, lse, weights);
+    if (SPARES_REGISTERS) {
+      weights.set(scores), shared.anchor.after(weights.digest());
+      start_grad_weights();
+      start_mma(dv, weights, shared.grad_outs[slot], true);
+    }
     UNROLL for (int k = 0; k < EARLY_READS; ++k) Statistics::read(shared.statistics[slot].delta, k, delta.at + 8 * k);
-    if (DIM_V > 64) shared.anchor.after(Score::HAS_SLOPE ? weights.digest() : scores.digest());
+    if (OVERLAPS_SOFTMAX && DIM_V > 64) shared.anchor.after(Score::HAS_SLOPE ? weights.digest() : scores.digest());
     wait_mmas<0>(grad_weights);
-    if (!COMPUTES_DV) shared.grad_out_ring.release(step);
+    if (SPARES_REGISTERS) dv.pin(), weights.pin(), weights.get(scores);
+    if (!DEFERS_DV) shared.grad_out_ring.release(step);
     UNROLL for (int k = 0; k < BLOCK_Q / 16; ++k) {
       UNROLL for (int i = 8 * k; i < 8 * k + 8; ++i) {
-        const float centred = grad_weights[i] - delta[i];
+        const float kept = !HAS_DROPOUT || dropout.keeps(i) ? grad_weights[i] : 0;
+        const float centred = HAS_DROPOUT ? fmaf(kept, p.dropout.keep_scale, -delta[i]) : kept - delta[i];
+        if (HAS_MASK_GRAD) by_mask[i] = (CAPS_BEFORE_MASK ? by_mask[i] : scores[i]) * centred;
         grad_weights[i] = scores[i] * centred;
         UNROLL for (int load = 0; load != ScoreMod::LOADS; ++load) by_load[load][i] *= centred;
       }
@@ -96,38 +129,43 @@ class Consumer {
         Statistics::read(shared.statistics[slot].delta, later, delta.at + 8 * later);
     }
     grad_scores.set(grad_weights);
-    if (!Score::HAS_SLOPE) weights.set(scores);
+    if (!Score::HAS_SLOPE && !SPARES_REGISTERS) weights.set(scores);
+    if (HAS_DROPOUT && COMPUTES_DV) dropout.drop(weights);
     Barrier& written = shared.grad_score_ring.acquire(step);
     shared.grad_scores[step % 2].write(grad_scores, 16 * warp);
 
     const auto start_dv_and_dk = [&] {
-      if (COMPUTES_DV) start_mma(dv, weights, shared.grad_outs[slot], true);
+      if (DEFERS_DV) start_mma(dv, weights, shared.grad_outs[slot], true);
       start_mma(dk, grad_scores, shared.queries[slot], true);
       fence_async_proxy();
       __syncwarp();
       written.arrive_as_warp();
       const Pair corner = {tile.sequence, loop.head(tile), loop.query + first_column(), tile.first + row_of(0)};
       UNROLL for (int load = 0; load != ScoreMod::LOADS; ++load) capture_gradients.add(p, load, by_load[load], corner);
-    };
-    const auto finish_dv_and_dk = [&] {
-      if (COMPUTES_DV) wait_mmas<0>(dv, weights, dk, grad_scores), shared.grad_out_ring.release(step);
-      else wait_mmas<0>(dk, grad_scores);
-      shared.query_ring.release(step);
+      if (HAS_MASK_GRAD) write_mask_gradient(p, by_mask, corner);
     };
     const int piece = first_piece(group, step - 1);
+    Fragment<DQ_COLUMNS> dq;
     if (owes_dq && piece < PIECES) {
-      Fragment<DQ_COLUMNS> dq;
+      if (SPARES_QUERIES) start_dv_and_dk(), start_dq(dq, piece, held);
       const DqStep dq_step = shared.dq.wait(step - 1);
-      start_dq(dq, piece, held);
-      start_dv_and_dk();
-      wait_mmas<1 + COMPUTES_DV>(dq);
+      if (SPARES_QUERIES) finish_dv_and_dk<1>(weights, grad_scores);
+      else start_dq(dq, piece, held), start_dv_and_dk();
+      wait_mmas<SPARES_QUERIES ? 0 : 1 + DEFERS_DV>(dq);
       add_dq(tile, dq_step, dq, piece, held);
-      finish_dv_and_dk();
+      if (!SPARES_QUERIES) finish_dv_and_dk<0>(weights, grad_scores);
       if (PIECES > 2) add_pieces(tile, piece + 2, held);
     } else {
       start_dv_and_dk();
-      finish_dv_and_dk();
+      finish_dv_and_dk<0>(weights, grad_scores);
     }
+  }
+
+  template <int Pending>
+  DEVICE void finish_dv_and_dk(Packed<BLOCK_Q>& weights, Packed<BLOCK_Q>& grad_scores) {
+    if (DEFERS_DV) wait_mmas<Pending>(dv, weights, dk, grad_scores), shared.grad_out_ring.release(step);
+    else wait_mmas<Pending>(dk, grad_scores);
+    shared.query_ring.release(step);
   }
 
   // This warpgroup's pieces of the previous step's dQ, from `piece` on.
@@ -164,6 +202,7 @@ class Consumer {
     wait_mmas<0>(scores);
     weigh(tile, loop, scores, lse, weights);
     weights.set(scores);
+    if (HAS_DROPOUT) dropout.drop(weights);
     start_mma(dv, weights, shared.grad_outs[slot], true);
     shared.query_ring.release(step);
     wait_mmas<0>(dv, weights);
@@ -180,7 +219,11 @@ class Consumer {
       const int keys[2] = {tile.first + row_of(0), tile.first + row_of(1)};
       visible.set(p, tile.sequence, loop.head(tile), keys, loop.query, entry.is_seen(group));
     }
+#elif HAS_GRID
+    const Neighborhood::Block block = shared.blocks.receive(step);
+    if ((loop.is_partial = block.is_partial())) visible.set(p, block);
 #endif
+    if (HAS_DROPOUT) dropout.draw(p, loop.query, loop.head(tile));
   }
 
   // Turns dot products into the weights P. If the score has a slope, those go to `weights`, and `scores` gets
@@ -193,7 +236,7 @@ class Consumer {
         hide_outside(scores, half, diagonal - p.right, key < tile.kv.len ? diagonal + p.left + 1 : 0);
       }
     }
-    if (HAS_MASK_MOD && loop.is_partial) visible.hide_rest(scores);
+    if ((HAS_MASK_MOD || HAS_GRID) && loop.is_partial) visible.hide_rest(scores);
     Score rows[2];
     [[maybe_unused]] float key_biases[2] = {};
     UNROLL for (int half = 0; half < 2; ++half) {
@@ -205,9 +248,12 @@ class Consumer {
 #if MASK_STAGES
     const MaskBlock& mask = shared.masks[shared.mask_ring.slot(step)];
     shared.mask_ring.wait(step);
+    Packed<BLOCK_Q> biases;
+    if (READS_MASK_TRANSPOSED) mask.read_transposed(biases, 16 * warp);
 #endif
     const auto bias_of = [&](int i) {
 #if MASK_STAGES
+      if (READS_MASK_TRANSPOSED) return as_bias(half_of<MaskElement>(biases.at[i / 2], i % 2));
       return as_bias(
           mask.element(first_column() + scores.column(i) % 8, row_of(scores.half(i)), scores.column(i) / 8 * 8));
 #else
@@ -223,10 +269,11 @@ class Consumer {
         const int i = 8 * k + j;
         float slope = 1, partials[ScoreMod::LOADS + 1];
         const float x = Score::before_bias(p, scores[i], slope);
-        float exponent = fmaf(x, p.exponent_scale, -lse[i]);
+        float exponent = fmaf(x, p.exponent_scale, -lse[i]), slope_by_mask = 1;
         if (HAS_BIAS) {
           const float biased = HAS_FLOAT_MASK ? fmaf(x, p.unit, bias_of(i)) : x * p.unit;
           exponent = (rows[scores.half(i)].after_bias(p, biased, scores.column(i), slope, partials) - lse[i]) * LOG2E;
+          if (CAPS_BEFORE_MASK) rows[scores.half(i)].after_bias(p, biased, scores.column(i), slope_by_mask, partials);
         }
         // Rounding in a huge LSE must not make a weight overflow.
         weight[j] = fast_exp2(HAS_BIAS ? at_most_zero(exponent) : exponent);
@@ -236,6 +283,7 @@ class Consumer {
         if (MAY_BE_ANYTHING && lse[i] == INF) weight[j] = 0;
         const auto times_weight = [&](float x) { return HAS_SCORE_MOD && weight[j] == 0 ? 0 : weight[j] * x; };
         UNROLL for (int load = 0; load != ScoreMod::LOADS; ++load) by_load[load][i] = times_weight(partials[load]);
+        if (CAPS_BEFORE_MASK) by_mask[i] = times_weight(slope_by_mask);
         scores[i] = Score::HAS_SLOPE && COMPUTES_DK ? times_weight(slope) : weight[j];
       }
       if (Score::HAS_SLOPE) {
@@ -253,9 +301,9 @@ class Consumer {
 
   DEVICE int row_of(int half) const { return 16 * warp + row_in_warp(half); }
 
-  // Where there is no room to write dQ from here, a finished tile's own rows serve.
+  // Where there is no room for staging, a finished tile's own rows serve.
   DEVICE Staging& staging(u32 held) {
-#if WRITES_DQ
+#if HAS_STAGING
     return shared.staging[warp];
 #elif COMPUTES_DK
     return *reinterpret_cast<Staging*>(shared.values[held].row(16 * warp));
@@ -265,27 +313,31 @@ class Consumer {
   }
 
   DEVICE void write_tile(u32 n) {
-    if (WRITES_DQ) shared.key_ring.release(n);
+    if (HAS_STAGING) shared.key_ring.release(n);
     Staging& own = staging(shared.key_ring.slot(n));
     const Tile& tile = shared.tiles[n];
     if (tile.stream_k.is(p, SECOND_PART)) tile.stream_k.wait_for_first_part(p);
-    if (COMPUTES_DV) write_gradient(tile, p.dv, p.dim_v, dv, 1.f, own);
+    if (COMPUTES_DV) write_gradient(tile, p.dv, p.dim_v, dv, HAS_DROPOUT ? p.dropout.keep_scale : 1.f, own);
     if (COMPUTES_DK) write_gradient(tile, p.dk, p.dim, dk, p.scale, own);
     if (tile.stream_k.is(p, FIRST_PART)) tile.stream_k.announce_first_part(p);
     shared.tiles.release(n);
-    if (!WRITES_DQ) shared.key_ring.release(n);
+    if (!HAS_STAGING) shared.key_ring.release(n);
   }
 
   template <int N>
   DEVICE void write_gradient(const Tile& tile, void* tensor, int dim, Fragment<N>& x, float scale, Staging& own) {
     const Shape shape = {p.heads_kv, dim};
     float factor[2] = {scale, scale};
+#if HAS_GRID
+    tile.box.store(p, static_cast<Element*>(tensor), shape, tile.rows.origin, 16 * warp, x, factor, own);
+#else
     if (p.splits > 1 || p.pack * p.heads_kv < p.heads)
       return store_float_rows<true>(static_cast<float*>(tensor), shape, tile.rows, 16 * warp, x, factor);
     Element* const gradient = static_cast<Element*>(tensor);
     if (tile.stream_k.is(p, SECOND_PART))
       add_stored_rows(gradient, shape, tile.rows, 16 * warp, x, factor, {1, 1}, own);
     store_rows(gradient, shape, tile.rows, 16 * warp, x, factor, own);
+#endif
   }
 };
 
@@ -293,7 +345,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) unattn_backward(const _
   extern __shared__ Shared memory[];
   Shared& shared = memory[0];
   const int warp = uniform(threadIdx.x / 32);
-  allow_next_kernel();
+  if (COMPUTES_DV) allow_next_kernel();
   if (warp < 4) {
     shrink_registers<PRODUCER_REGISTERS>();
     if (warp > 0) wait_for_init();

@@ -16,7 +16,7 @@ struct Shared {
   ValueBlock values[TILE_STAGES];
   GradScoreBlock grad_scores[2];
 #endif
-#if WRITES_DQ
+#if HAS_STAGING
   Staging staging[CONSUMER_WARPS];
 #endif
 #if MASK_STAGES
@@ -47,11 +47,16 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
+// A launch for dV alone begins once the one before it has waited, so it fills the processors that this leaves idle.
+DEVICE void wait_for_statistics() {
+  if (COMPUTES_DK) wait_for_previous_kernel();
+}
+
 DEVICE void schedule_and_load_keys(const Params& p, Shared& shared) {
   Scheduler scheduler(p, shared.tiles);
   for (u32 n = 0; scheduler.publish(n); ++n) {
     const Tile& tile = shared.tiles[n];
-    const auto corner = [&](const TokenMap& map) { return clipped_corner(map, tile.kv, tile.head_kv, tile.first); };
+    const auto corner = [&](const TokenMap& map) { return tile_corner(p, map, tile, tile.head_kv); };
     const bool is_needed = !HAS_LISTS || tile.blocks > 0;
     if (TILE_STAGES == 1 && is_needed && elect_one()) {
       KeyBlock::prefetch(p.key.map, corner(p.key));
@@ -68,7 +73,7 @@ DEVICE void schedule_and_load_keys(const Params& p, Shared& shared) {
 }
 
 DEVICE void load_queries(const Params& p, Shared& shared) {
-  wait_for_previous_kernel();
+  wait_for_statistics();
   u32 step = 0;
   for (u32 n = 0;; ++n) {
     const int blocks = shared.tiles.receive(n);
@@ -78,9 +83,13 @@ DEVICE void load_queries(const Params& p, Shared& shared) {
     if (loop.steps <= LOOKAHEAD) shared.tiles.wanted.arrive_as_warp();
     for (; loop.steps > 0; loop.advance(p), ++step) {
       const BlockRange::Block block = loop.current(tile);
-      if (HAS_LISTS) loop.query = block.token();
+      if (SENDS_BLOCKS) loop.query = block.token();
       shared.blocks.send(step, block);
+#if HAS_GRID
+      const auto corner = [&](const TokenMap& map) { return block_corner(p, map, tile, loop.head(tile), block); };
+#else
       const auto corner = [&](const TokenMap& map) { return clipped_corner(map, tile.q, loop.head(tile), loop.query); };
+#endif
       const u32 slot = shared.query_ring.slot(step);
       Barrier& grad_out_arrived = shared.grad_out_ring.acquire(step, GradOutBlock::BYTES);
       if (elect_one()) shared.grad_outs[slot].load(p.grad_out.map, corner(p.grad_out), grad_out_arrived);

@@ -9,10 +9,10 @@ struct QueryLoop {
   int steps, query = 0, head_in_pack = 0, blocks, block;
   bool is_partial = true;  // a mask may hide something in this step
 
-  // With lists, `query` is left to be set at each step.
+  // Where blocks are sent, `query` is left to be set at each step.
   DEVICE QueryLoop(const Params& p, const Tile& tile, int blocks)
       : steps(blocks * p.pack), blocks(blocks), block(uniform(tile.stagger)) {
-    if (!HAS_LISTS) query = uniform(current(tile).token());
+    if (!SENDS_BLOCKS) query = uniform(current(tile).token());
   }
   // At step `number`, which may differ between lanes. It cannot advance.
   DEVICE QueryLoop(const Params& p, const Tile& tile, u32 blocks, u32 number) : blocks(blocks) {
@@ -20,7 +20,7 @@ struct QueryLoop {
     if (number >= blocks * p.pack) number -= blocks * p.pack;
     const u32 period = p.pack_outermost ? blocks : p.pack, outer = number / period, inner = number - outer * period;
     head_in_pack = p.pack_outermost ? outer : inner, block = p.pack_outermost ? inner : outer;
-    if (HAS_LISTS) block = min(block, blocks - 1);  // the last lanes may be past the end
+    if (SENDS_BLOCKS) block = min(block, blocks - 1);  // the last lanes may be past the end
     query = current(tile).token();
   }
   DEVICE BlockRange::Block current(const Tile& tile) const { return BlockRange::at(tile, blocks - 1 - block); }
@@ -31,7 +31,7 @@ struct QueryLoop {
       if (++block == blocks) block = 0, query += blocks * BLOCK_Q, ++head_in_pack;
       if (head_in_pack == p.pack) head_in_pack = 0;
     } else if (++head_in_pack == p.pack) {
-      head_in_pack = 0, query -= BLOCK_Q, block += HAS_LISTS;
+      head_in_pack = 0, query -= BLOCK_Q, block += SENDS_BLOCKS;
     }
   }
   DEVICE int head(const Tile& tile) const { return tile.head + head_in_pack; }

@@ -2,7 +2,7 @@
 // A block takes one slot, and each of its warps 16 queries.
 #pragma once
 #include "common/block_list.cuh"
-#include "sm90/store.cuh"
+#include "common/grid.cuh"
 
 // For each query of a block. They are ordered so that a thread finds its columns four at a time.
 struct alignas(16) Statistics {
@@ -48,6 +48,9 @@ struct SlotRows {
   int head, sequence;
   int row, token;  // this warp's first query, counted in the slot and in its sequence
   Sequence q;
+#if HAS_GRID
+  BlockBox box;  // `token` and `q` then count the queries box by box
+#endif
 
   // Neighbouring blocks take neighbouring heads, as those are in memory. They start from the end, which the kernel
   // before is likely to have left in L2, and leave there the beginning for the kernel after.
@@ -57,6 +60,18 @@ struct SlotRows {
     sequence = p.q.offsets ? search_slots(p, p.q, u32(BLOCK_Q), in_row) : batch_row;
     q = find_sequence(p, p.q, sequence);
     token = (int(in_row) - first_slot(p, q, sequence)) * BLOCK_Q + row;
+#if HAS_GRID
+    box.find(p, in_row), q.len = q.span = p.slots * BLOCK_Q;
+#endif
+  }
+
+  // Where this warp's query number i lies in its sequence.
+  DEVICE int token_of(const Params& p, int i) const {
+#if HAS_GRID
+    return box.token(p, row + i);
+#else
+    return token + i;
+#endif
   }
 
   DEVICE float* unordered_sum(const Params& p) const {
@@ -82,13 +97,13 @@ DEVICE u32 count_sharers(const Params& p, const SlotRows& own, int query) {
 DEVICE float write_statistics(const Params& p, const SlotRows& own) {
   const Sequence& q = own.q;
   // Eight lanes take a row, four rows at a time. Lane 8 i + j ends up with row i + 4 j.
-  const int chunk = lane_id() % 8, first_token = own.token + lane_id() / 8;
+  const int chunk = lane_id() % 8, first_row = lane_id() / 8;
   const Element* grads = p.grad_out_data + q.row * p.grad_out_strides[0] + own.head * p.grad_out_strides[2];
   float sums[4] = {};
   UNROLL for (int base = 0; base < DIM_V; base += 64) {
     uint4 outs[4] = {}, grad_outs[4] = {};
     UNROLL for (int j = 0; j < 4; ++j) {
-      const int token = first_token + 4 * j, column = base + 8 * chunk;
+      const int token = own.token_of(p, first_row + 4 * j), column = base + 8 * chunk;
       if (token >= q.len || column >= p.dim_v) continue;
       const Element* out = p.out + ((q.first(p.q) + token) * p.heads + own.head) * p.dim_v;
       outs[j] = __ldcs(reinterpret_cast<const uint4*>(out + column));
@@ -105,7 +120,7 @@ DEVICE float write_statistics(const Params& p, const SlotRows& own) {
     const float sum = sum_lanes<8>(sums[j]);
     if (chunk == j) delta = sum;
   }
-  const int token = first_token + 4 * chunk;
+  const int row = first_row + 4 * chunk, token = own.token_of(p, row);
   if (chunk < 4 && token < q.len) {
     const i64 index = (i64(q.row) * p.heads + own.head) * p.q.tokens + q.start + token;
     lse = p.lse[index];
@@ -114,7 +129,7 @@ DEVICE float write_statistics(const Params& p, const SlotRows& own) {
   const bool has_weights = lse != -INF;
   if (chunk < 4) {
     Statistics& statistics = statistics_of(p, own.slot);
-    const int place = Statistics::place(own.row + token - own.token);
+    const int place = Statistics::place(own.row + row);
     statistics.lse[place] = has_weights ? lse * (HAS_BIAS ? 1.f : LOG2E) : INF;
     statistics.delta[place] = has_weights ? delta : 0.f;
   }
@@ -124,7 +139,9 @@ DEVICE float write_statistics(const Params& p, const SlotRows& own) {
 extern "C" __global__ void __launch_bounds__(2 * BLOCK_Q) unattn_prepare_backward(const __grid_constant__ Params p) {
   // The main kernel claims its first tiles before this one has ended, so its queue must be ready when it starts.
   if (blockIdx.x == 0) {
-    for (int i = threadIdx.x; i < sizeof(Queue) / 4; i += 2 * BLOCK_Q) reinterpret_cast<volatile u32*>(p.queue)[i] = 0;
+    constexpr int LAUNCHES = COMPUTES_DV ? 1 : 2;  // each has its own
+    for (int i = threadIdx.x; i < LAUNCHES * sizeof(Queue) / 4; i += 2 * BLOCK_Q)
+      reinterpret_cast<volatile u32*>(p.queue)[i] = 0;
     __threadfence();
     __syncthreads();
   }
@@ -163,6 +180,11 @@ extern "C" __global__ void __launch_bounds__(2 * BLOCK_Q) unattn_finish_backward
     const float4 x = own.token < q.len && 8 * i < p.dim ? __ldcs(sum + 32 * i + lane_id()) : float4{0, 0, 0, 0};
     dq[4 * i] = x.x, dq[4 * i + 1] = x.y, dq[4 * i + 2] = x.z, dq[4 * i + 3] = x.w;
   }
-  store_rows(p.dq, {p.heads, p.dim}, dq_rows(p, q, own.head, own.token), 0, dq, {p.scale, p.scale},
-             staging[threadIdx.x / 32]);
+  Staging& own_staging = staging[threadIdx.x / 32];
+#if HAS_GRID
+  const i64 origin = dq_rows(p, q, own.head, 0).origin;
+  own.box.store(p, p.dq, {p.heads, p.dim}, origin, own.row, dq, {p.scale, p.scale}, own_staging);
+#else
+  store_rows(p.dq, {p.heads, p.dim}, dq_rows(p, q, own.head, own.token), 0, dq, {p.scale, p.scale}, own_staging);
+#endif
 }

@@ -2,10 +2,10 @@
 //
 // A step runs two MMAs, one block's scores and the previous block's share of the output, and then the softmax. One
 // warpgroup's softmax runs under another's MMAs (ping-pong). The pipeline carries on into the next tile.
+#include "common/dropout.cuh"
 #include "common/score.cuh"
-#include "common/softmax.cuh"
 #include "common/split_combine.cuh"
-#include "sm90/forward/loads.cuh"
+#include "sm90/forward/write.cuh"
 #if BALANCES
 #include "common/balance.cuh"
 #endif
@@ -22,28 +22,23 @@ static_assert(BLOCK_Q == 64 * CONSUMERS);
 constexpr bool DEFERS_DESCALE = IS_FLOAT8 && !HAS_BIAS && !HAS_SOFTCAP;  // to the exponent
 constexpr bool USES_PINGPONG = !IS_FLOAT8 && CONSUMERS < 4;              // other MMAs are too short to gain by it
 
-class Consumer {
-  const Params& p;
-  Shared& shared;
-  const int own_warp, group;
-  int warp;        // its place in the tile at hand
-  bool counts[2];  // whether a query is ever loaded into each of this thread's rows
-  u32 step = 0;          // blocks scored or skipped, over all tiles
+class Consumer : TileWriter {
+  const int group;
+  u32 step = 0;                                  // blocks scored or skipped, over all tiles
   Ring<STAGES>::Item current = 0, previous = 0;  // that step's block, and the one before
   Fragment<BLOCK_KV> scores;
   Packed<BLOCK_KV> weights;
-  Fragment<DIM_V> out;
   Softmax softmax;
-  RowTotals ended;  // of the tile being written
   int query_slot;
   int key;  // the first of the block being scored
   BlockRange range;
   bool is_partial = true;  // a mask may hide something in that block
   float key_biases[ceil_div(BLOCK_KV, 32)];
-  VisibleBits visible;
+  Visible visible;
+  Dropout dropout;
 
  public:
-  DEVICE Consumer(const Params& p, Shared& shared, int warp) : p(p), shared(shared), own_warp(warp), group(warp / 4) {}
+  DEVICE Consumer(const Params& p, Shared& shared, int warp) : TileWriter(p, shared, warp), group(warp / 4) {}
 
   DEVICE void run() {
     if (group == CONSUMERS - 1) pass_turn();
@@ -76,14 +71,6 @@ class Consumer {
  private:
   // Whether `out` holds a sum when the last of so many blocks is added to it.
   static DEVICE bool has_output(u32 done) { return IS_FLOAT8 ? done % STRETCH_BLOCKS != 1 : done > 1; }
-
-  // Four warpgroups use no ping-pong, and reverse their order in every other tile. So those that a short sequence
-  // or a causal mask leaves idle get on with the next. Splits that are folded must stay with their threads.
-  DEVICE int place_in(u32 n) const { return CONSUMERS == 4 && !FOLDS_SPLITS ? own_warp ^ n % 2 * 12 : own_warp; }
-  DEVICE void take_place(u32 n) {
-    warp = place_in(n);
-    UNROLL for (int half = 0; half < 2; ++half) counts[half] = row_of(half) < p.tile_tokens * p.pack;
-  }
 
   DEVICE bool begins_at_once(u32 n) {
     const Share& share = shared.tiles[n].shares[place_in(n) / 4];
@@ -139,6 +126,7 @@ class Consumer {
   }
 
   DEVICE void last_step(bool accumulate) {
+    if (HAS_DROPOUT) dropout.drop(weights);
     shared.value_ring.wait(previous);
     order_gathers();
     start_output(accumulate);
@@ -148,6 +136,7 @@ class Consumer {
 
   DEVICE void run_mmas(u32 n, bool accumulate) {
     const auto values = previous;
+    if (HAS_DROPOUT) dropout.drop(weights), weights.pin();
     start_scores(n);
     start_output(accumulate);
     pass_turn();
@@ -181,11 +170,17 @@ class Consumer {
   DEVICE void enter_tile(u32 n, int block) {
     const Tile& tile = shared.tiles[n];
     take_place(n);
-    if (!HAS_LISTS) key = uniform(BlockRange::at(tile, block).token());
+    if (!SENDS_BLOCKS) key = uniform(BlockRange::at(tile, block).token());
+#if HAS_GRID
+    visible.enter(p, tile, {row_of(0), row_of(1)});
+#endif
     range.enter(tile, warp / 4);
     // The exponent's factor must stay positive, so a negative descale takes every block through the masking.
     softmax.unit = DEFERS_DESCALE ? fabsf(p.unit * tile.dot_descale) + 1e-30f : HAS_BIAS ? 1.f : p.unit;
     if (DEFERS_DESCALE && uniform(tile.dot_descale < 0)) range.mask_every_block();
+    if (HAS_DROPOUT)
+      dropout.enter(p, tile, {tile.first + token_of(0), tile.first + token_of(1)},
+                    {head_of(tile, 0), head_of(tile, 1)});
     query_slot = uniform(shared.query_ring.slot(n));
     shared.query_ring.wait(n);
   }
@@ -233,7 +228,7 @@ class Consumer {
       }
     }
     if (HAS_BOOL_MASK) hide_masked();
-    if (HAS_MASK_MOD && is_partial) visible.hide_rest(scores);
+    if ((HAS_MASK_MOD || HAS_GRID) && is_partial) visible.hide_rest(scores);
     key += BLOCK_KV, advance();
   }
 
@@ -247,17 +242,17 @@ class Consumer {
     if (HAS_MASK_MOD && is_partial)
       visible.set(p, tile.sequence, tile.head, {tile.first + token_of(0), tile.first + token_of(1)}, key,
                   entry.is_seen(place));
+#elif HAS_GRID
+    const Neighborhood::Block block = shared.blocks.receive(step);
+    if ((is_partial = block.is_partial())) visible.set(p, block);
 #endif
+    if (HAS_DROPOUT) dropout.draw(p, key);
     if (MASK == KEY_MASK && (HAS_FLOAT_MASK || is_partial)) {
       UNROLL for (int i = 0; 32 * i < BLOCK_KV; ++i)
         key_biases[i] = key_bias(p, tile.sequence, tile.head, key + 32 * i + lane_id(), tile.kv.len);
     }
   }
 
-  DEVICE int row_of(int half) const { return 16 * warp + row_in_warp(half); }
-  DEVICE Shape shape() const { return {p.heads, p.dim_v, p.pack, p.pack_reciprocal}; }
-  DEVICE int token_of(int half) const { return shape().token(row_of(half)); }
-  DEVICE int head_of(const Tile& tile, int half) const { return tile.head + shape().head(row_of(half)); }
   DEVICE int diagonal_of(const Tile& tile, int half) const { return tile.first + token_of(half) + tile.shift - key; }
 
   // Calls `use` with each element's number and its entry of attn_mask as a bias, which it may leave out if that is 0.
@@ -307,133 +302,6 @@ class Consumer {
     float unused_slope = 1;
     UNROLL for (int i = 0; i < scores.SIZE; ++i)
       scores[i] = rows[scores.half(i)].after_bias(p, scores[i], scores.column(i), unused_slope);
-  }
-
-  // As RowTotals::finish, over the blocks done.
-  DEVICE void finish_rows(const Tile& tile, const RowTotals& totals, int done, SoftmaxState (&states)[2],
-                          float (&factor)[2], float (&share)[2]) {
-    states[0] = states[1] = {-INF, 1};
-    if (p.sinks.data && tile.split == 0 && tile.stream_k.part != SECOND_PART)
-      states[0].top = load(p.sinks, 0, head_of(tile, 0)), states[1].top = load(p.sinks, 0, head_of(tile, 1));
-#if IS_FLOAT8
-    if (done > STRETCH_BLOCKS) shared.carries[warp].read(states);
-#endif
-    totals.finish(p, states, factor, share);
-  }
-
-  DEVICE bool writes_partial(const Tile& tile) const {
-#if BALANCES
-    if (uniform(tile.partial >= 0)) return true;
-#endif
-    return p.splits > 1;
-  }
-
-#if IS_INVARIANT && BALANCES
-  // Folds this split into those before it, as fold_parts does. False if more follow; the result then waits in this
-  // thread's own place in p.carries.
-  DEVICE bool fold_rows(const Tile& tile, SoftmaxState (&states)[2], float (&factor)[2]) {
-    constexpr int WORDS = DIM_V / 8, LANES = 32;
-    float4* const carry = p.carries + (blockIdx.x * CONSUMER_WARPS + warp) * (WORDS + 1) * LANES + lane_id();
-    states[0] = ended.state(p, 0), states[1] = ended.state(p, 1);
-    if (uniform(tile.is_continued)) {
-      const float4 both = carry[WORDS * LANES];
-      SoftmaxState earlier[2] = {{both.x, both.y}, {both.z, both.w}};
-      const Fold folds[2] = {earlier[0].fold(states[0]), earlier[1].fold(states[1])};
-      states[0] = earlier[0], states[1] = earlier[1];
-      UNROLL for (int word = 0; word < WORDS; ++word) {
-        const float4 x = carry[word * LANES];
-        float* const own = out.at + 4 * word;
-        own[0] = folds[0](x.x, own[0]), own[1] = folds[0](x.y, own[1]);
-        own[2] = folds[1](x.z, own[2]), own[3] = folds[1](x.w, own[3]);
-      }
-    }
-    if (uniform(tile.continues)) {
-      carry[WORDS * LANES] = {states[0].top, states[0].total, states[1].top, states[1].total};
-      UNROLL for (int word = 0; word < WORDS; ++word)
-        carry[word * LANES] = {out[4 * word], out[4 * word + 1], out[4 * word + 2], out[4 * word + 3]};
-      return false;
-    }
-    factor[0] = factor[1] = 1;
-    if (writes_partial(tile)) return true;
-    UNROLL for (int half = 0; half < 2; ++half) {
-      factor[half] = RowTotals::normalise(states[half], p.sinks.data ? load(p.sinks, 0, head_of(tile, half)) : -INF);
-      if (WIDENS) factor[half] *= tile.value_descale;
-    }
-    return true;
-  }
-#endif
-
-  DEVICE void write_tile(u32 n, int done) {
-    const Tile& tile = shared.tiles[n];
-    const Rows rows = tile.rows;
-    const bool is_first_part = tile.stream_k.is(p, FIRST_PART), is_second_part = tile.stream_k.is(p, SECOND_PART);
-    take_place(n);
-    if (is_second_part) tile.stream_k.wait_for_first_part(p);
-    if (uniform(16 * warp < rows.written)) {
-      SoftmaxState states[2];
-      float factor[2];
-#if IS_INVARIANT && BALANCES
-      const bool is_ready = fold_rows(tile, states, factor);
-#else
-      constexpr bool is_ready = true;
-      float share[2];
-      finish_rows(tile, ended, done, states, factor, share);
-#if IS_FLOAT8
-      if (done > STRETCH_BLOCKS) shared.carries[warp].merge_into(out, factor, share), factor[0] = factor[1] = 1;
-#endif
-      if (IS_FLOAT8 || WIDENS) factor[0] *= tile.value_descale, factor[1] *= tile.value_descale;
-#endif
-      Staging& own_queries = *reinterpret_cast<Staging*>(shared.queries[shared.query_ring.slot(n)].row(16 * warp));
-      if (is_second_part) merge_first_part(tile, rows, states, factor, own_queries);
-      if (HAS_MAX_LOGIT) raise_max_logit(tile, rows);
-      if (is_ready) {
-        const bool is_partial_result = writes_partial(tile);
-        write_statistics(tile, rows, states, is_first_part, is_partial_result);
-        if (is_partial_result) store_float_rows<false>(p.partial_out, shape(), rows, 16 * warp, out, factor);
-        else store_rows(p.out, shape(), rows, 16 * warp, out, factor, own_queries);
-      }
-    }
-    if (is_first_part) tile.stream_k.announce_first_part(p);
-    shared.tiles.release(n);
-    shared.query_ring.release(n);
-  }
-
-  DEVICE SoftmaxState* first_part_state(const Tile& tile, int row) const {
-    return p.softmax_states + tile.stream_k.number * BLOCK_Q + row;
-  }
-
-  DEVICE void merge_first_part(const Tile& tile, const Rows& rows, SoftmaxState (&states)[2], float (&factor)[2],
-                            Staging& staging) {
-    float share[2];
-    UNROLL for (int half = 0; half < 2; ++half) {
-      float2 earlier = {-INF, 0};
-      if (row_of(half) < rows.live) earlier = __ldcg(reinterpret_cast<float2*>(first_part_state(tile, row_of(half))));
-      float scale;
-      factor[half] *= states[half].total;
-      states[half].add({earlier.x, earlier.y}, scale, share[half]);
-      factor[half] *= scale;
-    }
-    add_stored_rows(p.out, shape(), rows, 16 * warp, out, factor, share, staging);
-  }
-
-  // Of the four lanes that share two rows, the first speaks for one and the second for the other.
-  DEVICE void write_statistics(const Tile& tile, const Rows& rows, const SoftmaxState (&states)[2],
-                               bool is_first_part, bool is_partial_result) {
-    const int half = lane_id() % 2, row = row_of(half);
-    if ((p.lse || p.softmax_states) && lane_id() % 4 < 2 && row < rows.written) {
-      const SoftmaxState own = row >= rows.live ? SoftmaxState{-INF, 0} : half ? states[1] : states[0];
-      if (is_first_part) *first_part_state(tile, row) = own;
-      else if (is_partial_result) p.softmax_states[rows.origin + shape().rows_before(row)] = own;
-      else if (p.lse) p.lse[tile.lse_origin + i64(shape().head(row)) * p.q.tokens + shape().token(row)] = own.lse();
-    }
-  }
-
-  DEVICE void raise_max_logit(const Tile& tile, const Rows& rows) {
-    const int half = lane_id() % 2;
-    const float peaks[2] = {max_lanes<4>(ended.peak[0]), max_lanes<4>(ended.peak[1])};
-    const float peak = RowTotals::natural(p, half ? peaks[1] : peaks[0]);
-    float* const highest = p.max_logit + head_of(tile, half);
-    if (lane_id() % 4 < 2 && row_of(half) < rows.live && peak > __ldcg(highest)) atomic_max(highest, peak);
   }
 };
 

@@ -60,7 +60,7 @@ DEVICE void schedule_and_load_queries(const Params& p, Shared& shared) {
   Scheduler scheduler(p, shared.tiles);
   for (u32 n = 0; scheduler.publish(n); ++n) {
     const Tile& tile = shared.tiles[n];
-    const Corner corner = clipped_corner(p.query, tile.q, tile.head, tile.first);
+    const Corner corner = tile_corner(p, p.query, tile, tile.head);
     const bool is_needed = !HAS_LISTS || tile.blocks > 0;
     if (TILE_STAGES == 1 && is_needed && elect_one()) QueryBlock::prefetch(p.query.map, corner);
     Barrier& arrived =
@@ -69,10 +69,11 @@ DEVICE void schedule_and_load_queries(const Params& p, Shared& shared) {
   }
 }
 
-// Loads the keys, or values, from `key` on as item `step` of their ring. From a paged cache, each lane copies a box.
+// Loads a block of keys, or values, as item `step` of their ring. From a paged cache, each lane copies a box.
 template <class Block, int Stages>
-DEVICE void load_block(const Params& p, const Tile& tile, const TokenMap& map, int dim, int key, Block* blocks,
-                       Ring<Stages>& ring, u32 step) {
+DEVICE void load_block(const Params& p, const Tile& tile, const TokenMap& map, int dim, BlockRange::Block block,
+                       Block* blocks, Ring<Stages>& ring, u32 step) {
+  int key = block.token();
   if (GATHERS) {
     const Gather<BLOCK_KV> gather(p, tile, map, key, 0);
     Barrier& arrived = ring.acquire(step);
@@ -80,8 +81,12 @@ DEVICE void load_block(const Params& p, const Tile& tile, const TokenMap& map, i
     arrived.arrive_after_copies();
     return;
   }
-  if (!p.page_table) {
+  if (HAS_GRID || !p.page_table) {
+#if HAS_GRID
+    const Corner corner = block_corner(p, map, tile, tile.head_kv, block);
+#else
     const Corner corner = clipped_corner(map, tile.kv.row, tile.kv.start, tile.head_kv, key, tile.end);
+#endif
     Barrier& arrived = ring.acquire(step, Block::BYTES);
     if (elect_one()) blocks[ring.slot(step)].load(map.map, corner, arrived);
     return;
@@ -124,20 +129,20 @@ DEVICE void load_keys_and_values(const Params& p, Shared& shared, int warp) {
     if (blocks < 0) return;
     const Tile& tile = shared.tiles[n];
     // Keys run one block ahead of values, as they do in the consumers.
-    for (int block = 0, key = 0; block <= blocks; ++block) {
+    BlockRange::Block own = {};
+    for (int block = 0; block <= blocks; ++block) {
       if (block == max(blocks - LOOKAHEAD, 0)) shared.tiles.wanted.arrive_as_warp();
-      const int previous_key = key;
+      const BlockRange::Block previous = own;
       if (block < blocks) {
-        const BlockRange::Block own = BlockRange::at(tile, block);
-        key = own.token();
+        own = BlockRange::at(tile, block);
         if (warp == 0) shared.blocks.send(step + block, own);
-        if (warp == 0) load_block(p, tile, p.key, p.dim, key, keys, key_ring, step + block);
+        if (warp == 0) load_block(p, tile, p.key, p.dim, own, keys, key_ring, step + block);
 #if MASK_STAGES
         if (warp == 0) load_mask(p, shared, tile, own, step + block);
 #endif
       }
       if (block > 0 && warp == LOADING_WARPS - 1)
-        load_block(p, tile, p.value, p.dim_v, previous_key, values, value_ring, step + block - 1);
+        load_block(p, tile, p.value, p.dim_v, previous, values, value_ring, step + block - 1);
     }
     step += blocks;
     shared.tiles.release(n);

@@ -31,6 +31,8 @@ WITH_OPTIONS = [
     Work(BF16, 128, 128, mask="FULL_MASK", mask_dtype=BF16),
     Work(FP16, 80, 80, mask="FULL_MASK", mask_dtype=torch.float32),
     Work(BF16, 192, 128, mask="FULL_MASK", mask_dtype=torch.bool, has_lists=True),
+    Work(BF16, 32, 32, mask="FULL_MASK", mask_dtype=BF16, has_mask_grad=True, has_dropout=True),
+    Work(FP16, 128, 128, has_grid=True),
 ]
 FOR_SERVING = [
     Work(BF16, 128, 128, balances=True, gathers=True),

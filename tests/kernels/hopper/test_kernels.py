@@ -37,11 +37,10 @@ CROWDED = {
 }
 
 
-@pytest.mark.parametrize("dim, dim_v", [(64, 64), (72, 72), (128, 128), (192, 128), (256, 256)])
+@pytest.mark.parametrize("dim, dim_v", [(16, 32), (64, 64), (72, 72), (128, 128), (192, 128), (152, 160), (256, 256)])
 @pytest.mark.parametrize("name", CROWDED)
 def test_crowded(name, dim, dim_v):
-    case = CROWDED[name]
-    check(case.but(dim=dim, dim_v=dim_v, deterministic=case.deterministic and dim < 256), "hopper", DEVICE)
+    check(CROWDED[name].but(dim=dim, dim_v=dim_v), "hopper", DEVICE)
 
 
 def normal(*shape, dtype=torch.bfloat16):

@@ -3,6 +3,7 @@
 import functools
 import math
 import operator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from unattn.backends.math.mods import TileMods
 from unattn.device import is_capturing
 from unattn.mods.evaluate import evaluate
 from unattn.mods.graph import BOOL, INT64, Node, apply, arithmetic_dtype, cast, constant, load, position
-from unattn.problem import UNBOUNDED, Inputs, Problem, Side
+from unattn.problem import UNBOUNDED, Axis, Inputs, Problem, Side
 
 TILE = 128
 
@@ -67,6 +68,7 @@ class Visibility:
             conditions.append(kv >= diagonal - problem.left)
         if problem.right != UNBOUNDED:
             conditions.append(kv <= diagonal + problem.right)
+        conditions += _within_windows(problem.neighborhood, q, kv)
         if self._mask is not None:
             conditions.append(self._graph_of_mask(self._mask, first + 2))
         if self._function and self._function.graph:
@@ -146,6 +148,20 @@ class Visibility:
             lens = [side.tokens] * self.problem.sequences
         given = torch.as_tensor(offsets if lens is None else lens, dtype=torch.int32, device=self.device)
         return (given.diff() if lens is None else given).clamp(0, side.longest)
+
+
+def _within_windows(axes: Sequence[Axis], q: Node, kv: Node) -> Iterator[Node]:
+    """As `Axis.keys_seen`, along each axis."""
+    for axis in reversed(axes):
+        (q, i), (kv, j) = (_divide(token, axis.length) for token in (q, kv))
+        (query, line), (key, key_line) = (_divide(index, axis.dilation) for index in (i, j))
+        last_start = _divide(axis.length - 1 - line, axis.dilation)[0] + 1 - axis.window
+        start = apply("minimum", apply("maximum", query - _divide(query, axis.stride)[1] - axis.lag, 0), last_start)
+        yield line.equals(key_line) & (key >= start) & (key <= query if axis.causal else key < start + axis.window)
+
+
+def _divide(number: Node, divisor: int) -> tuple[Node, Node]:
+    return apply("floor_divide", number, divisor), apply("modulo", number, divisor)
 
 
 def _without_expansion(mask: Tensor) -> Tensor:

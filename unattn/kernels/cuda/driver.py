@@ -61,8 +61,9 @@ class Function:
 
 @functools.lru_cache(maxsize=256)
 def map_layout(
-    device: int, itemsize: int, sizes: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...]
-) -> bytes:
+    device: int, itemsize: int, sizes: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...],
+    dilations: tuple[int, ...] | None = None,
+) -> bytes:  # fmt: skip
     """A tensor map but for its address, its first 8 bytes: encoding one for each call would double the host's time.
 
     Axes are fastest first. `strides` are in bytes, and leave out the first. Boxes get the 128-byte swizzle.
@@ -71,7 +72,7 @@ def map_layout(
         list(map(_uint64, sizes)),
         list(map(_uint64, strides)),
         list(map(_uint32, box)),
-        [_uint32(1)] * len(box),
+        list(map(_uint32, dilations or [1] * len(box))),
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
         driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,

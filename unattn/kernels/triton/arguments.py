@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from unattn.kernels.dropout import dropout_rate
 from unattn.kernels.triton.functions import Functions
 from unattn.kernels.triton.variant import VECTOR_BYTES, Variant
 from unattn.problem import UNBOUNDED, Inputs, Problem
 from unattn.rounding import round_up
 
-DROPOUT_BITS = 24
 LONGEST_LISTED_TILE = 128
 
 
@@ -243,7 +243,8 @@ class CallArguments:
     """Makes the Call for tensors that lie in memory as `inputs` do."""
 
     def __init__(self, problem: Problem, inputs: Inputs, variant: Variant) -> None:
-        q, kv, table, dropout_p = problem.q, problem.kv, inputs.page_table, problem.dropout_p
+        q, kv, table = problem.q, problem.kv, inputs.page_table
+        drop_below, keep_scale = dropout_rate(problem.dropout_p)
         far = q.longest + kv.longest
         self._sides = (q.tokens, q.longest), (kv.longest if variant.page_size else kv.tokens, kv.longest)
         absent = PerHead(NULL, 0, 0)
@@ -256,8 +257,7 @@ class CallArguments:
             mask=Mask(NULL, 0, 0, 0, 0, 0),
             slopes=absent, sinks=absent, q_descale=absent, k_descale=absent, v_descale=absent,
             page_table=NULL, page_table_stride=0 if table is None else table.shape[1], pages=kv.batch,
-            seed=NULL, drop_below=round(dropout_p * 2**DROPOUT_BITS),
-            keep_scale=1 / (1 - dropout_p) if dropout_p < 1 else 0.0, captures=(),
+            seed=NULL, drop_below=drop_below, keep_scale=keep_scale, captures=(),
         )  # fmt: skip
         # For each capture, what follows its address; or None if it is never read.
         self._captures = variant.functions and [

@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from unattn.kernels.triton.arguments import DROPOUT_BITS, Call
+from unattn.kernels.dropout import DROPOUT_BITS
+from unattn.kernels.triton.arguments import Call
 from unattn.kernels.triton.sequences import Sequence
 
 _SPARE_BITS = tl.constexpr(32 - DROPOUT_BITS)
@@ -13,13 +14,16 @@ _SPARE_BITS = tl.constexpr(32 - DROPOUT_BITS)
 def is_kept(
     call: Call, sequence: Sequence, seed: tl.tensor, head: tl.tensor, token: tl.tensor, key: tl.tensor
 ) -> tl.tensor:
-    """Queries and keys are hashed apart, which leaves one round for each score."""
+    """Multiply-shift hashing: queries and keys are hashed apart to odd numbers, which leaves one product for a score.
+
+    csrc/common/dropout.cuh makes the same draw.
+    """
     low = _mix(seed.to(tl.uint32))
     high = _mix((seed >> 32).to(tl.uint32) ^ low)
     by_query = _mix(_mix(low + head.to(tl.uint32)) + token.to(tl.uint32))
     lane = sequence.number * call.heads_kv + sequence.head_kv
     by_key = _mix(_mix(high + lane.to(tl.uint32)) + key.to(tl.uint32))
-    return (_mix(by_query + by_key) >> _SPARE_BITS).to(tl.int32) >= call.drop_below
+    return ((by_query | 1) * (by_key | 1) >> _SPARE_BITS).to(tl.int32) >= call.drop_below
 
 
 @triton.jit

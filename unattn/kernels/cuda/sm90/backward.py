@@ -11,6 +11,7 @@ from unattn import _torch
 from unattn.device import allocate, allocate_contiguous, contiguous_memory, describe_device
 from unattn.kernels.captures import zero_capture_gradients
 from unattn.kernels.cuda.sm90.lists import ListFinder, plan_lists
+from unattn.kernels.cuda.sm90.mask_gradient import finish_mask_gradient, start_mask_gradient
 from unattn.kernels.cuda.sm90.operands import (
     ALIGNMENT,
     Boxes,
@@ -35,7 +36,7 @@ from unattn.rounding import ceil_div
 _GROUP_ROWS = 16  # of the sums of dq
 _QUERY, _KEY, _VALUE, _GRAD_OUT, _MASK = map(word_of, ("query", "key", "value", "grad_out", "mask"))
 _OUT, _LSE, _GRAD_OUT_DATA, _GRAD_LSE = map(word_of, ("out", "lse", "grad_out_data", "grad_lse"))
-_DQ, _DK, _DV, _GRAD_SINKS = map(word_of, ("dq", "dk", "dv", "grad_sinks"))
+_DQ, _DK, _DV, _GRAD_SINKS, _QUEUE = map(word_of, ("dq", "dk", "dv", "grad_sinks", "queue"))
 _SCRATCH = tuple(map(word_of, ("dq_sums", "statistics", "dq_semaphores", "queue", "dq_sharers")))
 
 
@@ -87,7 +88,8 @@ class _Launch:
     """Everything about a call but its addresses."""
 
     def __init__(self, problem: Problem, layout: Layout, setup: _Setup, captures: list[int], words: Words) -> None:
-        self._programs, schedule, (block_q, _, block_kv, _), processors, tile_dim, _, self._finder = setup
+        self._programs, schedule, boxes, processors, tile_dim, _, self._finder = setup
+        block_q, block_kv = boxes.mask_rows, schedule.tile_tokens
         self._problem, self._words, q, kv, p = problem, words, problem.q, problem.kv, Params.from_buffer(words)
         self._places = address_places(tuple([strides is not None for strides in layout]))
         self._captures = captures
@@ -97,11 +99,12 @@ class _Launch:
         self._shares_keys = schedule.splits > 1 or schedule.pack * problem.heads_kv < problem.heads
 
         # As first_slot and first_sum_group in csrc/ count them.
-        p.slots = q.tokens // block_q + problem.sequences + 2 if q.is_packed else ceil_div(q.tokens, block_q)
+        tokens = schedule.grid.block.in_grid * block_q if schedule.grid else q.tokens
+        p.slots = tokens // block_q + problem.sequences + 2 if q.is_packed else ceil_div(tokens, block_q)
         summed = (
             min(problem.sequences, kv.tokens // block_kv) if self._writes_dq and kv.is_packed else problem.sequences
         )
-        p.sum_groups = ceil_div(q.tokens, _GROUP_ROWS) + (summed + 1 if q.is_packed else 0)
+        p.sum_groups = ceil_div(tokens, _GROUP_ROWS) + (summed + 1 if q.is_packed else 0)
         if self._writes_dq and kv.longest <= block_kv:  # one tile then has all of a sequence's keys, and needs no sum
             p.kv.limit, p.sum_groups = min(p.kv.limit, block_kv), 0
         self._slots = q.batch * p.slots * problem.heads
@@ -111,7 +114,7 @@ class _Launch:
             sum_bytes,
             8 * self._slots * block_q,
             8 * self._slots,
-            QUEUE_BYTES,
+            QUEUE_BYTES * len(self._programs),
             4 * self._slots * schedule.has_lists,
         )
         *starts, scratch_bytes = itertools.accumulate(sizes, initial=0)
@@ -160,12 +163,15 @@ class _Launch:
                 words[word] = tensor.data_ptr()
 
         first, finder = self._programs[0], self._finder
+        grad_mask = start_mask_gradient(words, self._problem, finder is not None) if self._problem.mask_grad else None
         stream = _torch.current_stream(first.device)
         if finder:
             finder.launch(words, address + self._lists_start, stream)
         first.before.launch(self._slots, words, stream, early=finder is not None)
         for program in self._programs:
-            program.main.launch(self._blocks, words, stream, early=program is first)
+            # Launched early, a second one would take the multiprocessors that are to be left free.
+            program.main.launch(self._blocks, words, stream, early=program is first or not self._problem.sm_margin)
+            words[_QUEUE] += QUEUE_BYTES
         if not self._writes_dq:
             dk, dv = dk.to(dtype), dv.to(dtype)  # before dq exists, to lower the peak of memory
             dq = allocate(device, *self._dq, dtype)
@@ -174,7 +180,9 @@ class _Launch:
         del scratch  # before dk and dv are rounded, for the same reason
         if self._shares_keys:
             dk, dv = dk.to(dtype), dv.to(dtype)
-        return Gradients(dq, dk, dv, None, None if grad_sinks is None else grad_sinks.sum(1), grad_captures)
+        if grad_mask is not None:
+            grad_mask = finish_mask_gradient(self._problem, grad_mask)
+        return Gradients(dq, dk, dv, grad_mask, None if grad_sinks is None else grad_sinks.sum(1), grad_captures)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -184,9 +192,7 @@ def _setup(problem: Problem) -> _Setup:
     tilings = backward_tilings(work)
     launches, schedule = plan_backward(problem, tilings, processors)
     programs, block_q = load_programs(work, sum(tilings, ()), device), launches[0].block_q
-    boxes, words = (
-        Boxes(block_q, 1, launches[0].block_kv, block_q),
-        scheduled_params(problem, work, schedule, problem.kv),
-    )
+    keys, queries = schedule.grid or (launches[0].block_kv, block_q)
+    boxes, words = Boxes(queries, 1, keys, block_q), scheduled_params(problem, work, schedule, problem.kv)
     finder = plan_lists(words, problem, programs[launches[0]], launches[0], schedule, processors)
     return _Setup([programs[tiling] for tiling in launches], schedule, boxes, processors, work.dim, words, finder)

@@ -143,13 +143,14 @@ def _setup(problem: Problem) -> _Setup:
     work, processors = work_of(problem, backward=False), describe_device(device).multiprocessors - problem.sm_margin
     tilings = forward_tilings(work)
     tiling, schedule = plan_forward(problem, tilings, processors)
-    keys = math.gcd(kv.tokens, tiling.block_kv) if kv.form == "paged" else tiling.block_kv
+    box_keys = math.gcd(kv.tokens, tiling.block_kv) if kv.form == "paged" else tiling.block_kv
     tiles, processors = schedule.most_tiles(problem, q), processors - schedule.idle_processors
     program, words = load_programs(work, tilings, device)[tiling], scheduled_params(problem, work, schedule, q)
     finder = plan_lists(words, problem, program, tiling, schedule, processors)
+    queries, keys = schedule.grid or (schedule.tile_tokens, box_keys)
     return _Setup(
         program=program,
-        boxes=Boxes(schedule.tile_tokens, schedule.pack, keys, schedule.tile_tokens),
+        boxes=Boxes(queries, schedule.pack, keys, schedule.tile_tokens),
         words=words,
         blocks=schedule.teams * problem.heads_kv or (processors if schedule.is_balanced else min(tiles, processors)),
         needs_queue=schedule.teams > 0 or (tiles > processors and not schedule.is_balanced),

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from unattn.device import contiguous_memory
 from unattn.kernels.cuda.driver import map_layout
+from unattn.kernels.cuda.sm90.grid import GridBox
 from unattn.kernels.cuda.sm90.params import (
     ADDRESS_WORDS,
     KV_SIZES,
@@ -46,9 +47,9 @@ Layout = tuple[Any, ...]
 class Boxes(NamedTuple):
     """What one TMA copy brings."""
 
-    queries: int
+    queries: int | GridBox
     heads: int  # of the queries
-    keys: int
+    keys: int | GridBox
     mask_rows: int
 
 
@@ -136,7 +137,7 @@ def address_places(is_given: tuple[bool, ...]) -> list[tuple[int, int]]:
 
 
 def token_map(
-    device: int, shape: Sequence[int], strides: Strides, itemsize: int, box_tokens: int, box_heads: int = 1
+    device: int, shape: Sequence[int], strides: Strides, itemsize: int, box_tokens: int | GridBox, box_heads: int = 1
 ) -> Words | None:
     """The TokenMap of a [batch, tokens, heads, dim] tensor, less its address; or None if it must be copied."""
     (batch, tokens, heads, dim), (row_stride, token_stride, head_stride, last_stride) = shape, strides
@@ -145,6 +146,9 @@ def token_map(
     # The stride of an axis of size 1 can be anything.
     row_stride, unit = row_stride if batch > 1 else 0, ALIGNMENT // itemsize
     token_stride, head_stride = token_stride if tokens > 1 else row_stride or unit, head_stride if heads > 1 else unit
+    if isinstance(box_tokens, GridBox):
+        steps = row_stride * itemsize, token_stride * itemsize, head_stride * itemsize
+        return _grid_map(device, (batch, heads, dim), steps, itemsize, box_tokens)
     found = _token_map(device, heads, dim, row_stride, token_stride, head_stride, itemsize, box_tokens, box_heads)
     return found[0] if found and (batch - 1) * found[1] + tokens * found[2] < _SLIDING_AXIS else None
 
@@ -193,6 +197,24 @@ def _token_map(
     layout = map_layout(device, itemsize, sizes, axis_strides, (_PANEL_BYTES // itemsize, box_heads, box_tokens, 1, 1))
     steps = row_stride // slide, token_stride // slide
     return words_of(TokenMap(TensorMap.from_buffer_copy(layout), *steps, slide, head_stride)), *steps
+
+
+def _grid_map(device: int, shape: Sequence[int], strides: Strides, itemsize: int, box: GridBox) -> Words | None:
+    """As `grid_corner` in csrc/ reads it. `strides` are in bytes."""
+    (batch, heads, dim), (row_stride, token_stride, head_stride) = shape, strides
+    if (row_stride | token_stride | head_stride) % ALIGNMENT or not (token_stride and head_stride):
+        return None
+    slide = math.gcd(row_stride, head_stride)
+    if (batch - 1) * row_stride + heads * head_stride >= _SLIDING_AXIS * slide:
+        return None
+    lengths, _, _, dilations, _ = zip(*reversed(box.axes), strict=True)
+    sides = (side * dilation for side, dilation in zip(reversed(box.sides), dilations, strict=True))
+    layout = map_layout(
+        device, itemsize, (dim, *lengths, _SLIDING_AXIS),
+        (*(token_stride * math.prod(lengths[:axis]) for axis in range(len(lengths))), slide),
+        (_PANEL_BYTES // itemsize, *sides, 1), (1, *dilations, 1),
+    )  # fmt: skip
+    return words_of(TokenMap(TensorMap.from_buffer_copy(layout), row_stride // slide, head_step=head_stride // slide))
 
 
 def _describe_mask(p: Any, problem: Problem, shape: Sequence[int], itemsize: int, strides: Strides, rows: int) -> bool:

@@ -8,10 +8,13 @@ from typing import Any
 
 import torch
 
+from unattn.kernels.boxes import AXES, boxes_on_a_line
 from unattn.kernels.cuda.mods import header_for
+from unattn.kernels.cuda.sm90.grid import GridCut
 from unattn.kernels.cuda.sm90.schedule import INVARIANT_SPLIT_KEYS, MOST_SPLITS, MOST_STREAM_K_TILES, Schedule
 from unattn.kernels.cuda.sm90.variants import MASK_ELEMENTS, Tiling, WideTiling, Work, holds_keys, kernel_of
 from unattn.kernels.cuda.source import Source, Words, header_of, struct
+from unattn.kernels.dropout import DROPOUT_BITS, dropout_rate
 from unattn.mods.lower import MOST_AXES
 from unattn.problem import UNBOUNDED, Problem, Side
 from unattn.rounding import ceil_div, round_up
@@ -37,7 +40,8 @@ TokenMap = struct(
     ("int", "token_step"),
     ("u64", "slide_bytes"),  # the stride of that axis
     ("u64", "head_bytes"),
-    ("int", "padding", 10),
+    ("int", "head_step"),  # in a map of a grid, whose sliding axis stands for the batch and the heads
+    ("int", "padding", 9),
 )
 _Side = struct(
     "Side",
@@ -69,6 +73,34 @@ Balance = struct(
     *[("u32", name) for name in ("most_pieces", "most_partials")],
     ("int", "processors"),
     ("int", "prefix"),  # keys that are in the same pages for every sequence
+)
+_Dropout = struct(
+    "DropoutRate",
+    ("const u64*", "seed"),
+    ("u32", "drop_below"),  # out of 2^32
+    ("float", "keep_scale"),
+)
+# See csrc/sm90/backward/mask_gradient.cuh.
+MaskGradient = struct(
+    "MaskGradient",
+    ("float*", "sums"),  # null if each entry is stored
+    ("MaskElement*", "entries"),
+    *[("i64", name) for name in ("sequence_stride", "head_stride")],
+    *[("int", name) for name in ("queries", "keys")],
+)
+_Cut = struct("Cut", (Divisor, "side"), (Divisor, "boxes"))  # of a line
+# See csrc/common/grid.cuh. A step is from one to the next along this axis.
+_GridAxis = struct(
+    "GridAxis",
+    *[("int", name) for name in ("length", "window", "lag", "is_causal")],
+    *[(Divisor, name) for name in ("stride", "dilation")],
+    *[(_Cut, name) for name in ("tile", "block")],
+    *[(Divisor, name) for name in ("alike", "unlike")],  # tiles that share their windows, and such groups of tiles
+    *[(Divisor, name) for name in ("alike_step", "unlike_step")],  # in the queue
+    ("int", "token_step"),  # in the flattened grid
+    ("int", "number_step"),  # among all blocks
+    ("int", "column_shift"),  # the logarithm of the step among a block's columns
+    ("u32", "repeats"),  # a bit for each of a thread's columns at which the axis begins anew
 )
 Capture = struct(
     "Capture",
@@ -139,13 +171,16 @@ _FIELDS = (
     (Divisor, "page_tokens"),
     ("const int*", "key_indices"),
     *[("int", name) for name in ("index_heads", "index_count")],  # its last two axes
+    (_Dropout, "dropout"),
+    (MaskGradient, "grad_mask"),
 )
 
 
 @functools.cache
-def params_with(captures: int) -> Any:
-    """The tensors of a score or mask function come last, so that a call without any does not have to copy them."""
-    return struct("Params", *_FIELDS, *([(Capture, "captures", captures)] if captures else []))
+def params_with(captures: int, has_grid: bool = False) -> Any:
+    """The tensors of a score or mask function and the grid come last, so that other calls do not have to copy them."""
+    last = [(Capture, "captures", captures), (_GridAxis, "grid", AXES * has_grid)]
+    return struct("Params", *_FIELDS, *(field for field in last if field[2]))
 
 
 Params = params_with(0)
@@ -187,6 +222,7 @@ ADDRESS_WORDS = {
     "q_descale": [word_of("query_descale")],
     "k_descale": [word_of("key_descale")],
     "v_descale": [word_of("value_descale")],
+    "seed": [word_of("dropout")],
 }
 
 
@@ -213,7 +249,8 @@ def source_of(work: Work, tiling: Tiling) -> Source:
     }
     switches = tuple((name.upper(), value if isinstance(value, str) else int(value)) for name, value in values.items())
     name = f"sm90/{kernel_of(tiling)}/kernel.cu"
-    params, mods = header_of(params_with(count_captures(work))), header_for(work.mods, is_backward or result == "DQ")
+    params = header_of(params_with(count_captures(work), work.has_grid))
+    mods = header_for(work.mods, is_backward or result == "DQ")
     headers = (("generated/params.cuh", params), ("generated/mods.cuh", mods))
     return Source(name, "sm_90a", switches, headers, fuses_multiply_add=not work.is_invariant)
 
@@ -221,7 +258,7 @@ def source_of(work: Work, tiling: Tiling) -> Source:
 def scheduled_params(problem: Problem, work: Work, schedule: Schedule, own: Side) -> Words:
     """Params, with all that holds for every call with this schedule. Tiles are cut from `own`."""
     unit = problem.softcap or problem.scale
-    p = params_with(count_captures(work))(
+    p = params_with(count_captures(work), work.has_grid)(
         batch=problem.q.batch, heads=problem.heads, heads_kv=problem.heads_kv, dim=problem.dim, dim_v=problem.dim_v,
         left=LONGEST if problem.left == UNBOUNDED else problem.left,
         right=LONGEST if problem.right == UNBOUNDED else problem.right,
@@ -235,14 +272,39 @@ def scheduled_params(problem: Problem, work: Work, schedule: Schedule, own: Side
         stream_k_tiles=divisor(schedule.stream_k_tiles), heads_outermost=problem.shares_bias,
     )  # fmt: skip
     p.index_heads, p.index_count = problem.key_indices or (0, 0)
+    if work.has_dropout:
+        drop_below, p.dropout.keep_scale = dropout_rate(problem.dropout_p)
+        p.dropout.drop_below = min(drop_below << 32 - DROPOUT_BITS, 2**32 - 1)
+    if schedule.grid:
+        _set_grid(p, schedule.grid)
     _set_order(p, problem, schedule, own)
     return words_of(p, round_up(ctypes.sizeof(p), 64) + 8)  # as the kernel copies it, and a word for the launch
+
+
+def _set_grid(p: Any, grid: GridCut) -> None:
+    axes, tile, block = grid.tile.axes[::-1], grid.tile.sides[::-1], grid.block.sides[::-1]
+    alike, unlike, blocks = [], [], []
+    for axis, tile_side, block_side in zip(axes, tile, block, strict=True):
+        tiles = boxes_on_a_line(axis, tile_side)
+        alike.append(math.gcd(tiles, axis.stride // tile_side) if axis.stride % tile_side == 0 else 1)
+        unlike.append(tiles * axis.dilation // alike[-1])
+        blocks.append(boxes_on_a_line(axis, block_side) * axis.dilation)
+    for at, axis in enumerate(axes):
+        order = alike[at], unlike[at], math.prod(alike[:at]), math.prod(alike + unlike[:at])
+        period = math.prod(block[: at + 1])
+        own_period = max(period // 4, min(period, 2))  # a thread has two of every eight columns
+        p.grid[at] = _GridAxis(
+            axis.length, axis.window, axis.lag, axis.causal, divisor(axis.stride), divisor(axis.dilation),
+            *(_Cut(divisor(side), divisor(boxes_on_a_line(axis, side))) for side in (tile[at], block[at])),
+            *map(divisor, order), math.prod(each.length for each in axes[:at]), math.prod(blocks[:at]),
+            math.prod(block[:at]).bit_length() - 1, sum(1 << bit for bit in range(0, 32, own_period)),
+        )  # fmt: skip
 
 
 def _set_order(p: Any, problem: Problem, schedule: Schedule, own: Side) -> None:
     """As `order_of` in csrc/common/tile_order.cuh."""
     packs, section, wave = problem.heads // schedule.pack, schedule.interleaved, schedule.stream_k_tiles
-    units, ranks = packs * own.batch, ceil_div(own.tokens, schedule.tile_tokens) * schedule.splits
+    units, ranks = packs * own.batch, schedule.tiles_in_a_row(own) * schedule.splits
     least_final = min(units, max(schedule.final_tiles // ranks + 1, section))
     earlier, tiles = (units - least_final) // section * section, units * ranks
     p.packs, p.ranks, p.inner = packs, divisor(ranks), divisor(own.batch if problem.shares_bias else packs)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from unattn.kernels.cuda.sm90.grid import GridCut, cut_grid
 from unattn.kernels.cuda.sm90.variants import (
     BackwardTiling,
     DecodeTiling,
@@ -41,6 +42,8 @@ _FEW_WAVES = 3  # with more, the last one counts for little
 _LONG_LOOP_TOKENS = 768  # from here on, a backward pass gains from wider blocks
 _STREAM_K_OVERHEAD = 6  # of evening out the last wave
 _BACKWARD_DRIFT = 0.07  # even a full last wave ends about this much of a loop apart
+_LATE_TILE = 0.25  # so much of the last long tile of a causal backward pass outlasts the others
+_LONG_TILE_STEPS, _WIDEST_EVEN_ENDING = 64, 128
 _STAGGERED_WAVES = 8  # with more, a slow tile counts for little
 # Stream-K and staggers put tiles out of step, so they share a loop only while L2 holds it. Beyond this many bytes,
 # stream-K costs a forward pass about this much of a loop, and a backward pass far more.
@@ -65,9 +68,13 @@ class Schedule(NamedTuple):
     has_lists: bool = False  # of the blocks that a mask leaves visible; see csrc/common/find_blocks.cuh
     is_balanced: bool = False  # the device cuts and orders the tiles; see csrc/common/balance.cuh
     teams: int = 0  # that share the steps of all tiles evenly; see csrc/sm90/decode/steps.cuh
+    grid: GridCut | None = None  # of a neighborhood
+
+    def tiles_in_a_row(self, own: Side) -> int:
+        return self.grid.tile.in_grid if self.grid else ceil_div(own.tokens, self.tile_tokens)
 
     def most_tiles(self, problem: Problem, own: Side) -> int:
-        per_row = ceil_div(own.tokens, self.tile_tokens) + (problem.sequences + 1 if own.is_packed else 0)
+        per_row = self.tiles_in_a_row(own) + (problem.sequences + 1 if own.is_packed else 0)
         return per_row * own.batch * (problem.heads // self.pack) * self.splits
 
 
@@ -78,7 +85,7 @@ def free_sides(problem: Problem, backward: bool) -> tuple[bool, bool]:
     """
     q, kv = problem.q, problem.kv
     is_decoding = q.tokens <= FEW_TOKENS or q.tokens != kv.tokens >= _LONG_CACHE
-    is_cache = kv.form == "padded" or (kv.form == "dense" and is_decoding)
+    is_cache = kv.form == "padded" or (kv.form == "dense" and is_decoding and not problem.neighborhood)
     return q.is_packed, kv.is_packed or (is_cache and not backward)
 
 
@@ -125,6 +132,8 @@ def _needs_lists(problem: Problem, backward: bool) -> bool:
 
 
 def plan_forward(problem: Problem, tilings: Sequence[QueryTiling], processors: int) -> tuple[QueryTiling, Schedule]:
+    if problem.neighborhood:
+        return _plan_forward_on_grid(problem, tilings)
     if problem.key_indices is not None:
         return tilings[0], _indexed_schedule(problem, problem.key_indices.size, tilings[0], processors)
     if isinstance(tilings[-1], DecodeTiling):
@@ -144,6 +153,13 @@ def plan_forward(problem: Problem, tilings: Sequence[QueryTiling], processors: i
         pack = _fullest_pack(problem, tiling.block_q)
         return tiling, Schedule(pack, tiling.block_q // pack, 1, 0, is_balanced=True)
     return tiling, schedule._replace(has_lists=_needs_lists(problem, backward=False))
+
+
+def _plan_forward_on_grid(problem: Problem, tilings: Sequence[QueryTiling]) -> tuple[QueryTiling, Schedule]:
+    cuts = {tiling: cut_grid(problem.neighborhood, tiling.block_q, tiling.block_kv, False) for tiling in tilings}
+    tiling = min(tilings, key=lambda each: cuts[each][0] * each.block_q * each.block_kv)
+    grid = cuts[tiling][1]
+    return tiling, Schedule(1, math.prod(grid.tile.sides), 1, 0, grid=grid)
 
 
 def _decode_schedule(problem: Problem, tiling: QueryTiling, processors: int) -> Schedule | None:
@@ -179,7 +195,8 @@ def _merging(problem: Problem, splits: int) -> float:
 
 def reads_prefix_once(problem: Problem) -> bool:
     """The prefix's tiles take the queries of all sequences together, so nothing may depend on a query's position."""
-    is_plain = problem.left == UNBOUNDED and not (problem.alibi or problem.mask or problem.mods or problem.max_logit)
+    options = (problem.alibi, problem.mask, problem.mods, problem.max_logit, problem.dropout_p)
+    is_plain = problem.left == UNBOUNDED and not any(options)
     has_few_queries = problem.q.batch * problem.q.tokens <= _FEW_QUERIES * problem.sequences
     return bool(problem.shared_prefix) and is_plain and has_few_queries and problem.sequences > 1
 
@@ -208,6 +225,10 @@ def _fullest_pack(problem: Problem, rows: int) -> int:
 
 
 def plan_backward(problem: Problem, tilings: Sequence[Launches], processors: int) -> tuple[Launches, Schedule]:
+    if problem.neighborhood:
+        tiling, group = tilings[0][0], problem.heads // problem.heads_kv
+        _, grid = cut_grid(problem.neighborhood, tiling.block_kv, tiling.block_q, True)
+        return tilings[0], Schedule(group, tiling.block_kv, 1, 0, pack_outermost=True, grid=grid)
     loop_tokens = _likely_loop(problem, problem.q, tilings[0][0].block_kv, 1) / (1 + _is_triangular(problem))
     launches = tilings[-1] if loop_tokens >= _LONG_LOOP_TOKENS else tilings[0]
     return launches, _backward_schedule(problem, launches[0], processors)._replace(
@@ -300,6 +321,8 @@ def _backward_schedule(problem: Problem, tiling: BackwardTiling, processors: int
     starts_per_step = processors * (1 + is_triangular) / (pack * loop)
     interleaved = max(1, int(starts_per_step * (1 + is_in_key_order))) if splits == 1 else 1
     final_tiles = processors // (1 + problem.kv.is_packed) if is_triangular else 0
+    if not is_in_key_order and _ends_evenly(problem, pack, loop):
+        final_tiles *= 2
     # In key order, short tiles would run ahead of long ones only to wait for them.
     schedule = Schedule(
         pack, tiling.block_kv, splits, final_tiles, interleaved, not (is_in_key_order and is_triangular)
@@ -331,11 +354,13 @@ def _share_keys(problem: Problem, tiling: Tiling, loop: int, processors: int) ->
     def cost(choice: tuple[int, int]) -> float:
         pack, splits = choice
         count, steps = per_head * (problem.heads // pack) * splits, pack * ceil_div(loop, splits)
+        is_late = _is_triangular(problem) and not problem.kv.is_packed and not _ends_evenly(problem, pack, loop)
+        late = _LATE_TILE * steps * (is_late and count > processors)
         if choice == (group, 1):
             evened = _backward_stream_k_duration(problem, tiling, count, steps, processors)
-            return min(_duration(problem, count, steps, processors), evened)
+            return min(_duration(problem, count, steps, processors) + late, evened)
         summing = 2 * _LAUNCH_OVERHEAD + summed_bytes / _BYTES_PER_STEP
-        return _duration(problem, count, steps + _TILE_OVERHEAD, processors) + summing
+        return _duration(problem, count, steps + _TILE_OVERHEAD, processors) + late + summing
 
     def is_cached(pack: int) -> bool:
         drifts = _is_triangular(problem) and pack > _DRIFTING_HEADS * tiling.block_q // _WARPGROUP_ROWS
@@ -347,6 +372,15 @@ def _share_keys(problem: Problem, tiling: Tiling, loop: int, processors: int) ->
     choices = [(pack, 1) for pack in _divisors(group) if pack <= most and is_cached(pack)]
     choices += [(1, splits) for splits in _splits_that_fill(per_head * problem.heads, loop, processors)]
     return min(choices, key=cost)
+
+
+def _ends_evenly(problem: Problem, pack: int, loop: int) -> bool:
+    """Whether the queue's final section gets two tiles for each processor, which keep all busy beside its longest.
+
+    L2 holds the queries of that many only if each has one head of a moderate width.
+    """
+    is_long = _is_triangular(problem) and not problem.kv.is_packed and loop >= _LONG_TILE_STEPS
+    return is_long and pack == 1 and max(problem.dim, problem.dim_v) <= _WIDEST_EVEN_ENDING
 
 
 def _has_global_keys(problem: Problem) -> bool:

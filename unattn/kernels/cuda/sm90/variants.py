@@ -14,11 +14,12 @@ SHARED_BYTES = 227 * 1024
 MASK_ELEMENTS = {torch.bool: "bool", torch.float16: "Float16", torch.bfloat16: "BFloat16", torch.float32: "float"}
 CACHE_FORMATS = {torch.float8_e4m3fn: "E4M3", torch.float8_e5m2: "E5M2"}
 # A call takes the first pair that holds its head dims.
-TILE_DIMS = ((64, 64), (80, 80), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256))
+TILE_DIMS = ((32, 32), (64, 64), (80, 80), (96, 96), (128, 128), (192, 128), (160, 160), (192, 192), (256, 256))
+CACHE_TILE_DIMS = tuple(dims for dims in TILE_DIMS if dims[0] not in (32, 160))  # a cache is bound by memory
 FLOAT8_TILE_DIMS = ((64, 64), (96, 96), (128, 128), (192, 128))
 WIDE_TILE_DIMS = ((64, 64), (128, 128), (320, 256), (512, 512), (576, 512))  # the first two only for key_indices
 WIDE_BACKWARD_DIMS = (512, 512)
-_BARRIER_BYTES = 2048
+_BARRIER_BYTES, _MATRIX_ALIGNMENT = 2048, 1024
 _SWIZZLED_ROWS = 8  # TMA copies whole multiples of these
 
 
@@ -40,6 +41,9 @@ class Work(NamedTuple):
     gathers: bool = False  # token by token, from pages too small for TMA
     balances: bool = False  # it can take pieces that were cut on the device
     is_invariant: bool = False
+    has_dropout: bool = False
+    has_mask_grad: bool = False
+    has_grid: bool = False  # its tiles and blocks are boxes of a neighborhood
     has_indices: bool = False
 
     @property
@@ -93,7 +97,8 @@ class BackwardTiling(NamedTuple):
     tile_stages: int  # buffers of keys and values
     stages: int  # buffers of queries and output gradients
     mask_stages: int = 0
-    writes_dq: bool = True  # there is room to write dq from the main kernel
+    writes_dq: bool = True  # from the main kernel
+    has_staging: bool = True  # there is room to turn dq into whole rows
     holds_operands: bool = False  # keys and values stay in registers
     computes_dk: bool = True  # and dq
     computes_dv: bool = True
@@ -109,10 +114,9 @@ class BackwardTiling(NamedTuple):
         held = _matrix_bytes(self.block_kv, work.dim) + self.computes_dk * _matrix_bytes(self.block_kv, work.dim_v)
         looped = _matrix_bytes(self.block_q, work.dim) + _matrix_bytes(self.block_q, work.dim_v) + 8 * self.block_q
         grad_scores = self.computes_dk * 2 * _matrix_bytes(self.block_kv, self.block_q)
-        dq = self.writes_dq * _matrix_bytes(128, 64)
-        return (
-            self.tile_stages * held + self.stages * looped + grad_scores + dq + _mask_bytes(self, work) + _BARRIER_BYTES
-        )
+        dq = self.has_staging * _matrix_bytes(128, 64)
+        blocks = self.tile_stages * held + self.stages * looped + _mask_bytes(self, work)
+        return round_up(blocks + grad_scores + dq + _BARRIER_BYTES, _MATRIX_ALIGNMENT)
 
 
 class WideTiling(NamedTuple):
@@ -156,11 +160,13 @@ Launches = tuple[BackwardTiling, ...]  # one backward pass
 # More warpgroups hide the softmax better and share each key among more queries, so there are as many as the
 # registers allow. Later entries leave room for a full mask.
 _FORWARD = {
+    (32, 32): [ForwardTiling(4, 64, 3, 8), ForwardTiling(3, 64, 2, 4), ForwardTiling(3, 64, 2, 2)],
     (64, 64): [ForwardTiling(4, 64, 3, 8), ForwardTiling(3, 64, 2, 4), ForwardTiling(3, 64, 2, 2)],
     (80, 80): [ForwardTiling(3, 96, 2, 2), ForwardTiling(3, 64, 2, 2), ForwardTiling(2, 64, 2, 2)],
     (96, 96): [ForwardTiling(3, 96, 2, 2), ForwardTiling(3, 64, 2, 2), ForwardTiling(2, 64, 2, 2)],
     (128, 128): [ForwardTiling(3, 80, 2, 2), ForwardTiling(3, 64, 2, 2), ForwardTiling(2, 64, 2, 2)],
     (192, 128): [ForwardTiling(2, 128, 1, 2), ForwardTiling(2, 64, 1, 2)],
+    (160, 160): [ForwardTiling(2, 112, 1, 2), ForwardTiling(2, 64, 1, 2)],
     (192, 192): [ForwardTiling(2, 112, 1, 2), ForwardTiling(2, 64, 1, 2)],
     (256, 256): [ForwardTiling(2, 80, 1, 2), ForwardTiling(2, 64, 1, 2), ForwardTiling(2, 32, 1, 2)],
 }
@@ -171,13 +177,15 @@ _FLOAT8_FORWARD = {
     (192, 128): [ForwardTiling(3, 96, 1, 2), ForwardTiling(2, 64, 1, 2)],
 }
 _BACKWARD = {
+    (32, 32): BackwardTiling(64, 32, 2, 4, holds_operands=True),
     (64, 64): BackwardTiling(64, 64, 2, 4, holds_operands=True),
     (80, 80): BackwardTiling(64, 80, 1, 3),
     (96, 96): BackwardTiling(64, 96, 1, 3),
     (128, 128): BackwardTiling(64, 64, 1, 3),
-    (192, 128): BackwardTiling(64, 64, 1, 2, computes_dv=False),
-    (192, 192): BackwardTiling(64, 64, 1, 2, writes_dq=False, computes_dv=False),
-    (256, 256): BackwardTiling(64, 64, 1, 1, writes_dq=False, computes_dv=False),
+    (192, 128): BackwardTiling(64, 64, 1, 2),
+    (160, 160): BackwardTiling(64, 64, 1, 2, has_staging=False),
+    (192, 192): BackwardTiling(64, 64, 1, 2, has_staging=False, computes_dv=False),
+    (256, 256): BackwardTiling(64, 128, 1, 1, has_staging=False, computes_dv=False),
 }
 _WIDE_FORWARD = {
     (64, 64): WideTiling("OUT", 1, 2, 12),
@@ -189,7 +197,10 @@ _WIDE_FORWARD = {
 WIDE_BACKWARD = (WideTiling("DQ", 2, 1, 1, 3), WideTiling("DK", 2, 1, 1, 3), WideTiling("DV", 2, 1, 2))
 # For plain scores, a second tiling is compiled beside the first, and each call takes the one that suits its lengths.
 _SECOND_FORWARD = {(128, 128): ForwardTiling(2, 128, 3, 2)}
-_SECOND_BACKWARD = {(64, 64): BackwardTiling(128, 64, 2, 2)}
+_SECOND_BACKWARD = {
+    (32, 32): BackwardTiling(128, 32, 2, 2, holds_operands=True),
+    (64, 64): BackwardTiling(128, 64, 2, 2),
+}
 
 
 def kernel_of(tiling: Tiling) -> str:
@@ -209,12 +220,11 @@ def is_wide(problem: Problem) -> bool:
 def work_of(problem: Problem, backward: bool) -> Work:
     work, kv = _work_of_both_passes(problem, backward), problem.kv
     if backward:
-        return work
-    is_cache = kv.form == "paged" or (kv.form == "padded" and not problem.backward)
+        return work._replace(has_mask_grad=problem.mask_grad)
     work = work._replace(
         cache="AS_QUERY" if work.is_float8 else CACHE_FORMATS.get(problem.key_dtype, "AS_QUERY"),
         gathers=kv.form == "paged" and kv.tokens % _SWIZZLED_ROWS != 0,
-        balances=(is_cache or problem.batch_invariant) and not work.has_lists,
+        balances=(_reads_cache(problem) or problem.batch_invariant) and not work.has_lists,
         is_invariant=problem.batch_invariant,
     )
     if problem.key_indices is not None:
@@ -224,13 +234,20 @@ def work_of(problem: Problem, backward: bool) -> Work:
     return work
 
 
+def _reads_cache(problem: Problem) -> bool:
+    return problem.kv.form == "paged" or (problem.kv.form == "padded" and not problem.backward)
+
+
 def _work_of_both_passes(problem: Problem, backward: bool) -> Work:
     is_float8, has_max_logit = problem.dtype.itemsize == 1, problem.max_logit and not backward
     sizes: Sequence[tuple[int, int]] = FLOAT8_TILE_DIMS if is_float8 else TILE_DIMS
     if is_wide(problem):
         sizes = [WIDE_BACKWARD_DIMS] if backward else WIDE_TILE_DIMS
+    elif not is_float8 and (problem.key_dtype.itemsize == 1 or _reads_cache(problem) or problem.batch_invariant):
+        sizes = CACHE_TILE_DIMS  # invariance needs the same tile for every form
     dims = next(dims for dims in sizes if problem.dim <= dims[0] and problem.dim_v <= dims[1])
     work = Work(problem.out_dtype, *dims, problem.softcap > 0, problem.alibi, has_max_logit, is_float8=is_float8)
+    work = work._replace(has_dropout=problem.dropout_p > 0, has_grid=bool(problem.neighborhood))
     if (mods := problem.mods) is not None:
         work = work._replace(
             has_lists=mods.mask is not None,
@@ -254,7 +271,7 @@ def forward_tilings(work: Work) -> tuple[QueryTiling, ...]:
 
 def _decode_tilings(work: Work) -> list[DecodeTiling]:
     has_other_options = work.is_invariant or work.is_float8 or work.has_max_logit or work.mods or work.mask != "NO_MASK"
-    if has_other_options or not work.balances or work.dim > 128:
+    if has_other_options or work.has_dropout or not work.balances or work.dim > 128:
         return []
     return [next(tiling for tiling in map(DecodeTiling, (256, 128)) if tiling.shared_bytes(work) <= SHARED_BYTES)]
 
@@ -266,6 +283,8 @@ def _narrow_forward_tilings(work: Work) -> tuple[ForwardTiling, ...]:
         return (_narrow_forward_tilings(work._replace(mask="FULL_MASK"))[0]._replace(mask_stages=0),)
     if work.widens:
         return (_widening_tiling(work),)
+    if work.has_grid:
+        return _masked_forward_tiling(work), *([_SECOND_FORWARD[128, 128]] if work.dim <= 128 else [])
     if work.mods or (work.has_lists and not work.modifies_scores):
         return (_masked_forward_tiling(work),)
     if not work.modifies_scores:
@@ -321,11 +340,17 @@ def backward_tilings(work: Work) -> tuple[Launches, ...]:
     """Those that a call chooses from; none if nothing fits in shared memory."""
     dims = work.dim, work.dim_v
     best = _BACKWARD[dims]
-    if dims in _SECOND_BACKWARD and not (work.modifies_scores or work.has_lists):
+    if work.has_grid:
+        best = best._replace(writes_dq=False, has_staging=False)
+    elif dims in _SECOND_BACKWARD and not (work.modifies_scores or work.has_lists):
         return (best,), (_SECOND_BACKWARD[dims],)
+    if sum(dims) > 256 and (work.modifies_scores or work.has_dropout or work.has_grid):  # which need the registers
+        best = best._replace(computes_dv=False)
     launches = [best]
     if not best.computes_dv:
-        launches.append(best._replace(computes_dk=False, computes_dv=True, writes_dq=False, stages=2))
+        launches.append(
+            best._replace(computes_dk=False, computes_dv=True, writes_dq=False, has_staging=False, stages=2)
+        )
     fitted = tuple(tiling for wanted in launches if (tiling := _fit_backward(wanted, work)))
     return (fitted,) if len(fitted) == len(launches) else ()
 
@@ -336,10 +361,9 @@ def _fit_backward(best: BackwardTiling, work: Work) -> BackwardTiling | None:
     if work.mask != "FULL_MASK":
         return best
     smaller = (
-        best._replace(tile_stages=1, stages=stages, mask_stages=mask_stages, writes_dq=writes_dq)
-        for stages in (2, 1)
-        for mask_stages in (2, 1)
-        for writes_dq in (best.writes_dq, False)
+        best._replace(tile_stages=tile_stages, stages=stages, mask_stages=mask_stages, has_staging=has_staging)
+        for tile_stages, stages, mask_stages in ((best.tile_stages, 3, 3), (1, 2, 2), (1, 2, 1), (1, 1, 2), (1, 1, 1))
+        for has_staging in (best.has_staging, False)
     )
     return next((tiling for tiling in smaller if tiling.shared_bytes(work) <= SHARED_BYTES), None)
 
