@@ -30,12 +30,12 @@ from unattn.timing import Effort, time_calls
 FIRST = "hopper"  # a rule names the backends that beat it
 # The geometric mean of a backend's speed over a kind's shapes must reach this, with no real loss on any. cuDNN plans
 # for each new size, and the last two compile, so those must gain more.
-_LEAST_GAIN = {"flash3": 1.02, "sdpa": 1.02, "cudnn": 1.1, "flash4": 1.04, "triton": 1.1}
+_LEAST_GAIN = {"flash3": 1.05, "sdpa": 1.05, "cudnn": 1.1, "flash4": 1.07, "triton": 1.1}
 _LEAST_SPEED, _GAIN_OF_ONE_SHAPE = 0.95, 1.1
 # About what the host spends on a call. The rest of a layer is taken to hide twice the call's time on the GPU.
 _HOST_MICROSECONDS = {"flash3": 50, "sdpa": 35, "cudnn": 45, "flash4": 150, "triton": 80}
 _MOST_SCORES = 3 * 2**30  # in one call, to keep the sweep short
-_DIMS = ((64, 64), (80, 80), (128, 128), (192, 128), (256, 256))
+_DIMS = ((64, 64), (80, 80), (128, 128), (192, 128), (192, 192), (256, 256))
 _LENGTHS = ((64, 128), (200, 512), (800, 2048), (3000, 8192), (12000, 20000))
 
 
@@ -58,7 +58,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     elif arguments.command == "fit":
         rules.HOPPER_RULES.write_text(fit(list(map(json.loads, arguments.times.read_text().splitlines()))))
     elif arguments.warm:
-        variants = {(w.dim, w.causal, bool(w.window), bool(w.lens_q), w.backward): w for w in grid()}
+        variants = {(w.dim, w.dim_v, w.causal, bool(w.window), bool(w.lens_q), w.backward): w for w in grid()}
         compiling = [f"unattn:{name}" for name in arguments.backends if name in ("flash4", "triton", "hopper")]
         warm_caches(
             [*variants.values()], compiling, ["train", "fwd"], torch.device("cuda"), torch.bfloat16, arguments.warm
@@ -100,7 +100,9 @@ def grid() -> Iterator[Workload]:
     ]
     for dims, (mask, lengths, rows) in itertools.product(_DIMS, cells):
         for length in lengths:
-            yield read_workload({"name": f"{mask}-{dims[0]}-{length}-{rows}"} | shape(mask, dims, length, rows, rng))
+            yield read_workload(
+                {"name": f"{mask}-{dims[0]}-{dims[1]}-{length}-{rows}"} | shape(mask, dims, length, rows, rng)
+            )
 
 
 def random_shape(rng: random.Random) -> dict[str, Any]:

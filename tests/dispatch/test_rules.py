@@ -59,6 +59,11 @@ def test_long_packed_sequences_follow_the_rule_of_dense_ones():
     assert (mask_of(2), mask_of(8)) == ("causal", "packed")
 
 
+@pytest.mark.parametrize("dims, band", [((192, 128), "to 160"), ((192, 192), "to 192"), ((256, 64), "to 256")])
+def test_a_narrow_value_lowers_the_band_of_head_dims(dims, band):
+    assert rules.kind_of(dense(1, 4096, dims[0], dim_v=dims[1]), backward=True).head_dim == band
+
+
 @pytest.mark.parametrize("changes", [{"deterministic": True}, {"softcap": 30.0}, {"kv": Side("dense", 1, 512, 512)}])
 def test_a_call_that_was_not_measured_has_no_rule(changes):
     assert list(rules.kind_of(dense(1, 32768), backward=True)) == KIND
@@ -102,7 +107,7 @@ def test_a_rule_needs_a_real_gain_on_its_kind(times, named):
 
 
 def test_the_sweeps_and_the_drawn_shapes_are_valid():
-    assert len({workload.name for workload in sweep.grid()}) == 270
+    assert len({workload.name for workload in sweep.grid()}) == 324
     rng = sweep.random.Random(0)
     drawn = [read_workload({"name": "drawn"} | sweep.random_shape(rng)) for _ in range(200)]
     assert {bool(workload.lens_q) for workload in drawn} == {False, True}

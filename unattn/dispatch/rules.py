@@ -13,7 +13,7 @@ from unattn.problem import Problem
 from unattn.rounding import rounded_length
 
 HOPPER_RULES = Path(__file__).with_name("hopper_rules.csv")  # written by benchmarks/rules.py
-HEAD_DIMS = (64, 96, 128, 192, 256)
+HEAD_DIMS = (64, 96, 128, 160, 192, 256)
 LENGTHS = (64, 128, 512, 2048, 8192)
 DECODING_QUERIES = 16
 # Below these a call is small, and leaves much of the GPU idle: queries times heads, or for decoding keys times heads.
@@ -44,7 +44,9 @@ def kind_of(problem: Problem, backward: bool) -> Kind | None:
         length, is_small = _name_band(length_band, LENGTHS), has_few_rows
     else:
         return None
-    dim = _name_band(bisect.bisect_left(HEAD_DIMS, max(problem.dim, problem.dim_v)), HEAD_DIMS)
+    # Head dims up to 192/128 are as much work as 160, and run as fast.
+    width = 160 if problem.dim_v <= 128 < problem.dim <= 192 else max(problem.dim, problem.dim_v)
+    dim = _name_band(bisect.bisect_left(HEAD_DIMS, width), HEAD_DIMS)
     return Kind("backward" if backward else "forward", mask, dim, length, "small" if is_small else "large")
 
 
