@@ -9,7 +9,7 @@ import unattn
 from tests.harness.running import assert_same
 
 DATA = Path(__file__).with_name("data")
-RESULTS = torch.load(DATA / "results.pt")
+RESULTS = torch.load(DATA / "results.pt") | torch.load(DATA / "results-0.2.pt")
 PROGRAMS = sorted(path.stem for path in DATA.glob("*.pt2"))
 SCHEMAS = [torch._C.parse_schema(line) for line in (DATA / "schemas.txt").read_text().splitlines()]
 
