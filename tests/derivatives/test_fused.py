@@ -1,14 +1,17 @@
 """The `triton` tangent and second-order passes against the oracle. They need a GPU or the interpreter."""
 
+import functools
+
 import pytest
 import torch
 
 import unattn
+from benchmarks.derivatives import double_backward, jvp
 from tests.harness.case import Case
 from tests.harness.catalogue import catalogue
 from tests.harness.checker import assert_close
 from tests.harness.higher import check_higher
-from tests.harness.targets import DEVICE, DTYPE, TILE, Target
+from tests.harness.targets import DEVICE, DTYPE, TILE, Target, targets
 from unattn.backends.math import Math
 from unattn.backends.triton import Triton
 from unattn.device import describe_device
@@ -23,6 +26,8 @@ CASES = {
     name: case
     for name, case in catalogue(TILE, DTYPE).items()
     if case.has_gradients
+    and not case.key_indices
+    and case.strides != "broadcast"  # torch cannot give such a tensor a tangent
     and Target("triton", Triton()).takes(case)
     and all(map(sum, (case.q_lens, case.kv_lens or [1])))
 }
@@ -80,7 +85,21 @@ def test_the_first_use_check_tells_right_from_wrong(monkeypatch, features, secon
 def test_other_backends_hand_over_to_them(monkeypatch, backend, dropout):
     if backend != "auto" and backend not in unattn.supported_backends(DEVICE):
         pytest.skip("needs a Hopper GPU")
+    if backend != "auto":
+        targets([backend])[0].require(CAUSAL.but(dropout=dropout))
     own, runs = Triton._second_order, []
     monkeypatch.setattr(Triton, "_second_order", lambda *x: runs.append(x[1].q.longest) or own(*x))
     check_higher(CAUSAL.but(dropout=dropout), backend, DEVICE)
     assert CAUSAL.q_lens[0] in runs
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("step", [jvp, double_backward], ids=lambda step: step.__name__)
+def test_memory_at_32k_tokens_is_a_few_inputs_worth(step):
+    attend = functools.partial(unattn.attention, backend="triton")
+    tensors = torch.randn(7, 1, 32768, 2, 128, dtype=DTYPE, device=DEVICE).unbind()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    results = step(attend, tensors)
+    working = torch.cuda.max_memory_allocated() - before - sum(x.nbytes for x in results)
+    assert working < 8 * tensors[0].nbytes  # which is 2 GiB for 2 rows of 16 heads
