@@ -1,4 +1,4 @@
-"""Error against float64 on inputs that are hard for a fused softmax, beside that of torch's FlashAttention-2."""
+"""Error against float64 on inputs that are hard for a fused softmax, beside that of torch's fused kernels."""
 
 import argparse
 import functools
@@ -68,10 +68,14 @@ def errors_of(attend: Attend, tensors: Sequence[Tensor], exact: Sequence[Tensor]
     }
 
 
-def flash2(query: Tensor, key: Tensor, value: Tensor, is_causal: bool) -> Tensor:
-    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+def _torch_kernel(kernel: SDPBackend, query: Tensor, key: Tensor, value: Tensor, is_causal: bool) -> Tensor:
+    with sdpa_kernel(kernel):
         heads_first = (x.transpose(1, 2) for x in (query, key, value))
         return F.scaled_dot_product_attention(*heads_first, is_causal=is_causal).transpose(1, 2)
+
+
+flash2 = functools.partial(_torch_kernel, SDPBackend.FLASH_ATTENTION)
+efficient = functools.partial(_torch_kernel, SDPBackend.EFFICIENT_ATTENTION)  # the one for float32
 
 
 def main() -> None:
@@ -81,14 +85,14 @@ def main() -> None:
     parser.add_argument("--dense", action="store_true", help="without the causal mask")
     arguments = parser.parse_args()
     is_causal = not arguments.dense
-    print(f"FlashAttention-2's relative error in {', '.join(QUANTITIES)}; then each backend's over it")
-    for dtype in (torch.bfloat16, torch.float16):
+    print(f"The relative error of torch's kernel in {', '.join(QUANTITIES)}; then each backend's over it")
+    for dtype, peer in ((torch.bfloat16, flash2), (torch.float16, flash2), (torch.float32, efficient)):
         for kind in KINDS:
             tensors = draw(kind, arguments.shape, dtype, "cuda")
             exact = exact_results(tensors, is_causal)
-            base = errors_of(functools.partial(flash2, is_causal=is_causal), tensors, exact)
+            base = errors_of(functools.partial(peer, is_causal=is_causal), tensors, exact)
             cells = [" ".join(f"{error:.1e}" for error in base.values())]
-            for backend in arguments.backends:
+            for backend in (x for x in arguments.backends if dtype != torch.float32 or x != "hopper"):
                 own = errors_of(
                     functools.partial(unattn.attention, is_causal=is_causal, backend=backend), tensors, exact
                 )

@@ -8,11 +8,12 @@ from packaging.version import Version
 from torch import Tensor
 
 from unattn import _torch, env
-from unattn.architectures import architecture_of
+from unattn.architectures import HOPPER, architecture_of
 from unattn.backends.base import Backend
 from unattn.device import Device, describe_device
 from unattn.kernels.launch import Launch
-from unattn.kernels.triton.tiling import MAX_HEAD_DIM
+from unattn.kernels.triton.tiling import MAX_HEAD_DIM, is_decode
+from unattn.kernels.triton.variant import short_tile_of
 from unattn.problem import FEATURES, Gradients, Inputs, Outputs, Problem, Tangents
 
 _OLDEST_TRITON = "3.6"
@@ -72,6 +73,8 @@ class Triton(Backend):
         return reasons
 
     def drawback(self, problem: Problem, device: Device, backward: bool) -> str | None:
+        if problem.dtype == torch.float32 and device.arch in HOPPER and not problem.neighborhood:
+            return None if _leads_in_float32(problem, backward) else "torch's kernel suits this shape of float32"
         is_plain = problem.features <= _PLAIN_FEATURES and problem.dim <= 128 and problem.q.longest >= _MANY_QUERIES
         return "cuDNN and torch run so plain a call faster" if is_plain and device.vendor == "nvidia" else None
 
@@ -125,6 +128,16 @@ class Triton(Backend):
 
     def _is_ours_for(self, device: Device) -> bool:
         return architecture_of(device.arch).tiles is not None
+
+
+def _leads_in_float32(problem: Problem, backward: bool) -> bool:
+    """On Hopper. Wider heads spill registers, and a short backward pass does not repay its two kernels."""
+    dim, queries, keys = max(problem.dim, problem.dim_v), problem.q.longest, problem.kv.longest
+    if short_tile_of(problem):
+        return True
+    if backward:
+        return dim <= 64 and min(queries, keys) >= 2 * _MANY_QUERIES
+    return is_decode(problem) or (dim <= 128 and queries >= _MANY_QUERIES)
 
 
 def _load(problem: Problem, backward: bool, higher: bool) -> None:

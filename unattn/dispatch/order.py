@@ -6,6 +6,7 @@ from unattn.architectures import HOPPER, architecture_of
 from unattn.backends import Backend
 from unattn.device import Device
 from unattn.dispatch.checks.samples import has_few_queries
+from unattn.kernels.triton.variant import short_tile_of
 from unattn.problem import Problem
 
 _THE_REST = ("hopper", "triton", "flash4", "flash3", "flash2", "cudnn", "aiter", "sdpa", "natten", "math")
@@ -14,7 +15,10 @@ _THE_REST = ("hopper", "triton", "flash4", "flash3", "flash2", "cudnn", "aiter",
 def in_order(backends: Iterable[Backend], device: Device, problem: Problem | None = None) -> list[Backend]:
     """Those that no order names come first. Kernels that share a name keep their places."""
     names = [*(architecture_of(device.arch).order if device.arch else ()), *_THE_REST]
-    if problem and device.arch not in HOPPER:  # there, triton has been timed
+    if problem and device.arch in HOPPER:  # there, triton has been timed
+        if short_tile_of(problem):
+            names.insert(0, "triton")
+    elif problem:
         if problem.neighborhood:
             names.insert(0, "natten")
         elif has_few_queries(problem) and (problem.kv.form != "dense" or problem.mask):

@@ -12,8 +12,11 @@ import torch
 from tests.harness.random_functions import function_of
 from tests.harness.targets import ON_GPU, problem_of
 from unattn.architectures import architecture_of
+from unattn.backends import BUILT_IN
 from unattn.backends.triton import Triton
 from unattn.device import Device
+from unattn.dispatch.checks.samples import samples_like
+from unattn.dispatch.order import in_order
 from unattn.problem import KeyIndices, Mask, Problem, Side
 
 pytest.importorskip("triton", minversion="3.6", reason="needs Triton")
@@ -158,10 +161,39 @@ def test_hopper_gets_tensor_cores_and_pipelined_vector_loads():
         assert "ld.global.b16" not in ptx
 
 
-def test_float32_uses_no_tensor_cores():
+def test_float32_is_split_on_hopper_and_never_rounded_to_tf32():
     problem = PLAIN._replace(dtype=torch.float32, key_dtype=torch.float32, value_dtype=torch.float32, dim=32, dim_v=32)
-    ptx = compiled(problem, "sm90", backward=False)[0].runner.asm["ptx"]
-    assert "fma.rn.f32" in ptx and "mma.sync" not in ptx and "wgmma" not in ptx
+    on_hopper, on_ampere = (compiled(problem, arch, backward=False)[0].runner.asm for arch in ("sm90", "sm80"))
+    assert on_hopper["ttir"].count("= tt.dot ") == 12 and "tf32" not in on_hopper["ptx"]
+    assert "fma.rn.f32" in on_ampere["ptx"] and "mma.sync" not in on_ampere["ptx"]
+
+
+def test_float32_goes_first_only_at_the_shapes_where_it_leads():
+    problem = PLAIN._replace(dtype=torch.float32, key_dtype=torch.float32, value_dtype=torch.float32, softcap=1.0)
+    brief = Side("dense", 2, 200, 200)
+
+    def leads(dim, **changes):
+        sized = problem._replace(dim=dim, dim_v=dim, **changes)
+        return [Triton().drawback(sized, gpu("sm90"), backward) is None for backward in (False, True)]
+
+    assert leads(64) == [True, True] and leads(256) == [False, False]
+    assert leads(128) == leads(64, q=brief, kv=brief) == leads(256, q=Side("dense", 2, 1, 1)) == [True, False]
+
+
+@pytest.mark.parametrize("arch, problem", [("sm90", PLAIN), ("gfx942", EVERY_OPTION)], ids=["sm90", "gfx942"])
+def test_the_higher_passes_compile_and_fit(arch, problem):
+    assert_fit([x for second in (False, True) for x in passes.kernels_for(problem, gpu(arch), second, True)], arch)
+
+
+def test_short_sequences_take_one_kernel_a_pass_and_so_does_their_first_use_check():
+    side, bias = Side("dense", 4096, 49, 49), Mask(BF16, (1, 2, 49, 49))
+    windows = PLAIN._replace(sequences=4096, q=side, kv=side, heads=2, dim=32, dim_v=32, mask=bias, mask_grad=True)
+    kernels = compiled(windows, "sm90")
+    assert [x.runner.name for x in kernels] == ["attend_short", "differentiate_short"]
+    assert all(x is y for x, y in zip(kernels, compiled(samples_like(windows)[0], "sm90"), strict=True))
+    assert in_order(BUILT_IN, gpu("sm90"), windows)[0].name == "triton"
+    for other in (windows._replace(sequences=8), windows._replace(q=Side("dense", 4096, 1, 1))):
+        assert in_order(BUILT_IN, gpu("sm90"), other)[0].name == "hopper"
 
 
 def test_lengths_counts_forms_and_bands_share_one_kernel():
@@ -222,8 +254,9 @@ def test_functions_are_refused_with_their_reasons():
         ["tests/conformance/test_conformance.py", "--one-in=8"],
         ["tests/serving/test_invariance.py", "tests/serving/test_pages.py", "-k", "triton and (sinks or wild)"],
         ["tests/derivatives/test_fused.py", "-k", "not test_case or function-everything"],
+        ["tests/kernels/triton/test_short.py"],
     ],
-    ids=["paths", "functions", "conformance", "serving", "derivatives"],
+    ids=["paths", "functions", "conformance", "serving", "derivatives", "short"],
 )
 def test_under_the_interpreter(selection):
     command = [

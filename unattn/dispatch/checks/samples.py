@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from unattn.arguments.table import ALL_FEATURES
+from unattn.kernels.triton.variant import MANY_SEQUENCES, short_tile_of
 from unattn.mods.mods import Mods, mods_of
 from unattn.mods.trace import Tape
 from unattn.problem import FLOAT8, UNBOUNDED, Axis, Inputs, KeyIndices, Mask, Problem, Side
-from unattn.rounding import ceil_div
+from unattn.rounding import ceil_div, next_power_of_two
 
 _HEADS, _SEQUENCES, _TAIL, _LARGEST_PAGE = 4, 3, 3, 1024
 _FEW_ROWS = 16  # queries of one KV head, up to which kernels take a path for decoding
@@ -53,6 +54,8 @@ def samples_like(problem: Problem) -> list[Problem]:
     queries, is_few = problem.q.longest, has_few_queries(problem)
     if problem.neighborhood:
         sizes: tuple[tuple[int, int], ...] = ((math.prod(axis.length for axis in _GRID),) * 2,)  # type: ignore[assignment]
+    elif short_tile_of(problem):
+        return [_shortened(problem)]
     elif is_few:
         queries = min(queries, 3)
         sizes = ((queries, queries if problem.equal_lengths else _CACHE),)
@@ -160,18 +163,27 @@ def _draw_key_indices(generator: torch.Generator, problem: Problem, lists: KeyIn
     return (order[..., : lists.size] - _REACH).int().contiguous()
 
 
-def _resized(problem: Problem, queries: int, keys: int) -> Problem:
+def _shortened(problem: Problem) -> Problem:
+    """As `_resized`, for many short sequences. Their lengths end inside the tile that the call's own would get."""
+    group = problem.heads // problem.heads_kv
+    queries, keys = (next_power_of_two(side.longest) * 3 // 4 + 1 for side in (problem.q, problem.kv))
+    return _resized(problem, queries, keys, MANY_SEQUENCES, (2 * group, 2))
+
+
+def _resized(
+    problem: Problem, queries: int, keys: int, sequences: int = _SEQUENCES, both_heads: tuple[int, int] | None = None
+) -> Problem:
     """Calls that differ only in their sizes and numbers give the same sample, and so share its verdict."""
     mask, lists = problem.mask, problem.key_indices
-    heads_kv = _HEADS if problem.heads == problem.heads_kv else _HEADS // 2
+    heads, heads_kv = both_heads or (_HEADS, _HEADS if problem.heads == problem.heads_kv else _HEADS // 2)
     if mask is not None:
-        sizes = zip(mask.shape, (_SEQUENCES, _HEADS, queries, keys), strict=True)
+        sizes = zip(mask.shape, (sequences, heads, queries, keys), strict=True)
         mask = Mask(mask.dtype, tuple(1 if given == 1 else size for given, size in sizes))
     return problem._replace(
-        sequences=_SEQUENCES,
-        q=_side(problem.q, queries),
-        kv=_side(problem.kv, keys),
-        heads=_HEADS,
+        sequences=sequences,
+        q=_side(problem.q, queries, sequences),
+        kv=_side(problem.kv, keys, sequences),
+        heads=heads,
         heads_kv=heads_kv,
         scale=math.copysign(problem.dim**-0.5, problem.scale) if problem.scale else 0.0,
         left=UNBOUNDED if problem.left == UNBOUNDED else 40,
@@ -197,14 +209,14 @@ def _sample_mods(has_score: bool, has_mask: bool, has_gradient: bool) -> Mods:
     return mods_of(text, torch.float32, frozenset([0] * has_gradient))
 
 
-def _side(like: Side, longest: int) -> Side:
+def _side(like: Side, longest: int, sequences: int) -> Side:
     if like.form == "paged":
         page_size = min(like.tokens, _LARGEST_PAGE)
-        return Side("paged", _SEQUENCES * ceil_div(longest, page_size), page_size, longest)
+        return Side("paged", sequences * ceil_div(longest, page_size), page_size, longest)
     if like.is_packed:
-        gaps = _SEQUENCES * _TAIL * (like.form == "gapped")
+        gaps = sequences * _TAIL * (like.form == "gapped")
         return Side(like.form, 1, sum(_lens(longest)) + gaps + _TAIL, longest)
-    return Side(like.form, _SEQUENCES, longest, longest)
+    return Side(like.form, sequences, longest, longest)
 
 
 def _lens(longest: int) -> tuple[int, int, int]:

@@ -10,6 +10,7 @@ import torch
 from unattn.backends import Backend
 from unattn.device import Device
 from unattn.dispatch.checks.samples import Operands, operands_of
+from unattn.kernels.triton.variant import short_tile_of
 from unattn.problem import Problem
 
 _BF16, _FP16, _FP32, _E4M3, _E5M2 = torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn, torch.float8_e5m2
@@ -36,6 +37,8 @@ FUNCTION_FEATURES = frozenset({"score_mod", "mask_mod", "capture_grad"})  # a fe
 def is_verified(backend: Backend, problem: Problem, device: Device) -> bool:
     version = VERSIONS.get((device.arch, backend.name))
     if version is None or version != backend.version():
+        return False
+    if backend.name == "triton" and (short_tile_of(problem) or problem.dtype == _FP32):  # not yet swept
         return False
     if problem.kv.form == "paged" and (problem.kv.tokens != PAGE_SIZE or not is_swept_with_pages(operands_of(problem))):
         return False

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from unattn import _torch
 from unattn.kernels.dropout import dropout_rate
 from unattn.kernels.triton.functions import Functions
 from unattn.kernels.triton.variant import VECTOR_BYTES, Variant
@@ -309,6 +310,14 @@ def _after_address(name: str, tensor: Tensor) -> tuple[int, ...]:
 def is_aligned(tensor: Tensor) -> bool:
     """Whether every row of a 4-D tensor is contiguous and starts on a vector's boundary, as Rows needs."""
     return _has_aligned_rows(tensor) and max(row_strides(tensor)[1:]) < 2**31
+
+
+def can_launch(gpu: int | None, tensors: Sequence[Any], has_aligned_mask: bool) -> bool:
+    """Whether a kernel that was loaded on that GPU can take these fields of Inputs, whose strides it expects."""
+    if gpu is not None and gpu != _torch.current_gpu():  # Triton launches on the current one
+        return False
+    addresses = tensors[0].data_ptr() | tensors[1].data_ptr() | tensors[2].data_ptr()
+    return not (addresses | (tensors[3].data_ptr() if has_aligned_mask else 0)) % VECTOR_BYTES
 
 
 def mask_is_aligned(mask: Tensor | None) -> bool:

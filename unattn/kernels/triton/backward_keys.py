@@ -86,22 +86,22 @@ def differentiate_keys(
             is_tested = is_partial | is_edge(steps, step)
             if V.mask == "aligned" and T.queries >= _TENSOR_CORE_ROWS:  # a mask is prefetched only as it lies in memory
                 weights, grad_scores, slope = differentiate(
-                    all_products(q, k, T.precision), all_products(do, v, T.precision), query_statistics[:, None],
-                    call, sequence, seed, head, token[:, None], position[None, :], is_tested, V,
-                    grad_captures if V.capture_grad and SWEEP == SWEEPS - 1 else None,
+                    all_products(q, k, V.splits_float32), all_products(do, v, V.splits_float32),
+                    query_statistics[:, None], call, sequence, seed, head, token[:, None], position[None, :],
+                    is_tested, V, grad_captures if V.capture_grad and SWEEP == SWEEPS - 1 else None,
                 )  # fmt: skip
                 weights, grad_products = tl.trans(weights.to(dtype)), tl.trans((grad_scores * slope).to(dtype))
             else:
                 weights, grad_scores, slope = differentiate(
-                    all_products(k, q, T.precision), all_products(v, do, T.precision), query_statistics[None, :],
-                    call, sequence, seed, head, token[None, :], position[:, None], is_tested, V,
-                    grad_captures if V.capture_grad and SWEEP == SWEEPS - 1 else None,
+                    all_products(k, q, V.splits_float32), all_products(v, do, V.splits_float32),
+                    query_statistics[None, :], call, sequence, seed, head, token[None, :], position[:, None],
+                    is_tested, V, grad_captures if V.capture_grad and SWEEP == SWEEPS - 1 else None,
                 )  # fmt: skip
                 grad_products = grad_scores * slope
             if SWEEP == 0:
-                dv = add_weighted(dv, weights, do, T.precision)
+                dv = add_weighted(dv, weights, do, V.splits_float32)
             if SWEEP == SWEEPS - 1:
-                dk = add_weighted(dk, grad_products, q, T.precision)
+                dk = add_weighted(dk, grad_products, q, V.splits_float32)
             is_last = step + 1 == steps.end
             head, step = head + is_last.to(tl.int32), tl.where(is_last, steps.start, step + 1)
             entry = load_entry(lists, own, step, V)

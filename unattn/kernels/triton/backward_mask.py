@@ -72,15 +72,15 @@ def differentiate_mask(
                     t_k = load_keys(tangents.key, call, sequence, loaded_keys, dtype, V.dim)
                     t_v = load_keys(tangents.value, call, sequence, loaded_keys, dtype, V.dim_v)
                     sums += differentiate_twice(
-                        products_and_tangents(q, t_q, k, t_k, T),
-                        (all_products(do, v, T.precision), all_products(do, t_v, T.precision)),
+                        products_and_tangents(q, t_q, k, t_k, V),
+                        (all_products(do, v, V.splits_float32), all_products(do, t_v, V.splits_float32)),
                         (row_statistics[:, None], tl.load(tangents.statistics + index)[:, None]),
                         call, tangents, sequence, seed, head, token[:, None], position[None, :], True, V,
                     )[3]  # fmt: skip
                 else:
                     sums += differentiate(
-                        all_products(q, k, T.precision), all_products(do, v, T.precision), row_statistics[:, None],
-                        call, sequence, seed, head, token[:, None], position[None, :], True, V,
+                        all_products(q, k, V.splits_float32), all_products(do, v, V.splits_float32),
+                        row_statistics[:, None], call, sequence, seed, head, token[:, None], position[None, :], True, V,
                     )[1]  # fmt: skip
 
     row = first_row + tl.arange(0, T.queries)[:, None]

@@ -76,10 +76,10 @@ def differentiate_query(
         k = load_keys(key, call, sequence, loaded, dtype, V.dim)
         v = load_keys(value, call, sequence, loaded, dtype, V.dim_v)
         _weights, grad_scores, slope = differentiate(
-            all_products(q, k, T.precision), all_products(do, v, T.precision), row_statistics[:, None],
+            all_products(q, k, V.splits_float32), all_products(do, v, V.splits_float32), row_statistics[:, None],
             call, sequence, seed, head, token, position, is_partial | is_edge(steps, step), V,
         )  # fmt: skip
-        dq = add_weighted(dq, grad_scores * slope, k, T.precision)
+        dq = add_weighted(dq, grad_scores * slope, k, V.splits_float32)
 
     pointers = query_pointers(grad_query, sequence, queries)
     store_rows(pointers, scale_rows(dq, sequence.scale), queries.owned, queries.live, V.dim)

@@ -96,14 +96,14 @@ def attend(
             loaded = positions_to_load(sequence.kv, visited * T.keys, T.keys)
         k = load_keys(key, call, sequence, loaded, dtype, V.dim, V.page_size)
         prefetched = prefetch_mask(call, sequence, head, token, position, is_partial, V)
-        scores = score(all_products(q, k, T.precision), call, sequence, head, token, position, is_partial, V)[0]
+        scores = score(all_products(q, k, V.splits_float32), call, sequence, head, token, position, is_partial, V)[0]
         if is_partial | is_edge(steps, step):
             scores = tl.where(is_visible(call, sequence, head, token, position, prefetched, V), scores, -INF)
         weights, decay, peak, total = advance_softmax(scores, peak, total, to_base_2, value_dtype, V.batch_invariant)
         if V.dropout:
             weights = tl.where(is_kept(call, sequence, seed, head, token, position), weights, 0.0)
         v = load_keys(value, call, sequence, loaded, value_dtype, V.dim_v, V.page_size)
-        sums = add_weighted(scale_rows(sums, decay[:, None]), weights, v, T.precision)
+        sums = add_weighted(scale_rows(sums, decay[:, None]), weights, v, V.splits_float32)
 
     results = out, lse, max_logits, split_out, split_states
     store_results(results, sums, peak, total, to_base_2, value_dtype, call, programs, sequence, queries, V)

@@ -6,7 +6,7 @@ Triton's own launcher would specialise on every length and stride, so the signat
 import functools
 import logging
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -30,12 +30,13 @@ from unattn.kernels.triton.indexed import backward as listed_backward
 from unattn.kernels.triton.indexed.forward import attend_listed
 from unattn.kernels.triton.lists import compact_lists
 from unattn.kernels.triton.miscompilation import may_be_miscompiled
+from unattn.kernels.triton.short.kernels import attend_short, differentiate_short
 from unattn.kernels.triton.tiling import Tiles, candidates, shared_memory
 from unattn.kernels.triton.variant import Variant
 
 IS_INTERPRETED = not isinstance(attend, triton.JITFunction)
 _TENSOR_MEMORY_COLUMNS = 512  # on data-centre Blackwell
-_WGMMA_ROWS = 64  # smaller tiles use an older MMA, which has no descriptors
+_WGMMA_ROWS, _WGMMA_WARPS = 64, 4  # smaller tiles and programs use an older MMA, which has no descriptors
 _log = logging.getLogger(__name__)
 
 _FUNCTIONS = {
@@ -51,6 +52,7 @@ _HIGHER_FUNCTIONS = {
     "grad_keys": differentiate_keys_twice,
     "grad_mask": differentiate_mask,
 }
+_SHORT_FUNCTIONS = {"forward": attend_short, "backward": differentiate_short}
 _NEIGHBORHOOD_FUNCTIONS = {
     "forward": neighborhood.attend_nearby,
     "grad_query": neighborhood.differentiate_query_nearby,
@@ -109,11 +111,10 @@ class Compiled(NamedTuple):
 @functools.cache
 def load(name: str, variant: Variant, device: Device, index: int | None = None) -> Compiled:
     limit, types = shared_memory(device), parameter_types(variant)
-    functions = _LISTED_FUNCTIONS if variant.listed_heads else _HIGHER_FUNCTIONS if variant.higher else _FUNCTIONS
-    function = (_NEIGHBORHOOD_FUNCTIONS if variant.neighborhood else functions)[name]
+    function = _functions_for(variant)[name]
     start, has_wrong_descriptors = time.perf_counter(), False
     for tiles in candidates(name, variant, device):
-        if has_wrong_descriptors and max(tiles.queries, tiles.keys) >= _WGMMA_ROWS:
+        if has_wrong_descriptors and max(tiles.queries, tiles.keys) >= _WGMMA_ROWS and tiles.warps >= _WGMMA_WARPS:
             continue
         options = {"num_warps": tiles.warps, "num_stages": tiles.stages, "maxnreg": tiles.registers}
         kernel = _build(function, types, (variant, tiles), device, options)
@@ -145,6 +146,16 @@ def load_finder(variant: Variant, tiles: Tiles, holds_keys: bool, device: Device
 @functools.cache
 def load_compaction(device: Device, index: int | None = None) -> Compiled:
     return _build(compact_lists, compaction_types(), (), device, {"num_warps": 4})
+
+
+def _functions_for(variant: Variant) -> Mapping[str, Any]:
+    if variant.neighborhood:
+        return _NEIGHBORHOOD_FUNCTIONS
+    if variant.listed_heads:
+        return _LISTED_FUNCTIONS
+    if variant.short_tile:
+        return _SHORT_FUNCTIONS
+    return _HIGHER_FUNCTIONS if variant.higher else _FUNCTIONS
 
 
 def _build(

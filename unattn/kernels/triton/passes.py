@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from unattn import _torch
 from unattn.device import Device, allocate_contiguous
 from unattn.kernels.captures import zero_capture_gradients
 from unattn.kernels.launch import Launch
@@ -15,6 +14,7 @@ from unattn.kernels.triton.arguments import (
     NULL,
     CallArguments,
     ProgramMap,
+    can_launch,
     contiguous_strides,
     input_rows,
     is_aligned,
@@ -27,6 +27,7 @@ from unattn.kernels.triton.arguments import (
 from unattn.kernels.triton.boxes import lay_out
 from unattn.kernels.triton.forward import MAX_SPLITS, MERGED_COLUMNS
 from unattn.kernels.triton.loader import Compiled, load, load_compaction, load_finder, load_merge
+from unattn.kernels.triton.short import passes as short
 from unattn.kernels.triton.skipping import Finder
 from unattn.kernels.triton.tiling import LARGEST_TILE, is_decode, multiprocessors
 from unattn.kernels.triton.variant import VECTOR_BYTES, Variant, variant_of
@@ -48,6 +49,8 @@ def kernels_for(problem: Problem, device: Device, backward: bool, higher: bool =
     variant = variant_of(problem, device, has_whole_vectors, backward or higher, higher)
     if backward and problem.key_indices:
         return [load(name, variant, device, index) for name in LISTED_BACKWARD]
+    if variant.short_tile:
+        return [load("backward" if backward else "forward", variant, device, index)]
     names = ["grad_query", "grad_keys"] if backward else ["forward" if higher else _forward_kernel(problem)]
     looping = {name: load(name, variant, device, index) for name in names}
     kernels = list(looping.values())
@@ -70,20 +73,27 @@ def forward(problem: Problem, inputs: Inputs, device: Device) -> Outputs:
         operands = map(rows_of, (inputs.query, inputs.key, inputs.value, out))
         _launch_on_grid("forward", problem, variant_of(problem, device, False, False), device, *operands, lse)
         return Outputs(out, lse)
-    launch = ForwardLaunch(problem, inputs, device)
+    launch = _launch_of(problem, inputs, device)
+    if not isinstance(launch, ForwardLaunch):
+        launch.run(inputs, out, lse)
+        return Outputs(out, lse)
     max_logits = _floats(problem, launch.splits * q.batch, heads, q.tokens) if problem.max_logit else None
     launch.run(inputs, out, lse, max_logits)
     return Outputs(out, lse, None if max_logits is None else max_logits.amax((0, 2)))
 
 
-def bind(problem: Problem, inputs: Inputs, device: Device) -> "ForwardLaunch | None":
-    can_launch = not problem.neighborhood and all(map(is_aligned, inputs[:3]))  # type: ignore[arg-type]
-    return ForwardLaunch(problem, inputs, device) if can_launch else None
+def bind(problem: Problem, inputs: Inputs, device: Device) -> Launch | None:
+    needs_no_copy = not problem.neighborhood and all(map(is_aligned, inputs[:3]))  # type: ignore[arg-type]
+    return _launch_of(problem, inputs, device) if needs_no_copy else None
+
+
+def _launch_of(problem: Problem, inputs: Inputs, device: Device) -> Launch:
+    variant = variant_of(problem, device, mask_is_aligned(inputs.mask), False)
+    return (short.ShortLaunch if variant.short_tile else ForwardLaunch)(problem, inputs, variant, device)
 
 
 class ForwardLaunch(Launch):
-    def __init__(self, problem: Problem, inputs: Inputs, device: Device) -> None:
-        variant = variant_of(problem, device, mask_is_aligned(inputs.mask), False)
+    def __init__(self, problem: Problem, inputs: Inputs, variant: Variant, device: Device) -> None:
         name, q, heads, index = _forward_kernel(problem), problem.q, problem.heads, problem.device.index
         self._problem, self._call = problem, CallArguments(problem, inputs, variant)
         self._gpu, self._kernel = index, load(name, variant, device, index)
@@ -107,12 +117,9 @@ class ForwardLaunch(Launch):
         )
 
     def run(self, tensors: Sequence[Any], out: Tensor, lse: Tensor | None, max_logits: Tensor | None = None) -> bool:
-        if self._gpu is not None and self._gpu != _torch.current_gpu():  # Triton launches on the current one
+        if not can_launch(self._gpu, tensors, self._has_aligned_mask):
             return False
-        (query, key, value, mask), (q_strides, k_strides, v_strides) = tensors[:4], self._strides
-        addresses = query.data_ptr() | key.data_ptr() | value.data_ptr()
-        if (addresses | (mask.data_ptr() if self._has_aligned_mask else 0)) % VECTOR_BYTES:
-            return False
+        (query, key, value), (q_strides, k_strides, v_strides) = tensors[:3], self._strides
         problem, programs, splits = self._problem, self._programs, self.splits
         results = (out, *self._out_strides), NULL if lse is None else lse
         parts: tuple[Any, ...] = NO_ROWS, NULL
@@ -139,6 +146,8 @@ def backward(
     problem: Problem, inputs: Inputs, outputs: Outputs, grad_out: Tensor, grad_lse: Tensor | None, device: Device
 ) -> Gradients:
     variant, lse = variant_of(problem, device, mask_is_aligned(inputs.mask), True), outputs.lse
+    if variant.short_tile:
+        return short.backward(problem, inputs, outputs, grad_out, grad_lse, variant, device)
     operands = (*map(input_rows, (inputs.query, inputs.key, inputs.value, grad_out)), new_statistics(lse))
     saved = input_rows(outputs.out), lse, NULL if grad_lse is None else grad_lse.contiguous()
     dq, dk, dv = (x.new_empty(x.shape) for x in (inputs.query, inputs.key, inputs.value))

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from unattn.kernels.triton.arguments import Rows
+from unattn.kernels.triton.products import multiply
 
 
 @triton.constexpr_function
@@ -67,11 +68,11 @@ def _widen(stored: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def store_rows(pointers: tl.tensor, tile: tl.tuple, owned: tl.tensor, live: tl.tensor, DIM: tl.constexpr) -> None:
-    """Writes the `owned` rows, as zeros unless they are `live`."""
+    """Writes the `owned` rows, as zeros unless they are `live`. None makes them all live."""
     for part in tl.static_range(len(tile)):
         column = part * part_width(DIM, 0) + tl.arange(0, part_width(DIM, part))[None, :]
-        kept = tl.where(live[:, None], tile[part], 0.0).to(pointers.dtype.element_ty)
-        tl.store(pointers[:, None] + column, kept, owned[:, None] & (column < DIM))
+        kept = tile[part] if live is None else tl.where(live[:, None], tile[part], 0.0)
+        tl.store(pointers[:, None] + column, kept.to(pointers.dtype.element_ty), owned[:, None] & (column < DIM))
 
 
 @triton.jit
@@ -100,18 +101,12 @@ def add_scaled(sums: tl.tuple, tile: tl.tuple, factor: tl.tensor) -> tl.tuple:
         return tl.fma(tile[0], factor, sums[0]), tl.fma(tile[1], factor, sums[1])
 
 
-@triton.constexpr_function
-def _spell(precision: int) -> str:
-    """Triton cannot pass a string from one jitted function to another."""
-    return f"bf16x{precision}" if precision else "ieee"
-
-
 @triton.jit
-def all_products(a: tl.tuple, b: tl.tuple, PRECISION: tl.constexpr = 0, addend: tl.tensor = None) -> tl.tensor:
+def all_products(a: tl.tuple, b: tl.tuple, SPLIT: tl.constexpr = False, addend: tl.tensor = None) -> tl.tensor:
     """a @ b.T + addend"""
-    products = tl.dot(a[0], tl.trans(b[0]), addend, input_precision=_spell(PRECISION))
+    products = multiply(a[0], b[0], addend, True, SPLIT)
     if len(a) == 2:
-        products = tl.dot(a[1], tl.trans(b[1]), products, input_precision=_spell(PRECISION))
+        products = multiply(a[1], b[1], products, True, SPLIT)
     return products
 
 
@@ -125,11 +120,11 @@ def paired_products(a: tl.tuple, b: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def add_weighted(sums: tl.tuple, weights: tl.tensor, tile: tl.tuple, PRECISION: tl.constexpr = 0) -> tl.tuple:
+def add_weighted(sums: tl.tuple, weights: tl.tensor, tile: tl.tuple, SPLIT: tl.constexpr = False) -> tl.tuple:
     """sums + weights @ tile"""
     narrowed = weights.to(tile[0].dtype)
-    first = tl.dot(narrowed, tile[0], sums[0], input_precision=_spell(PRECISION))
+    first = multiply(narrowed, tile[0], sums[0], False, SPLIT)
     if len(tile) == 1:
         return (first,)
     else:
-        return first, tl.dot(narrowed, tile[1], sums[1], input_precision=_spell(PRECISION))
+        return first, multiply(narrowed, tile[1], sums[1], False, SPLIT)

@@ -31,10 +31,12 @@ def score(
     key: tl.tensor,
     is_partial: tl.tensor,
     V: tl.constexpr,
+    mask: tl.tensor = None,
 ) -> tl.tuple:
     """The scores in units of `score_unit`, what they were before score_mod, and the slope of the latter.
 
     The slope is the derivative by the scaled products. Every pass gets its scores here and nowhere else.
+    A caller that already has the tile of the `mask` may give it.
     """
     scores, slope = products, 1.0
     if V.softcap:
@@ -42,7 +44,8 @@ def score(
     elif not V.defers_scale and not V.additive_mask:
         scores = products * sequence.scale
     if V.additive_mask:
-        bias = to_float32(load_mask(call, sequence, head, token, key, is_partial if V.searches_mask else None, V))
+        wanted = is_partial if V.searches_mask else None
+        bias = to_float32(load_mask(call, sequence, head, token, key, wanted, V) if mask is None else mask)
         scores = scores + bias if V.softcap else tl.fma(products, sequence.scale, bias)
     if V.alibi:
         scores = _alibi(scores, call, sequence, head, token, key)
@@ -223,14 +226,15 @@ def differentiate(
     is_tested: tl.tensor,
     V: tl.constexpr,
     grad_captures: tl.tuple = None,
+    mask: tl.tensor = None,
 ) -> tl.tuple:
     """The values' weights (less dropout's scale), and the gradient and the slope of the scores before score_mod.
 
     Adds to `grad_captures`, if they are given.
     """
     normaliser, delta = unpack_statistics(statistics)
-    prefetched = prefetch_mask(call, sequence, head, token, key, is_tested, V)
-    scores, unmodified, slope = score(products, call, sequence, head, token, key, is_tested, V)
+    prefetched = prefetch_mask(call, sequence, head, token, key, is_tested, V) if mask is None else mask
+    scores, unmodified, slope = score(products, call, sequence, head, token, key, is_tested, V, mask)
     probabilities = redo_softmax(scores, normaliser, sequence.scale, V)
     weights = probabilities
     if V.dropout:

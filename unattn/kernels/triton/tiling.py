@@ -2,19 +2,17 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
 from unattn.architectures import architecture_of
 from unattn.device import Device
-from unattn.kernels.triton.variant import Variant
+from unattn.kernels.triton.variant import SMALLEST_TILE, Variant
 from unattn.problem import Problem
 from unattn.rounding import next_power_of_two
 
 MAX_HEAD_DIM = 576
 LARGEST_TILE = 256
-SMALLEST_TILE = 16  # of tl.dot, and the query rows of the decode kernel
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,12 +22,11 @@ class Tiles:
     warps: int
     stages: int
     registers: int | None = None  # a cap for each thread, so that more programs share a multiprocessor
-    precision: int = 0  # how many products of bfloat16 terms stand for one of float32; 0 multiplies it as it is
     columns: int = 0  # of a head, for the kernels that take a part of one at a time
 
 
 # family -> kernel -> the largest head dim that an entry serves -> the fields of Tiles
-TABLE: dict[str, dict[str, dict[int, tuple[Any, ...]]]] = {
+TABLE: dict[str, dict[str, dict[int, tuple[int, ...]]]] = {
     "hopper": {
         "forward": {64: (64, 64, 4, 3, 128), 80: (128, 64, 8, 3, 128), 128: (128, 128, 8, 3), 192: (128, 64, 8, 3),
                     256: (128, 64, 8, 2), 576: (32, 64, 8, 2)},
@@ -69,6 +66,13 @@ TABLE: dict[str, dict[str, dict[int, tuple[Any, ...]]]] = {
         "grad_query": {64: (64, 32, 8, 1), 576: (16, 16, 8, 1)},
         "grad_keys": {64: (32, 64, 8, 1), 128: (32, 32, 8, 1), 576: (16, 16, 8, 1)},
     },
+    # float32 as three bfloat16 terms, which take shared memory from the stages.
+    "split": {
+        "forward": {64: (64, 64, 4, 1), 128: (128, 64, 8, 1), 256: (32, 32, 8, 1)},
+        "decode": {128: (16, 64, 4, 2), 256: (16, 32, 4, 2)},
+        "grad_query": {64: (64, 64, 4, 1), 128: (64, 32, 4, 1), 256: (16, 32, 8, 1)},
+        "grad_keys": {64: (64, 64, 4, 1), 128: (32, 64, 4, 1), 256: (32, 16, 8, 1)},
+    },
     # IEEE products use no tensor cores, so registers set the size on every GPU.
     "float32": {
         "forward": {64: (64, 32, 8, 2), 128: (32, 32, 8, 2), 576: (16, 16, 8, 1)},
@@ -85,10 +89,10 @@ TABLE: dict[str, dict[str, dict[int, tuple[Any, ...]]]] = {
 }  # fmt: skip
 
 # The same for the higher passes. They hold twice the operands, so other families take TABLE's entry for twice the dim.
-HIGHER_TABLE: dict[str, dict[str, dict[int, tuple[Any, ...]]]] = {
+HIGHER_TABLE: dict[str, dict[str, dict[int, tuple[int, ...]]]] = {
     "hopper": {
         "forward": {64: (64, 64, 4, 3), 128: (128, 64, 8, 2), 256: (32, 32, 8, 2), 576: (16, 16, 8, 1)},
-        "grad_query": {64: (64, 32, 4, 3), 128: (128, 32, 8, 3), 256: (32, 32, 8, 2), 576: (16, 16, 8, 1)},
+        "grad_query": {64: (64, 32, 4, 3), 128: (128, 64, 8, 2), 256: (32, 32, 8, 2), 576: (16, 16, 8, 1)},
         "grad_keys": {64: (32, 64, 4, 3), 128: (32, 128, 8, 3), 256: (32, 32, 8, 2), 576: (16, 16, 8, 1)},
     },
 }
@@ -108,6 +112,7 @@ _FOR_NEIGHBORHOODS: dict[tuple[str, tuple[int, ...]], tuple[int, ...]] = {
     ("forward", (128, 128, 8, 3)): (64, 64, 4, 3),
     ("grad_keys", (64, 128, 8, 3)): (32, 128, 8, 3),
 }
+SHORT_STAGES = {"forward": 3, "backward": 2}
 _INTERPRETED_MULTIPROCESSORS = 32
 _SMALL_BLOCK = 64
 
@@ -127,6 +132,9 @@ def multiprocessors(device: Device) -> int:
 
 def candidates(kernel: str, variant: Variant, device: Device) -> Iterator[Tiles]:
     """The table's entry, then ever smaller tiles for the calls whose options need more shared memory."""
+    if variant.short_tile:
+        yield from _short_choices(kernel, *variant.short_tile)
+        return
     if variant.batch_invariant:
         tiles = _for_lists(_invariant_choice(variant, device), variant)
         yield from (dataclasses.replace(tiles, stages=stages) for stages in range(tiles.stages, 0, -1))
@@ -146,7 +154,8 @@ def candidates(kernel: str, variant: Variant, device: Device) -> Iterator[Tiles]
 def _first_choice(kernel: str, variant: Variant, device: Device) -> Tiles:
     dim = max(variant.dim, variant.dim_v)
     if kernel == "grad_mask":
-        side = 64 if dim * variant.out_dtype.itemsize <= 256 and variant.out_dtype != torch.float32 else SMALLEST_TILE
+        has_tensor_cores = variant.out_dtype != torch.float32 or variant.splits_float32
+        side = 64 if dim * variant.out_dtype.itemsize <= 256 and has_tensor_cores else SMALLEST_TILE
         return Tiles(side, min(side, 32) if variant.higher else side, 4, 1)
     entry = _entry(kernel, variant, device)
     tiles = Tiles(*_FOR_NEIGHBORHOODS.get((kernel, entry), entry) if variant.neighborhood else entry)
@@ -176,8 +185,7 @@ def _listed_choice(kernel: str, variant: Variant, device: Device) -> Tiles:
         return _for_lists(dataclasses.replace(tiles, keys=min(tiles.keys, _SMALL_BLOCK)), variant)
     if kernel == "statistics":
         return Tiles(SMALLEST_TILE, SMALLEST_TILE, 4, 1)
-    family = "float32" if variant.out_dtype == torch.float32 and device.vendor else _family(variant, device)
-    heads, keys, warps, stages, columns = LISTED_TABLE.get(family, LISTED_TABLE["other"])[kernel]
+    heads, keys, warps, stages, columns = LISTED_TABLE.get(_family(variant, device), LISTED_TABLE["other"])[kernel]
     heads, columns = (
         min(heads, variant.listed_heads),
         min(columns, next_power_of_two(max(variant.dim, variant.dim_v, 16))),
@@ -194,6 +202,13 @@ def _for_lists(tiles: Tiles, variant: Variant) -> Tiles:
     return Tiles(heads, tiles.keys, 4 if heads < tiles.queries and variant.dim_v <= 256 else tiles.warps, stages)
 
 
+def _short_choices(kernel: str, queries: int, keys: int) -> Iterator[Tiles]:
+    """The sides are fixed, so only fewer warps can avoid WGMMA and so miscompilation.py."""
+    for warps in dict.fromkeys((queries // SMALLEST_TILE, min(queries // SMALLEST_TILE, 2))):
+        for stages in range(SHORT_STAGES[kernel], 0, -1):
+            yield Tiles(queries, keys, warps, stages)
+
+
 def _invariant_choice(variant: Variant, device: Device) -> Tiles:
     """The sides and warps decide the order of every sum, so only the dtypes and head dims may choose them.
 
@@ -207,7 +222,7 @@ def _invariant_choice(variant: Variant, device: Device) -> Tiles:
     return Tiles(min(tiles.queries, side), min(tiles.keys, side), warps, stages)
 
 
-def _entry(kernel: str, variant: Variant, device: Device) -> tuple[Any, ...]:
+def _entry(kernel: str, variant: Variant, device: Device) -> tuple[int, ...]:
     family, dim = _family(variant, device), max(variant.dim, variant.dim_v)
     if variant.higher and family in HIGHER_TABLE:
         entries = HIGHER_TABLE[family][kernel]
@@ -221,14 +236,14 @@ def _within_small_blocks(kernel: str, tiles: Tiles) -> Tiles:
     if max(tiles.queries, tiles.keys) <= _SMALL_BLOCK:
         return tiles
     queries = min(tiles.queries, _SMALL_BLOCK // 2 if kernel == "grad_keys" else _SMALL_BLOCK)
-    return dataclasses.replace(tiles, queries=queries, keys=min(tiles.keys, _SMALL_BLOCK), warps=4, registers=None)
+    return Tiles(queries, min(tiles.keys, _SMALL_BLOCK), 4, tiles.stages)
 
 
 def _family(variant: Variant, device: Device) -> str:
     if not device.vendor:
         return "interpreter"
     if variant.out_dtype == torch.float32:
-        return "float32"
+        return "split" if variant.splits_float32 else "float32"
     family = architecture_of(device.arch).tiles
     assert family, f"no tiles for {device.arch}"
     return family

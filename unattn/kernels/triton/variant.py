@@ -6,12 +6,21 @@ from typing import Literal
 
 import torch
 
+from unattn.architectures import HOPPER
 from unattn.device import Device
 from unattn.kernels.triton.functions import Functions, functions_of
 from unattn.problem import FLOAT8, Problem
 from unattn.rounding import next_power_of_two
 
 VECTOR_BYTES = 16
+SMALLEST_TILE = 16  # of tl.dot, and the query rows of the decode kernel
+MANY_SEQUENCES = 64
+_WIDEST_SPLIT = 256
+_LARGEST_SHORT_TILE, _LONGEST_SHORT_ROW_BYTES = 64, 256
+_SHORT_FEATURES = frozenset(
+    {"causal", "window", "top_left", "bottom_right", "gqa", "dim_v", "nonpositive_scale", "softcap", "alibi"}
+    | {"mask", "mask_grad", "dropout", "lse_grad", "deterministic"}
+)
 _SMALLEST_DEFERRED_SCALE = 1e-30
 
 # "keys" is one row for all heads and queries; "aligned" has rows that can be read in whole vectors.
@@ -44,8 +53,11 @@ class Variant:
     searches_mask: bool  # the finder reads the mask, which is any but a bias for each head
     batch_invariant: bool
     higher: bool  # for the tangent and second-order passes
-    mask_tangent: bool  # ... which may be given one for the mask
     listed_heads: int  # with key_indices, the rows that a tile needs for a token's heads; else 0
+    splits_float32: bool  # into terms that the tensor cores can multiply
+    short_tile: tuple[int, int] | None  # the queries and keys of a tile that holds a whole sequence
+    holds_mask: bool  # ... and whether all such sequences have one mask
+    mask_grad: bool  # those kernels write the mask's gradient; the higher passes may be given its tangent
 
     @property
     def skips_tiles(self) -> bool:
@@ -74,7 +86,9 @@ def variant_of(
         functions_of(problem.mods, backward, is_nvidia, hardware_tanh, higher, is_listed) if problem.mods else None
     )
     score_mod = functions is not None and functions.modify is not None
+    splits = splits_float32(problem, device, higher)
     changes_scores = softcap or problem.alibi or additive_mask or fp8 or score_mod
+    short_tile = short_tile_of(problem) if not higher and (device.arch in HOPPER or not device.vendor) else None
     return Variant(
         _as_read(problem.dtype, device),
         _as_read(problem.key_dtype, device),
@@ -91,7 +105,7 @@ def variant_of(
         problem.alibi,
         problem.dropout_p > 0,
         fp8,
-        problem.scale > _SMALLEST_DEFERRED_SCALE and not changes_scores,
+        problem.scale > _SMALLEST_DEFERRED_SCALE and not changes_scores and not splits,  # whose errors would show it
         bool(problem.neighborhood),
         functions,
         score_mod,
@@ -100,9 +114,31 @@ def variant_of(
         mask is not None and (not additive_mask or mask.shape[1] == 1),
         problem.batch_invariant and not backward,
         higher,
-        higher and problem.mask_grad,
         min(max(next_power_of_two(problem.heads // problem.heads_kv), 16), 128) if is_listed else 0,
+        splits,
+        short_tile,
+        short_tile is not None and mask is not None and mask.shape[0] == 1,
+        problem.mask_grad and (higher or (backward and short_tile is not None)),
     )
+
+
+def splits_float32(problem: Problem, device: Device, higher: bool = False) -> bool:
+    """Only Hopper has been measured. The terms of wider heads do not fit its shared memory."""
+    fits = max(problem.dim, problem.dim_v) * (1 + higher) <= _WIDEST_SPLIT
+    has_own_tiles = problem.batch_invariant or bool(problem.neighborhood or problem.key_indices)
+    return problem.dtype == torch.float32 and device.arch in HOPPER and fits and not has_own_tiles
+
+
+def short_tile_of(problem: Problem) -> tuple[int, int] | None:
+    """The rows and keys of a tile, for a call of many dense sequences that each fit one. Decoding is no such call."""
+    queries, keys = next_power_of_two(problem.q.longest), next_power_of_two(problem.kv.longest)
+    if problem.sequences < MANY_SEQUENCES or keys > 2 * queries or queries == 1:
+        return None
+    rows = next_power_of_two(queries * problem.heads // problem.heads_kv)
+    row_bytes = max(problem.dim, problem.dim_v) * problem.dtype.itemsize
+    fits = max(rows, keys) <= _LARGEST_SHORT_TILE and row_bytes <= _LONGEST_SHORT_ROW_BYTES
+    is_taken = fits and problem.features <= _SHORT_FEATURES
+    return (max(rows, SMALLEST_TILE), max(keys, SMALLEST_TILE)) if is_taken else None
 
 
 def _as_read(dtype: torch.dtype, device: Device) -> torch.dtype:

@@ -20,9 +20,11 @@ from unattn.kernels.triton.sequences import Sequence, is_given
 
 
 @triton.jit
-def products_and_tangents(a: tl.tuple, t_a: tl.tuple, b: tl.tuple, t_b: tl.tuple, T: tl.constexpr) -> tl.tuple:
+def products_and_tangents(a: tl.tuple, t_a: tl.tuple, b: tl.tuple, t_b: tl.tuple, V: tl.constexpr) -> tl.tuple:
     """a @ b.T, and its tangent."""
-    return all_products(a, b, T.precision), all_products(t_a, b, T.precision, all_products(a, t_b, T.precision))
+    return all_products(a, b, V.splits_float32), all_products(
+        t_a, b, V.splits_float32, all_products(a, t_b, V.splits_float32)
+    )
 
 
 @triton.jit
@@ -43,12 +45,12 @@ def score_tangents(
     t_unmodified = t_products * sequence.scale
     if V.softcap:
         t_unmodified *= slope
-    if V.mask_tangent:
+    if V.mask_grad:
         t_unmodified += to_float32(load_mask(tangents, sequence, head, token, key, is_given(tangents.mask.data), V))
     t_scores = t_unmodified
     if V.score_mod:
         t_scores = V.functions.push_forward(t_unmodified, unmodified, call.captures, sequence.number, head, token, key)
-    if V.mask_tangent or V.score_mod:  # the tangent of a hidden score may be anything
+    if V.mask_grad or V.score_mod:  # the tangent of a hidden score may be anything
         t_scores = tl.where(weights == 0, 0.0, t_scores)
     return t_scores, t_unmodified
 

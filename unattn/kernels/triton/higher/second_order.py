@@ -67,12 +67,12 @@ def differentiate_query_twice(
         v = load_keys(value, call, sequence, loaded, dtype, V.dim_v)
         t_v = load_keys(tangents.value, call, sequence, loaded, dtype, V.dim_v)
         _t_weights, grad, t_grad, _t_grad_mask = differentiate_twice(
-            products_and_tangents(q, t_q, k, t_k, T),
-            (all_products(do, v, T.precision), all_products(do, t_v, T.precision)),
+            products_and_tangents(q, t_q, k, t_k, V),
+            (all_products(do, v, V.splits_float32), all_products(do, t_v, V.splits_float32)),
             (row_statistics, t_row_statistics), call, tangents, sequence, seed,
             queries.head[:, None], queries.token[:, None], position, is_partial | is_edge(steps, step), V,
         )  # fmt: skip
-        t_dq = add_weighted(add_weighted(t_dq, t_grad, k, T.precision), grad, t_k, T.precision)
+        t_dq = add_weighted(add_weighted(t_dq, t_grad, k, V.splits_float32), grad, t_k, V.splits_float32)
 
     pointers = query_pointers(grad_query, sequence, queries)
     store_rows(pointers, scale_rows(t_dq, sequence.scale), queries.owned, queries.live, V.dim)
@@ -127,16 +127,16 @@ def differentiate_keys_twice(
             do = load_queries(grad_out, sequence, loaded, head, V.dim_v)
             index = statistic_index(call, sequence.q.batch, sequence.q.start + visited * T.queries, head)
             t_weights, grad, t_grad, _t_grad_mask = differentiate_twice(
-                products_and_tangents(k, t_k, q, t_q, T),
-                (all_products(v, do, T.precision), all_products(t_v, do, T.precision)),
+                products_and_tangents(k, t_k, q, t_q, V),
+                (all_products(v, do, V.splits_float32), all_products(t_v, do, V.splits_float32)),
                 (tl.load(statistics + index + row)[None, :], tl.load(tangents.statistics + index + row)[None, :]),
                 call, tangents, sequence, seed, head, visited * T.queries + row[None, :], position[:, None],
                 is_partial | is_edge(steps, step), V, grad_captures if V.capture_grad and SWEEP == SWEEPS - 1 else None,
             )  # fmt: skip
             if SWEEP == 0:
-                t_dv = add_weighted(t_dv, t_weights, do, T.precision)
+                t_dv = add_weighted(t_dv, t_weights, do, V.splits_float32)
             if SWEEP == SWEEPS - 1:
-                t_dk = add_weighted(add_weighted(t_dk, t_grad, q, T.precision), grad, t_q, T.precision)
+                t_dk = add_weighted(add_weighted(t_dk, t_grad, q, V.splits_float32), grad, t_q, V.splits_float32)
             is_last = step + 1 == steps.end
             head, step = head + is_last.to(tl.int32), tl.where(is_last, steps.start, step + 1)
             entry = load_entry(lists, own, step, V)

@@ -92,7 +92,7 @@ def push_forward(
         k = load_keys(key, call, sequence, loaded, dtype, V.dim)
         t_k = load_keys(tangents.key, call, sequence, loaded, dtype, V.dim)
         prefetched = prefetch_mask(call, sequence, head, token, position, is_partial, V)
-        products, t_products = products_and_tangents(q, t_q, k, t_k, T)
+        products, t_products = products_and_tangents(q, t_q, k, t_k, V)
         scores, unmodified, slope = score(products, call, sequence, head, token, position, is_partial, V)
         if is_partial | is_edge(steps, step):
             scores = tl.where(is_visible(call, sequence, head, token, position, prefetched, V), scores, -INF)
@@ -109,8 +109,8 @@ def push_forward(
         t_sums = add_scaled(scale_rows(t_sums, decay[:, None]), sums, (mean - new_mean)[:, None])
         v = load_keys(value, call, sequence, loaded, dtype, V.dim_v)
         t_v = load_keys(tangents.value, call, sequence, loaded, dtype, V.dim_v)
-        t_sums = add_weighted(add_weighted(t_sums, t_weights, v, T.precision), weights, t_v, T.precision)
-        sums = add_weighted(sums, weights, v, T.precision)
+        t_sums = add_weighted(add_weighted(t_sums, t_weights, v, V.splits_float32), weights, t_v, V.splits_float32)
+        sums = add_weighted(sums, weights, v, V.splits_float32)
         total, mean = new_total, new_mean
 
     # A sink is one more key, whose value is zero.

@@ -53,13 +53,13 @@ def attend_listed(
         position = positions_to_score(sequence, loaded, is_used)
         k = load_keys(key, call, sequence, loaded, dtype, V.dim, V.page_size, is_used)
         prefetched = prefetch_mask(call, sequence, head, token, position, True, V)
-        scores = score(all_products(q, k, T.precision), call, sequence, head, token, position, True, V)[0]
+        scores = score(all_products(q, k), call, sequence, head, token, position, True, V)[0]
         scores = tl.where(is_visible(call, sequence, head, token, position, prefetched, V), scores, -INF)
         weights, decay, peak, total = advance_softmax(scores, peak, total, to_base_2, value_dtype, V.batch_invariant)
         if V.dropout:
             weights = tl.where(is_kept(call, sequence, seed, head, token, position), weights, 0.0)
         v = load_keys(value, call, sequence, loaded, value_dtype, V.dim_v, V.page_size, is_used)
-        sums = add_weighted(scale_rows(sums, decay[:, None]), weights, v, T.precision)
+        sums = add_weighted(scale_rows(sums, decay[:, None]), weights, v)
 
     results = out, lse, max_logits, split_out, split_states
     store_results(results, sums, peak, total, to_base_2, value_dtype, call, programs, sequence, queries, V)
