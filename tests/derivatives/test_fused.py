@@ -11,7 +11,7 @@ from tests.harness.case import Case
 from tests.harness.catalogue import catalogue
 from tests.harness.checker import assert_close
 from tests.harness.higher import check_higher
-from tests.harness.targets import DEVICE, DTYPE, TILE, Target, targets
+from tests.harness.targets import DEVICE, DTYPE, ON_GPU, TILE, Target, targets
 from unattn.backends.math import Math
 from unattn.backends.triton import Triton
 from unattn.device import describe_device
@@ -45,6 +45,11 @@ def test_case(name, without_math):
     check_higher(CASES[name], "triton", DEVICE)
 
 
+def test_most_options_on_a_call_small_enough_for_the_interpreter(without_math):
+    scores = {"softcap": 4.0, "sinks": True, "score_mod": "gated", "capture_grad": True, "dropout": 0.125}
+    check_higher(CAUSAL.but(q_lens=(21,), mask="float", mask_grad=True, **scores), "triton", DEVICE)
+
+
 @pytest.mark.parametrize("moving", range(3))
 def test_an_absent_tangent_is_zero(moving):
     *qkv, tangent = torch.randn(4, 1, TILE + 3, 2, 64, dtype=DTYPE, device=DEVICE)
@@ -72,11 +77,12 @@ def test_a_large_tangent_cancels_where_a_query_sees_one_key():
 @pytest.mark.parametrize("features", [(), ("mask_grad", "dropout", "sinks", "score_mod", "capture_grad")], ids=len)
 def test_the_first_use_check_tells_right_from_wrong(monkeypatch, features, second_order):
     sample = samples_with(DEVICE, Operands(DTYPE, DTYPE, DTYPE, 64, 64), *features, queries=3)[0]
-    assert not Triton()._higher_refusals(sample, describe_device(DEVICE))
-    assert measure_higher(Triton(), sample, second_order).fault is None
-    own = getattr(Triton, name := "_second_order" if second_order else "_tangent")
-    monkeypatch.setattr(Triton, name, lambda self, p, inputs, t, *x: own(self, p, inputs, t._replace(key=None), *x))
-    assert "is off in" in measure_higher(Triton(), sample, second_order).fault
+    backend = Triton() if ON_GPU else Math()  # the samples are too long for the interpreter
+    assert not backend._higher_refusals(sample, describe_device(DEVICE))
+    assert measure_higher(backend, sample, second_order).fault is None
+    own = getattr(backend, name := "_second_order" if second_order else "_tangent")
+    monkeypatch.setattr(backend, name, lambda p, inputs, t, *x: own(p, inputs, t._replace(key=None), *x))
+    assert "is off in" in measure_higher(backend, sample, second_order).fault
 
 
 @pytest.mark.gpu

@@ -253,7 +253,7 @@ def test_functions_are_refused_with_their_reasons():
         ["tests/kernels/triton/test_printed.py", "tests/kernels/triton/test_skipping.py"],
         ["tests/conformance/test_conformance.py", "--one-in=8"],
         ["tests/serving/test_invariance.py", "tests/serving/test_pages.py", "-k", "triton and (sinks or wild)"],
-        ["tests/derivatives/test_fused.py", "-k", "not test_case or function-everything"],
+        ["tests/derivatives/test_fused.py", "-k", "not test_case"],
         ["tests/kernels/triton/test_short.py"],
     ],
     ids=["paths", "functions", "conformance", "serving", "derivatives", "short"],
