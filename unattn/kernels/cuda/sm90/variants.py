@@ -78,6 +78,8 @@ class ForwardTiling(NamedTuple):
         return 64 * self.consumers
 
     def consumer_registers(self, work: Work) -> int:
+        if work.dim_v > 192 and not (work.balances or work.gathers or work.has_lists or work.has_grid):
+            return 240  # the output needs them, and the loading warp does not
         return {2: 208 if work.widens else 232, 3: 160, 4: 112}[self.consumers]
 
     def shared_bytes(self, work: Work) -> int:
