@@ -125,7 +125,7 @@ def test_around_a_recorded_program(recorder, x):
             assert_right(transform(program, x), name, x)
 
 
-@pytest.mark.parametrize("name", ["grad", "vjp", "jvp", "dual", "vmap of grad", "hessian"])
+@pytest.mark.parametrize("name", FUNCTIONAL)
 def test_inside_compile(name, x):
     compiled = torch.compile(lambda x: FUNCTIONAL[name](ours, x), fullgraph=True, backend="aot_eager")
     assert_right(compiled(x), name, x)
