@@ -132,8 +132,7 @@ class Balancer {
       if (loop.span) atomicAdd(totals.pieces + class_of(loop, splits, true), tiles_of(loop));
       if (splits > 1) atomicAdd(totals.pieces + class_of(loop, splits, false), tiles_of(loop) * (splits - 1));
       const u32 partials = partials_of(loop, splits);
-      if (partials && atomicAdd(&totals.partials, partials) + partials > p.balance.most_partials)
-        totals.is_full = true;
+      if (partials && atomicAdd(&totals.partials, partials) + partials > p.balance.most_partials) totals.is_full = true;
     };
     for_each_sequence(add);
     if (has_prefix_loop()) add(prefix_loop());

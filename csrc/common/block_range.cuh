@@ -11,8 +11,8 @@ struct Reach {
   int behind, ahead;
 
   DEVICE Reach(const Params& p, int shift)
-      : behind(IS_BACKWARD ? -shift - p.right : shift - p.left),
-        ahead(IS_BACKWARD ? p.left - shift : shift + p.right) {}
+      : behind(IS_BACKWARD ? -shift - p.right : shift - p.left), ahead(IS_BACKWARD ? p.left - shift : shift + p.right) {
+  }
 };
 
 // Counted from the tile's first.

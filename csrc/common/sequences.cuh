@@ -6,7 +6,7 @@ struct Sequence {
   int row;    // in the batch
   int start;  // its first token in that row
   int len;
-  int span;   // the tokens that it answers for: results from len up to here are zero
+  int span;  // the tokens that it answers for: results from len up to here are zero
 
   // Its first token, counted through a contiguous tensor.
   DEVICE i64 first(const Side& side) const { return i64(row) * side.tokens + start; }

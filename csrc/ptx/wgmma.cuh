@@ -10,7 +10,7 @@ struct Fragment {
   static constexpr int SIZE = N / 2;
   float at[SIZE];
 
-  static DEVICE constexpr int half(int i) { return i / 2 % 2; }          // which of the two rows
+  static DEVICE constexpr int half(int i) { return i / 2 % 2; }            // which of the two rows
   static DEVICE constexpr int column(int i) { return i / 4 * 8 + i % 2; }  // plus first_column()
   DEVICE float& operator[](int i) { return at[i]; }
   DEVICE const float& operator[](int i) const { return at[i]; }

@@ -26,6 +26,7 @@ class CaptureGradients {
       return ScoreMod::gradient_of(p, load,
                                    {corner.b, corner.h, corner.q + grads.column(i), corner.kv + 8 * grads.half(i)});
     };
+    // clang-format off
     if (ScoreMod::depends_only_on_distance(load)) {
       // The second row meets the first one's diagonals 8 columns later.
       constexpr int LATER = 6;
@@ -35,6 +36,7 @@ class CaptureGradients {
     } else {
       UNROLL for (int i = 0; i < grads.SIZE; ++i) sums[load][grads.half(i)].add(address(i), grads[i]);
     }
+    // clang-format on
   }
   DEVICE void flush() {
     UNROLL for (int load = 0; load < ScoreMod::LOADS; ++load) sums[load][0].flush(), sums[load][1].flush();

@@ -8,6 +8,7 @@
 DEVICE void write_mask_gradient(const Params& p, const Fragment<BLOCK_Q>& grads, const Pair& corner) {
   const MaskGradient& target = p.grad_mask;
   const i64 plane = corner.b * target.sequence_stride + corner.h * target.head_stride;
+  // clang-format off
   if (MASK == KEY_MASK) {
     UNROLL for (int half = 0; half < 2; ++half) {
       float sum = 0;
@@ -30,6 +31,7 @@ DEVICE void write_mask_gradient(const Params& p, const Fragment<BLOCK_Q>& grads,
         advanced(first, grads.column(i), sizeof(MaskElement) * target.keys)[8 * grads.half(i)] =
             narrow(MaskElement{}, grads[i]);
   }
+  // clang-format on
 }
 #else
 DEVICE void write_mask_gradient(const Params&, const Fragment<BLOCK_Q>&, const Pair&) {}

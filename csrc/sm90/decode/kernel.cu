@@ -48,8 +48,8 @@ class Decoder {
  public:
   DEVICE Decoder(const Params& p, Shared& shared)
       : p(p), shared(shared), warp(uniform(threadIdx.x / 32)), first_key(warp * WARP_KEYS),
-        head(blockIdx.x % p.packs * p.pack), head_kv(u32(head) / p.group),
-        shape(shape_of(p, p.dim_v)), loading(p, shared.stretch), current(loading) {}
+        head(blockIdx.x % p.packs * p.pack), head_kv(u32(head) / p.group), shape(shape_of(p, p.dim_v)),
+        loading(p, shared.stretch), current(loading) {}
 
   // Loads run STAGES steps ahead, across the ends of tiles.
   DEVICE void run() {

@@ -25,7 +25,7 @@ static_assert(STAGES % 2 == 0 || NEEDS_GRAD_WEIGHTS);
 struct Shared {
   Block own[TILE_STAGES];  // the tile's queries, or its keys
   Block blocks[STAGES];
-  Panel weights;           // or the gradients of the scores
+  Panel weights;  // or the gradients of the scores
 #if PANEL_STAGES
   Matrix<64, DIM_V> own_factor;  // of the weights' gradient: the tile's grad_out, or its values
   Panel panels[PANEL_STAGES];    // of the other factor
