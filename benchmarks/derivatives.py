@@ -54,12 +54,15 @@ def main() -> None:
 
 
 def _draw(*shape: int) -> Sequence[Tensor]:
-    """Query, key, value, the output's gradient, and tangents of the first three."""
-    return torch.randn(7, *shape, dtype=torch.bfloat16, device=_GPU).unbind()
+    """Query, key, value, the output's gradient, and tangents of the first three.
+
+    They are not views of one tensor, since torch would give each tangent a copy of the size of that.
+    """
+    return [torch.randn(shape, dtype=torch.bfloat16, device=_GPU) for _ in range(7)]
 
 
 def _head(tensors: Sequence[Tensor], row: int, head: int) -> list[Tensor]:
-    return [x[row : row + 1, :, head : head + 1] for x in tensors]
+    return [x[row : row + 1, :, head : head + 1].clone() for x in tensors]
 
 
 def _head_by_head(step: Step, tensors: Sequence[Tensor]) -> None:

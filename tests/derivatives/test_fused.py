@@ -103,7 +103,7 @@ def test_other_backends_hand_over_to_them(monkeypatch, backend, dropout):
 @pytest.mark.parametrize("step", [jvp, double_backward], ids=lambda step: step.__name__)
 def test_memory_at_32k_tokens_is_a_few_inputs_worth(step):
     attend = functools.partial(unattn.attention, backend="triton")
-    tensors = torch.randn(7, 1, 32768, 2, 128, dtype=DTYPE, device=DEVICE).unbind()
+    tensors = [torch.randn(1, 32768, 2, 128, dtype=DTYPE, device=DEVICE) for _ in range(7)]
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     results = step(attend, tensors)

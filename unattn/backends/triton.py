@@ -19,6 +19,7 @@ from unattn.problem import FEATURES, Gradients, Inputs, Outputs, Problem, Tangen
 _OLDEST_TRITON = "3.6"
 _MOST_ROWS = 1 << 28  # so that a position, a shift and a window add up within int32
 _PLAIN_FEATURES = frozenset({"causal", "top_left", "gqa"})
+_MANY_ROWS = 2**15  # queries times heads
 _MANY_QUERIES = 128  # with fewer, packing heads and splitting keys put ours ahead
 
 
@@ -131,13 +132,14 @@ class Triton(Backend):
 
 
 def _leads_in_float32(problem: Problem, backward: bool) -> bool:
-    """On Hopper. Wider heads spill registers, and a short backward pass does not repay its two kernels."""
-    dim, queries, keys = max(problem.dim, problem.dim_v), problem.q.longest, problem.kv.longest
-    if short_tile_of(problem):
-        return True
+    """On Hopper. Wider heads spill registers, as does the backward pass of the largest short tiles."""
+    dim, short_tile = max(problem.dim, problem.dim_v), short_tile_of(problem)
+    if backward and short_tile:
+        return dim <= 32 or max(short_tile) <= 32
     if backward:
-        return dim <= 64 and min(queries, keys) >= 2 * _MANY_QUERIES
-    return is_decode(problem) or (dim <= 128 and queries >= _MANY_QUERIES)
+        return dim <= 64 and not problem.mask_grad
+    fills_gpu = problem.q.batch * problem.q.tokens * problem.heads >= _MANY_ROWS and problem.q.longest >= _MANY_QUERIES
+    return dim <= 64 or is_decode(problem) or (dim <= 128 and fills_gpu)
 
 
 def _load(problem: Problem, backward: bool, higher: bool) -> None:

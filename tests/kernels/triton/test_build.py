@@ -170,14 +170,15 @@ def test_float32_is_split_on_hopper_and_never_rounded_to_tf32():
 
 def test_float32_goes_first_only_at_the_shapes_where_it_leads():
     problem = PLAIN._replace(dtype=torch.float32, key_dtype=torch.float32, value_dtype=torch.float32, softcap=1.0)
-    brief = Side("dense", 2, 200, 200)
+    long, bias = Side("dense", 2, 4096, 4096), Mask(torch.float32, (1, 8, 1024, 1024))
 
     def leads(dim, **changes):
         sized = problem._replace(dim=dim, dim_v=dim, **changes)
         return [Triton().drawback(sized, gpu("sm90"), backward) is None for backward in (False, True)]
 
-    assert leads(64) == [True, True] and leads(256) == [False, False]
-    assert leads(128) == leads(64, q=brief, kv=brief) == leads(256, q=Side("dense", 2, 1, 1)) == [True, False]
+    assert leads(64) == [True, True] and leads(128) == leads(256, q=long) == [False, False]
+    assert leads(128, q=long) == leads(256, q=Side("dense", 2, 1, 1)) == [True, False]
+    assert leads(64, mask=bias, mask_grad=True) == [True, False]
 
 
 @pytest.mark.parametrize("arch, problem", [("sm90", PLAIN), ("gfx942", EVERY_OPTION)], ids=["sm90", "gfx942"])
