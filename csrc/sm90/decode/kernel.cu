@@ -53,15 +53,14 @@ class Decoder {
 
   // Loads run STAGES steps ahead, across the ends of tiles.
   DEVICE void run() {
-    const int from = shared.stretch.from, to = shared.stretch.to;
-    _Pragma("unroll 1") for (int step = from - STAGES; step < to; ++step) {
-      const bool loads = step + STAGES < to;
-      const Tile ahead = tile_at(loading, loads);
+    const u32 to = shared.stretch.to;
+    _Pragma("unroll 1") for (u32 n = 0; current.step < to; ++n) {
+      const Tile ahead = tile_at(loading, loading.step < to);
       const Gather<WARP_KEYS> keys(p, ahead, p.key, loading.key(), first_key);
       const Gather<WARP_KEYS> values(p, ahead, p.value, loading.key(), first_key);
-      Stage& stage = shared.stages[u32(step + STAGES) % STAGES];
-      if (step >= from) {
-        if (step == from || current.block == 0) begin_tile();
+      Stage& stage = shared.stages[n % STAGES];
+      if (n >= STAGES) {
+        if (n == STAGES || current.block == 0) begin_tile();
         wait_for_copy_groups<STAGES - 1>();
         __syncwarp();
         if (current.key() + first_key < current.end) attend(stage);
@@ -71,8 +70,8 @@ class Decoder {
         keys.copy(p.dim * STORED_BYTES, stage.keys), values.copy(p.dim_v * STORED_BYTES, stage.values);
       commit_copies();
       loading.advance(p);
-      if (step < from) continue;
-      if (step == to - 1 || current.block == current.blocks - 1) end_tile(step - current.block);
+      if (n < STAGES) continue;
+      if (current.step == to - 1 || current.block == current.blocks - 1) end_tile();
       current.advance(p);
     }
   }
@@ -199,7 +198,8 @@ class Decoder {
     return ((team * 2 + began) * p.packs + blockIdx.x % p.packs) * BLOCK_Q + row;
   }
 
-  DEVICE void end_tile(u32 first_step) {
+  DEVICE void end_tile() {
+    const u32 first_step = current.step - current.block;
     const u32 team = blockIdx.x / p.packs, first_team = first_step / shared.stretch.each;
     const int teams = (first_step + current.blocks - 1) / shared.stretch.each + 1 - first_team;
     const int live = rows_within(current.q.len), written = rows_within(current.q.span);

@@ -1,13 +1,14 @@
 // Stream-K over a whole batch. The steps of all its tiles lie in one line, which is cut into equal stretches.
 //
-// A step is one block of keys. A stretch goes to a team, which has a thread block for each pack of heads. So the heads
+// A step is one block of keys, and each tile begins with one more that stands for its overhead.
+// A stretch goes to a team, which has a thread block for each pack of heads. So the heads
 // of a token, which are neighbours in memory, are read at about the same time.
 #pragma once
 #include "common/sequences.cuh"
 
 constexpr int WARPS = CONSUMER_WARPS;
 
-// What the tiles of one sequence loop over. One that sees nothing still takes a step, to write its zeros.
+// What the tiles of one sequence loop over. One that sees nothing still takes a block, to write its zeros.
 struct SequenceLoop {
   Sequence q, kv;
   int shift, begin, end;  // as in Tile
@@ -19,7 +20,7 @@ struct SequenceLoop {
     begin = max(shift - p.left, 0), end = q.len ? min(q.len + shift + p.right, kv.len) : 0;
     blocks = max(ceil_div(end - begin, BLOCK_KV), 1), tiles = u32(q.span + p.tile_tokens - 1) / p.tile_tokens;
   }
-  DEVICE u32 steps() const { return blocks * tiles; }
+  DEVICE u32 steps() const { return (1 + blocks) * tiles; }
 };
 
 // Packed tokens outside every sequence need tiles too.
@@ -60,20 +61,24 @@ struct Stretch {
   }
 };
 
-// A place in the line.
+// A place in the line that has a block.
 struct Cursor : SequenceLoop {
   int sequence, tile, block;
+  u32 step;
 
   DEVICE Cursor(const Params& p, const Stretch& stretch)
-      : SequenceLoop(p, stretch.sequence), sequence(stretch.sequence), tile(stretch.steps_into / blocks),
-        block(stretch.steps_into % blocks) {}
+      : SequenceLoop(p, stretch.sequence), sequence(stretch.sequence), tile(stretch.steps_into / (1 + blocks)) {
+    const int into_tile = stretch.steps_into % (1 + blocks);
+    block = max(into_tile - 1, 0), step = stretch.from + (into_tile == 0);
+  }
 
   DEVICE int key() const { return begin + block * BLOCK_KV; }
   DEVICE int real_sequence(const Params& p) const { return clamp(sequence, 0, p.sequences - 1); }
 
   DEVICE void advance(const Params& p) {
+    ++step;
     if (++block < blocks) return;
-    block = 0;
+    block = 0, ++step;
     if (++tile < tiles) return;
     for (tile = tiles = 0; tiles == 0 && sequence < last_sequence(p);)
       static_cast<SequenceLoop&>(*this) = SequenceLoop(p, ++sequence);

@@ -8,9 +8,11 @@ using QueryBlock = Matrix<BLOCK_Q, DIM>;
 using KeyBlock = Matrix<BLOCK_KV, DIM>;
 using ValueBlock = Matrix<BLOCK_KV, DIM_V>;
 
-// Pages take many instructions to load, so keys and values get a warp each if there are two to spare.
-constexpr int LOADING_WARPS = (GATHERS || BALANCES) && !IS_FLOAT8 ? 2 : 1;
-constexpr int LOAD_ARRIVALS = GATHERS ? 32 : 1;
+// Pages take many instructions to load, so keys and values get a warp each if there are two to spare. A gather of
+// keys is also the first to read the page table, and two warps share it.
+constexpr int KEY_WARPS = GATHERS && !IS_FLOAT8 ? 2 : 1;
+constexpr int LOADING_WARPS = KEY_WARPS + ((GATHERS || BALANCES) && !IS_FLOAT8);
+constexpr int LOAD_ARRIVALS = GATHERS ? 32 : 1, KEY_ARRIVALS = KEY_WARPS * LOAD_ARRIVALS;
 constexpr int WIDENING_WARPS = 4;
 
 struct Shared {
@@ -41,12 +43,12 @@ struct Shared {
   BlockChannel blocks;
 
   DEVICE void init() {
-    query_ring.init(CONSUMER_WARPS), key_ring.init(CONSUMER_WARPS, WIDENS ? WIDENING_WARPS : LOAD_ARRIVALS);
+    query_ring.init(CONSUMER_WARPS), key_ring.init(CONSUMER_WARPS, WIDENS ? WIDENING_WARPS : KEY_ARRIVALS);
     value_ring.init(CONSUMER_WARPS, WIDENS ? WIDENING_WARPS : IS_FLOAT8 ? TRANSPOSING_WARPS : LOAD_ARRIVALS);
 #if IS_FLOAT8
     stored_value_ring.init(TRANSPOSING_WARPS, LOAD_ARRIVALS);
 #elif WIDENS
-    stored_key_ring.init(WIDENING_WARPS, LOAD_ARRIVALS), stored_value_ring.init(WIDENING_WARPS, LOAD_ARRIVALS);
+    stored_key_ring.init(WIDENING_WARPS, KEY_ARRIVALS), stored_value_ring.init(WIDENING_WARPS, LOAD_ARRIVALS);
 #endif
 #if MASK_STAGES
     mask_ring.init(CONSUMER_WARPS);
@@ -70,12 +72,13 @@ DEVICE void schedule_and_load_queries(const Params& p, Shared& shared) {
 }
 
 // Loads a block of keys, or values, as item `step` of their ring. From a paged cache, each lane copies a box.
-template <class Block, int Stages>
+template <int Warps, class Block, int Stages>
 DEVICE void load_block(const Params& p, const Tile& tile, const TokenMap& map, int dim, BlockRange::Block block,
                        Block* blocks, Ring<Stages>& ring, u32 step) {
   int key = block.token();
   if (GATHERS) {
-    const Gather<BLOCK_KV> gather(p, tile, map, key, 0);
+    constexpr int ROWS = BLOCK_KV / Warps;
+    const Gather<ROWS> gather(p, tile, map, key, threadIdx.x / 32 % Warps * ROWS);
     Barrier& arrived = ring.acquire(step);
     gather.copy(dim, blocks[ring.slot(step)]);
     arrived.arrive_after_copies();
@@ -136,13 +139,13 @@ DEVICE void load_keys_and_values(const Params& p, Shared& shared, int warp) {
       if (block < blocks) {
         own = BlockRange::at(tile, block);
         if (warp == 0) shared.blocks.send(step + block, own);
-        if (warp == 0) load_block(p, tile, p.key, p.dim, own, keys, key_ring, step + block);
+        if (warp < KEY_WARPS) load_block<KEY_WARPS>(p, tile, p.key, p.dim, own, keys, key_ring, step + block);
 #if MASK_STAGES
         if (warp == 0) load_mask(p, shared, tile, own, step + block);
 #endif
       }
       if (block > 0 && warp == LOADING_WARPS - 1)
-        load_block(p, tile, p.value, p.dim_v, previous, values, value_ring, step + block - 1);
+        load_block<1>(p, tile, p.value, p.dim_v, previous, values, value_ring, step + block - 1);
     }
     step += blocks;
     shared.tiles.release(n);
