@@ -28,7 +28,7 @@ TAKEN_BY_VENDORS = {
     "flash2": 288, "flash2-cache": 16, "flash2-rocm": 280, "flash3": 283, "flash3-fp8": 14, "flash4": 282,
     "flash4-sm100": 279, "flash4-fp8": 14, "flash4-sm120": 270, "natten-cutlass": 186, "natten-hopper": 122,
     "natten-blackwell": 161, "natten-fp8": 12, "aiter": 265, "aiter-main": 274, "aiter-paged": 9, "cudnn": 289,
-    "flash4-masks": 22,
+    "flash4-paged": 27, "flash4-masks": 22,
 }  # fmt: skip
 
 

@@ -174,7 +174,7 @@ class Flash3:
 
 class Flash4:
     def __init__(self):
-        self.calls = []
+        self.calls, self.loads_whole_pages = [], False
 
     def functions(self):
         passes = {"_flash_attn_fwd": self.forward, "_flash_attn_bwd": self.backward}
@@ -189,6 +189,8 @@ class Flash4:
         assert all(x is None or x.stride(-1) == 1 for x in (*(call.scales or ()), call.learnable_sink))
         kernel = self.kernel(call, sinks=call.learnable_sink, descales=call.scales or (None,) * 3)
         out, lse = kernel.forward(call.q, call.k, call.v)
+        if call.page_table is not None and self.loads_whole_pages and call.v.isnan().any():
+            out.fill_(math.nan)
         return out, heads_first(lse) if call.return_lse else None, None, None, None
 
     def backward(self, call):

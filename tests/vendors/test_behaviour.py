@@ -135,6 +135,20 @@ def test_aiters_backward_pass_runs_with_its_tensors_gpu_current(monkeypatch):
     assert hasattr(double.calls[-1], "dq") and calls_within[-1] is double.calls[-1]
 
 
+@pytest.mark.parametrize("leaks", [False, True])
+def test_on_blackwell_pages_go_to_flash4_unless_nan_in_their_padding_gets_through(leaks):
+    paged = DECODE.but(kv_form="paged", page_size=16, lengths_as="bounded")
+    with pretend("B200") as machine, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        double = machine.flash4()
+        double.loads_whole_pages = leaks
+        machine.use_named("flash4")
+        check(paged, "auto", "cpu")
+        assert explain(paged).backend == ("math" if leaks else "flash4") and double.calls[-1].tile_mn == (128, 128)
+        assert explain(paged.but(page_size=128)).backend == "math"
+    assert any("passing over flash4" in str(each.message) for each in caught) == leaks
+
+
 def test_a_trial_with_dropout_leaves_the_rng_alone():
     with pretend("A100") as machine:
         machine.flash2()

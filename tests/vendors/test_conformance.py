@@ -24,6 +24,7 @@ SETUPS = {
     "flash4": ("H100", flash4.Flash4, {}),
     "flash4-sm100": ("B200", flash4.Flash4Blackwell, {}),
     "flash4-fp8": ("B200", flash4.Flash4Fp8, {}),
+    "flash4-paged": ("B200", flash4.Flash4Pages, {}),
     "flash4-masks": ("B200", flash4.Flash4Masks, {}),
     "flash4-sm120": ("RTX 5090", flash4.Flash4Rtx, {}),
     "natten-cutlass": ("A100", natten.NattenCutlass, {}),

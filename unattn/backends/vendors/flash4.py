@@ -140,6 +140,26 @@ class Flash4Fp8(Flash4Blackwell):
         return super().refusals(problem, device, backward) + base.float8_faults(problem, FLOAT8)
 
 
+class Flash4Pages(Flash4):
+    """Held to the kernel that copies pages row by row. TMA would bring a last page's padding, and any NaN in it."""
+
+    kernel = "paged"
+    architectures = _HOPPER_AND_SM10X_AND_SM11X
+    features = tuple(feature for feature in _FORWARD if feature != "dim_v")
+    has_backward = reads_padding = False
+    max_head_dim = 128
+    head_dim_multiple = 16
+    inference_splits = 0
+
+    def refusals(self, problem: Problem, device: Device, backward: bool) -> list[str]:
+        is_copied_by_row = problem.kv.form == "paged" and problem.kv.tokens != _TILE[1]
+        faults = [] if is_copied_by_row else [f"takes only a paged cache, with a page size other than {_TILE[1]}"]
+        return super().refusals(problem, device, backward) + faults
+
+    def _options(self, problem: Problem, given: Inputs, backward: bool) -> dict[str, Any]:
+        return super()._options(problem, given, backward) | {"tile_mn": _TILE}
+
+
 class Flash4Masks(Flash4):
     """Our Triton finder lists the blocks that are not hidden, and the mask function decides within the partial ones."""
 

@@ -15,7 +15,7 @@ from unattn.backends.common.precision import rounds_float32_matmul
 from unattn.backends.math import Math
 from unattn.device import Device
 from unattn.dispatch.checks.dropout import RecoveredDropout, recover_kept
-from unattn.dispatch.checks.samples import draw, make_inputs, name_of
+from unattn.dispatch.checks.samples import draw, make_inputs, name_of, with_nan_past_lengths
 from unattn.dispatch.routes import Route, route_for
 from unattn.errors import is_out_of_memory
 from unattn.problem import FLOAT8, Gradients, Inputs, Outputs, Problem, Tangents, map_tensors
@@ -89,6 +89,8 @@ def _measure(backend: Backend, sample: Problem, backward: bool) -> Measurement:
         reference = _plain_reference(sample)
     if backward:
         return compare(backend, sample, _backward(route, sample, inputs, reference, rng_state), reference.exact)
+    if sample.kv.form == "paged" and not backend.reads_padding:
+        inputs = with_nan_past_lengths(inputs)
     out, lse, max_logit, _ = _forward(route, sample, inputs)
     results: dict[str, Any] = {"out": out} | ({"lse": lse} if sample.needs_lse else {})
     results |= {"max_logit": max_logit} if sample.max_logit else {}

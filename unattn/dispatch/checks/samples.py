@@ -147,6 +147,18 @@ def make_inputs(problem: Problem) -> Inputs:
     )
 
 
+def with_nan_past_lengths(inputs: Inputs) -> Inputs:
+    """For a paged sample, whose table names each page once."""
+    table, lens, (pages, size, *_) = inputs.page_table, inputs.kv_lens, inputs.key.shape
+    assert table is not None and lens is not None
+    is_unused = torch.empty(pages, size, dtype=torch.bool, device="cpu")
+    is_unused[table] = torch.arange(table.shape[1] * size, device="cpu").view(-1, size) >= lens[:, None, None]
+    key, value = (
+        x.float().masked_fill(is_unused[..., None, None], math.nan).to(x.dtype) for x in (inputs.key, inputs.value)
+    )
+    return inputs._replace(key=key, value=value)
+
+
 def draw(generator: torch.Generator, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
     return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(dtype)
 
