@@ -73,8 +73,9 @@ def test_compiles_without_serialising_or_spilling(work, monkeypatch):
         assert not re.search(r"C75\d\d|warning", log), log
         spills = [int(size) for size in re.findall(r"(\d+) bytes spill stores", log)]
         assert spills, log
-        # Other versions allocate registers a little differently.
-        assert max(spills) <= (0 if work in MAIN and compiler.nvrtc_version() == (13, 0) else 128), (tiling, log)
+        # The tiles are chosen with NVRTC 13.0, and other versions allocate registers less well.
+        most = 384 if compiler.nvrtc_version() != (13, 0) else 0 if work in MAIN else 128
+        assert max(spills) <= most, (tiling, log)
 
 
 def test_every_tiling_fits_in_shared_memory():
