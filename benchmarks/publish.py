@@ -52,7 +52,7 @@ def split_into_groups(runs: Sequence[Run], commit: str) -> dict[str, Run]:
         found = [(run, row) for name in names for run in runs for row in run["rows"] if row["workload"] == name]
         if not found:
             continue
-        rows, unused = [row for _, row in found], unused - set(names)
+        rows, unused = [_without_messages(row) for _, row in found], unused - set(names)
         if len({(run["device"], run["torch"], run["dtype"], *row["measurements"]) for run, row in found}) > 1:
             raise ValueError(f"the runs of {group} differ in their device, torch, dtype or contenders")
         if len({(row["workload"], row["which"]) for row in rows}) < len(rows):
@@ -64,6 +64,13 @@ def split_into_groups(runs: Sequence[Run], commit: str) -> dict[str, Run]:
     if unused:
         raise ValueError(f"{sorted(unused)} are in none of the groups {list(GROUPS)}")
     return groups
+
+
+def _without_messages(row: dict[str, Any]) -> dict[str, Any]:
+    """A failure keeps only its type, since a peer's message can be long and hold paths."""
+    measurements = row["measurements"].items()
+    brief = {name: x | {"failed": x["failed"] and x["failed"].partition(":")[0]} for name, x in measurements}
+    return row | {"measurements": brief}
 
 
 def updated_pages(root: Path) -> dict[Path, str]:

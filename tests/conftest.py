@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from tests.harness.targets import DEVICE, ON_GPU, restart, targets
+from unattn.dispatch.checks.first_use import FirstUse
 
 LARGE_AT_ONCE = 3
 SLOW_FOLDERS = ("tests/distributed/", "tests/integrations/", "tests/kernels/")
@@ -99,6 +100,12 @@ def cache(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def unchecked(monkeypatch):
+    """No first-use check, which on a GPU would call a double too."""
+    monkeypatch.setattr(FirstUse, "objection", lambda *_: None)
+
+
+@pytest.fixture
 def room():
     """Waits until few other workers run a test that takes several GB of the GPU."""
     if torch.cuda.get_device_properties(DEVICE).total_memory < 15e9:
@@ -111,8 +118,8 @@ def room():
 
 @pytest.fixture(autouse=True)
 def _verdicts_of_its_own(request):
-    """Without a GPU, every checked backend is a double, and two of one name may differ."""
-    if not ON_GPU:
+    """Two doubles of one name may differ. On a GPU, the other tests share the kernels that they compile."""
+    if not ON_GPU or "machine" in request.fixturenames:
         request.getfixturevalue("cache")
 
 

@@ -104,13 +104,6 @@ class Gather {
     });
   }
 
-  DEVICE void prefetch(int bytes) const {
-    UNROLL for (int word = 0; word < WORDS; ++word) {
-      _Pragma("unroll 1") for (int byte = 0; byte < bytes && places[word] != NOWHERE; byte += ROW_BYTES)
-        prefetch_to_l2(advanced(origin + byte, places[word], slide_bytes));
-    }
-  }
-
  private:
   static DEVICE bool is_paged(const Params& p) { return (!IS_WIDE && !IS_DECODING) || p.page_table; }
   DEVICE bool has(int row) const { return row < Rows && (BLOCK_KV % Rows == 0 || first_row + row < BLOCK_KV); }

@@ -135,7 +135,7 @@ def test_calls_of_one_kind_get_one_choice(device, monkeypatch):
     with built_in(ours):
         for _ in range(1500):
             tokens, count = rng.choice((40, 64, 100, 128, 1500)) + rng.randint(-3, 3), rng.choice((2, 17, 30))
-            x, lengths = row.expand(1, tokens, 3, 256), [tokens // count] * count
+            x, lengths = rng.choice((row, row.float())).expand(1, tokens, 3, 256), [tokens // count] * count
             problem = problem_of(
                 x, x, x, True, seqlens_Q=rng.choice((None, lengths)), dropout_p=rng.choice((0, 0, 0.1))
             )

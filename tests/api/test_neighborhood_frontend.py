@@ -106,7 +106,7 @@ def test_explain_shows_the_windows(name):
     assert torch.equal(shares.cpu().bool(), visibility(grid, *args))
 
 
-def test_rewrites_bring_a_neighborhood_within_a_backends_reach():
+def test_rewrites_bring_a_neighborhood_within_a_backends_reach(unchecked):
     double = Double(features=["neighborhood", "deterministic"], head_dim_multiple=8)
     with built_in([double, Math()]):
         check(Target("auto"), make_qkv((5, 6), heads=4, heads_kv=2, dim=12, dim_v=5), 3, scale=-0.2)

@@ -50,7 +50,7 @@ def test_lengths_and_neighborhoods_count_their_own_pairs():
 def test_the_higher_passes_count_the_products_that_math_takes(monkeypatch):
     args, seen, own = tuple(qkv(requires_grad=True)), [], Math._second_order
     monkeypatch.setattr(Math, "_second_order", lambda *x: seen.append(x) or own(*x))
-    with FlopCounterMode(display=False) as counter:
+    with FlopCounterMode(display=False) as counter, unattn.use_backend("math"):
         torch.func.jvp(unattn.attention, args, tuple(qkv()))[1].sum().backward()
     counts, (arguments,) = counter.get_flop_counts()["Global"], seen
     with torch.no_grad():

@@ -181,7 +181,7 @@ class TensorCores(Double):
 
 
 @pytest.mark.parametrize("scaling", ["current", "delayed"])
-def test_a_kernel_with_float8_products_gets_float8_tensors_and_explain_says_so(scaling):
+def test_a_kernel_with_float8_products_gets_float8_tensors_and_explain_says_so(scaling, unchecked):
     cores = TensorCores("cores", features=("fp8",), has_backward=False, fp8_products=True)
     qkv = [normal(1, 20, 2, 16).requires_grad_() for _ in range(3)]
     with built_in([cores, Double("wide")]):

@@ -29,6 +29,7 @@ from unattn.kernels.launch import BackwardLaunch, Launch
 from unattn.problem import Inputs, Outputs, Problem
 
 _OLDEST_NVRTC = (12, 4)
+_NARROW_DIM, _FEW_HEADS = 128, 16
 _MOST_CAPTURES = 16  # with their gradients, they fit the 4 KiB of a kernel's parameters
 
 
@@ -166,7 +167,8 @@ class HopperWide(Hopper):
         return reasons
 
     def drawback(self, problem: Problem, device: Device, backward: bool) -> str | None:
-        return None
+        is_small = max(problem.dim, problem.dim_v) <= _NARROW_DIM and problem.heads <= _FEW_HEADS * problem.heads_kv
+        return "is slower than triton where a few narrow heads share a list of keys" if is_small else None
 
     def prepare(self, problem: Problem, backward: bool) -> None:
         _launcher("wide_backward" if backward else "forward").prepare(problem)

@@ -125,7 +125,6 @@ DEVICE void load_block(const Params& p, Shared& shared, const Tile& tile, Step s
   if (WIDENS) {
     UNROLL for (auto& ring : shared.part_rings) ring.acquire(n);
     gather.copy_to_widen(dim, block);
-    Gather<24>(p, tile, map, step.block.token() + BLOCK_KV, 24 * warp).prefetch(dim);
     wait_for_copies();
     gather.widen(block), fence_async_proxy();
     UNROLL for (auto& ring : shared.part_rings) ring.full[ring.slot(n)].arrive();

@@ -71,6 +71,16 @@ def test_the_decode_kernel_takes_few_rows_in_few_parts(sequences, queries, heads
     assert (kernel_of(tiling), tiling.block_q) == expected
 
 
+@pytest.mark.parametrize("sequences, invariant, rows", [(64, True, 64), (64, False, 128), (512, True, 128)])
+def test_a_prefix_with_fixed_splits_is_spread_by_its_rows(sequences, invariant, rows):
+    row, lens = torch.empty(128, dtype=torch.bfloat16), torch.full((sequences,), 8192, dtype=torch.int32)
+    cache, table = row.expand(512, 16, 8, 128), torch.arange(512, dtype=torch.int32).repeat(sequences, 1)
+    options = {"page_table": table, "seqlens_KV": lens, "shared_prefix": 8000, "batch_invariant": invariant}
+    problem = problem_of(row.expand(sequences, 1, 32, 128), cache, cache, **options)
+    _, schedule = plan_forward(problem, forward_tilings(work_of(problem, backward=False)), PROCESSORS)
+    assert schedule.is_balanced and schedule.pack * schedule.tile_tokens == rows
+
+
 def test_new_lengths_share_a_few_schedules():
     row, offsets = torch.empty(64, dtype=torch.bfloat16), [0, 100, 900]
     decoding, packed = set(), set()

@@ -150,8 +150,9 @@ def plan_forward(problem: Problem, tilings: Sequence[QueryTiling], processors: i
     _, tiling, schedule = min(options, key=lambda option: option[0])
     if work_of(problem, backward=False).balances and _needs_balancing(problem, schedule, processors):
         tiling = tilings[-1]  # which has the most keys in flight
-        pack = _fullest_pack(problem, tiling.block_q)
-        return tiling, Schedule(pack, tiling.block_q // pack, 1, 0, is_balanced=True)
+        rows = _WARPGROUP_ROWS if _has_few_prefix_tiles(problem, processors) else tiling.block_q
+        pack = _fullest_pack(problem, rows)
+        return tiling, Schedule(pack, rows // pack, 1, 0, is_balanced=True)
     return tiling, schedule._replace(has_lists=_needs_lists(problem, backward=False))
 
 
@@ -199,6 +200,12 @@ def reads_prefix_once(problem: Problem) -> bool:
     is_plain = problem.left == UNBOUNDED and not any(options)
     has_few_queries = problem.q.batch * problem.q.tokens <= _FEW_QUERIES * problem.sequences
     return bool(problem.shared_prefix) and is_plain and has_few_queries and problem.sequences > 1
+
+
+def _has_few_prefix_tiles(problem: Problem, processors: int) -> bool:
+    """Fixed splits are long, so the prefix must be spread over the processors by its rows instead."""
+    rows = problem.q.batch * problem.q.tokens * problem.heads
+    return problem.batch_invariant and reads_prefix_once(problem) and rows <= _WARPGROUP_ROWS * processors // 2
 
 
 def _needs_balancing(problem: Problem, schedule: Schedule, processors: int) -> bool:

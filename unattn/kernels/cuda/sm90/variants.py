@@ -291,7 +291,8 @@ def _narrow_forward_tilings(work: Work) -> tuple[ForwardTiling, ...]:
         return (_masked_forward_tiling(work),)
     if not work.modifies_scores:
         has_second = dims in _SECOND_FORWARD and not work.is_float8
-        plain = (tilings[0], _SECOND_FORWARD[dims]) if has_second else (tilings[0],)
+        first = tilings[0]._replace(stages=3) if has_second and work.gathers else tilings[0]  # gathers are slower
+        plain = (first, _SECOND_FORWARD[dims]) if has_second else (first,)
         return plain[-1:] if work.is_invariant else plain
     if work.mask == "FULL_MASK":
         tilings = [tiling._replace(mask_stages=2) for tiling in tilings[1:]]
