@@ -20,7 +20,7 @@ from unattn.dispatch.checks.samples import Operands, samples_with
 
 pytestmark = pytest.mark.skipif(
     "triton" not in unattn.supported_backends(DEVICE),
-    reason="needs Triton and a GPU; without one, tests/kernels/triton/test_build.py runs this under the interpreter",
+    reason="needs Triton and a GPU; without one, test_interpreted.py runs this under the interpreter",
 )
 CASES = {
     name: case

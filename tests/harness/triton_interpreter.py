@@ -6,6 +6,7 @@ import zlib
 
 os.environ["TRITON_INTERPRET"] = "1"
 ALWAYS_KEPT = ("float16", "dropout-causal", "everything")
+COSTLY, THINNING = ("latent", "triton-wide-", "triton-indices-"), 3  # these take far longer, so fewer are kept
 
 
 def pytest_addoption(parser):
@@ -23,7 +24,10 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(config, items):
     def is_sampled(name):
-        return zlib.crc32(name.encode()) % config.getoption("one_in") == 0 or any(word in name for word in ALWAYS_KEPT)
+        one_in, number = config.getoption("one_in"), zlib.crc32(name.encode())
+        if one_in > 1 and any(word in name for word in COSTLY):
+            return number % (THINNING * one_in) == 0
+        return number % one_in == 0 or any(word in name for word in ALWAYS_KEPT)
 
     items[:] = [item for item in items if item.originalname != "test_case" or is_sampled(item.name)]
 

@@ -1,9 +1,7 @@
 """Our Triton kernels without a GPU: compiled for each architecture, and run under the interpreter."""
 
-import pathlib
 import re
 import subprocess
-import sys
 import tempfile
 
 import pytest
@@ -245,30 +243,3 @@ def test_functions_are_refused_with_their_reasons():
     assert Triton().refusals(learned, gpu("sm90"), backward=False) == []
     for problem in (learned, PLAIN._replace(key_indices=LISTS, deterministic=True)):
         assert "atomics" in Triton().refusals(problem, gpu("sm90"), backward=True)[0]
-
-
-@pytest.mark.parametrize(
-    "selection",
-    [
-        ["tests/kernels/triton/test_kernels.py", "tests/kernels/triton/test_indexed.py"],
-        ["tests/kernels/triton/test_printed.py", "tests/kernels/triton/test_skipping.py"],
-        ["tests/conformance/test_conformance.py", "--one-in=8"],
-        ["tests/serving/test_invariance.py", "tests/serving/test_pages.py", "-k", "triton and (sinks or wild)"],
-        ["tests/derivatives/test_fused.py", "-k", "not test_case"],
-        ["tests/kernels/triton/test_short.py"],
-    ],
-    ids=["paths", "functions", "conformance", "serving", "derivatives", "short"],
-)
-def test_under_the_interpreter(selection):
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-p",
-        "tests.harness.triton_interpreter",
-        "--backend=triton",
-        "-q",
-        *selection,
-    ]
-    result = subprocess.run(command, cwd=pathlib.Path(__file__).parents[3], capture_output=True, text=True)
-    assert result.returncode == 0 and " passed" in result.stdout, result.stdout[-6000:] + result.stderr[-2000:]

@@ -16,7 +16,7 @@ from unattn.problem import Inputs
 
 pytestmark = pytest.mark.skipif(
     "triton" not in unattn.supported_backends(DEVICE),
-    reason="needs Triton and a GPU; without one, test_build.py runs this under the interpreter",
+    reason="needs Triton and a GPU; without one, test_interpreted.py runs this under the interpreter",
 )
 CASE = Case(q_lens=(5,), kv_lens=(30,), heads=2, heads_kv=1, key_indices=12, dtype=DTYPE)
 

@@ -17,7 +17,7 @@ from unattn.problem import Inputs
 
 pytestmark = pytest.mark.skipif(
     "triton" not in unattn.supported_backends(DEVICE),
-    reason="needs Triton and a GPU; without one, test_build.py runs this under the interpreter",
+    reason="needs Triton and a GPU; without one, test_interpreted.py runs this under the interpreter",
 )
 ONE_HEAD = Case(q_lens=(40,), heads=1, dtype=DTYPE)
 CASES = {

@@ -14,7 +14,7 @@ from unattn.kernels.triton import variant
 
 pytestmark = pytest.mark.skipif(
     "triton" not in unattn.supported_backends(DEVICE) or (ON_GPU and not unattn.is_hopper()),
-    reason="needs Triton and a Hopper GPU; without one, test_build.py runs this under the interpreter",
+    reason="needs Triton and a Hopper GPU; without one, test_interpreted.py runs this under the interpreter",
 )
 COUNT = 67 if ON_GPU else 3
 
