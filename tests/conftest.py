@@ -1,9 +1,11 @@
 """Options, and the parameters that depend on them."""
 
+import collections
 import getpass
 import importlib
 import os
 import pathlib
+import random
 import tempfile
 from importlib.util import find_spec
 
@@ -14,7 +16,7 @@ import torch
 from tests.harness.targets import DEVICE, ON_GPU, restart, targets
 from unattn.dispatch.checks.first_use import FirstUse
 
-LARGE_AT_ONCE = 3
+LARGE_AT_ONCE, FEW_CASES = 3, 4
 SLOW_FOLDERS = ("tests/distributed/", "tests/integrations/", "tests/kernels/")
 
 
@@ -22,6 +24,7 @@ def pytest_addoption(parser):
     parser.addoption("--backend", action="append", help="test only this backend or kernel (repeatable)")
     parser.addoption("--require-packages", action="store_true", help="fail where a missing package would skip tests")
     parser.addoption("--download", action="store_true", help="run the tests that fetch models and their code")
+    parser.addoption("--sample-slow", action="store_true", help="run a fixed third of a slow test's many cases")
     parser.addoption("--sweep", type=int, default=40, help="how many random cases to run on each backend")
     parser.addoption("--sweep-from", type=int, default=0, help="the number of the first random case")
 
@@ -30,6 +33,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a GPU")
     config.addinivalue_line("markers", "download: fetches a model or its code, so runs only with --download")
     config.addinivalue_line("markers", "slow: left out of the README's quick run")
+    config.addinivalue_line("markers", "unsampled: --sample-slow keeps all its cases")
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
     torch.backends.cudnn.allow_tf32 = False  # or the models' convolutions would magnify the last bits
@@ -73,6 +77,20 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="needs --download"))
         if item.get_closest_marker("gpu") and not ON_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+    if config.getoption("sample_slow"):
+        _sample_slow(config, items)
+
+
+def _sample_slow(config, items):
+    cases_of_test, dropped = collections.defaultdict(list), set()
+    for item in items:
+        if item.nodeid.startswith(SLOW_FOLDERS) and not any(map(item.get_closest_marker, ("download", "unsampled"))):
+            cases_of_test[item.nodeid.partition("[")[0]].append(item)
+    for test, cases in cases_of_test.items():
+        if len(cases) > FEW_CASES:
+            dropped.update(random.Random(test).sample(cases, 2 * len(cases) // 3))
+    config.hook.pytest_deselected(items=list(dropped))
+    items[:] = [item for item in items if item not in dropped]
 
 
 @pytest.fixture

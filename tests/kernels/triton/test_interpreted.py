@@ -12,6 +12,7 @@ pytest.importorskip("triton", minversion="3.6", reason="needs Triton")
 pytestmark = pytest.mark.skipif(ON_GPU, reason="stands in for a GPU")
 
 
+@pytest.mark.unsampled
 @pytest.mark.parametrize(
     "selection",
     [
@@ -21,8 +22,9 @@ pytestmark = pytest.mark.skipif(ON_GPU, reason="stands in for a GPU")
         ["tests/serving/test_invariance.py", "tests/serving/test_pages.py", "-k", "triton and (sinks or wild)"],
         ["tests/derivatives/test_fused.py", "-k", "not test_case"],
         ["tests/kernels/triton/test_short.py"],
+        ["tests/conformance/test_neighborhood.py"],
     ],
-    ids=["paths", "functions", "conformance", "serving", "derivatives", "short"],
+    ids=["paths", "functions", "conformance", "serving", "derivatives", "short", "neighborhood"],
 )
 def test_under_the_interpreter(selection):
     command = [

@@ -52,7 +52,3 @@ def test_hopper_gets_tensor_cores_and_pipelined_vector_loads():
         ptx = kernel.runner.asm["ptx"]
         assert "wgmma.mma_async" in ptx and "cp.async.cg.shared.global" in ptx
         assert "ld.global.b16" not in ptx
-
-
-def test_under_the_interpreter():
-    test_build.test_under_the_interpreter(["tests/conformance/test_neighborhood.py"])
