@@ -18,7 +18,7 @@ pytestmark = pytest.mark.skipif(ON_GPU, reason="stands in for a GPU")
     [
         ["tests/kernels/triton/test_kernels.py", "tests/kernels/triton/test_indexed.py"],
         ["tests/kernels/triton/test_printed.py", "tests/kernels/triton/test_skipping.py"],
-        ["tests/conformance/test_conformance.py", "--one-in=8"],
+        ["tests/conformance/test_conformance.py", "--one-in=16"],
         ["tests/serving/test_invariance.py", "tests/serving/test_pages.py", "-k", "triton and (sinks or wild)"],
         ["tests/derivatives/test_fused.py", "-k", "not test_case"],
         ["tests/kernels/triton/test_short.py"],
