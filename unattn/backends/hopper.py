@@ -45,7 +45,6 @@ class Hopper(Backend):
     max_head_dim = 256
     _judges_by_kind = _skips_unseen_pages = True
     _draws_like = "triton"
-    _draws_like = "triton"
 
     def probe(self, device: Device) -> str | None:
         if device.arch != "sm90":

@@ -3,15 +3,12 @@
 // Each warp attends to its own share of every block, which it gathers itself. At the end of a tile the warps' results
 // are merged. Where a tile's steps lie in several stretches, the last team to finish merges theirs.
 #include "common/lazy_softmax.cuh"
+#include "common/queues.cuh"
 #include "common/score.cuh"
 #include "common/split_combine.cuh"
 #include "ptx/mma.cuh"
 #include "sm90/cache.cuh"
 #include "sm90/decode/steps.cuh"
-
-extern "C" {
-__device__ Queue unattn_queues[QUEUES];
-}
 
 static_assert(BLOCK_Q == 16);
 constexpr int WARP_KEYS = BLOCK_KV / WARPS;

@@ -3,6 +3,7 @@
 // A step runs two MMAs, one block's scores and the previous block's share of the output, and then the softmax. One
 // warpgroup's softmax runs under another's MMAs (ping-pong). The pipeline carries on into the next tile.
 #include "common/dropout.cuh"
+#include "common/queues.cuh"
 #include "common/score.cuh"
 #include "common/split_combine.cuh"
 #include "sm90/forward/write.cuh"
@@ -12,11 +13,6 @@
 #if HAS_LISTS
 #include "common/find_blocks.cuh"
 #endif
-
-// A queue for each stream, for the host to pass as Params::queue. Here they need neither allocating nor zeroing.
-extern "C" {
-__device__ Queue unattn_queues[QUEUES];
-}
 
 static_assert(BLOCK_Q == 64 * CONSUMERS);
 constexpr bool DEFERS_DESCALE = IS_FLOAT8 && !HAS_BIAS && !HAS_SOFTCAP;  // to the exponent

@@ -9,6 +9,7 @@
 //   DV       keys      K Q^T    P = exp(score - lse)         P dO
 //   DQ       queries   Q K^T    dS = P (dO V^T - delta)      dS K
 //   DK       keys      K Q^T    dS = P (V dO^T - delta)      dS Q
+#include "common/queues.cuh"
 #include "common/split_combine.cuh"
 #include "sm90/wide/weights.cuh"
 #if BALANCES
@@ -17,10 +18,6 @@
 #if HAS_LISTS
 #include "common/find_blocks.cuh"
 #endif
-
-extern "C" {
-__device__ Queue unattn_queues[QUEUES];
-}
 
 constexpr int SCORER_REGISTERS = GATHERS ? 104 : 120;  // of four warpgroups, which begin with 128 each
 
