@@ -34,19 +34,34 @@ class VisibleBits {
     constexpr int AT_ONCE = 32;
     rows[0] = rows[1] = 0;
     if (!is_seen) return;
+    const u32 columns = MaskMod::HIDES_COLUMNS ? find_columns(p, sequence, head, first) : 0;
     _Pragma("unroll 1") for (u32 base = 0; base < LOOP_BLOCK; base += AT_ONCE) {
       u32 bits[2] = {};
       UNROLL for (int k = 0; k < AT_ONCE / 4; ++k) {
         const int column = first | (base & (LOOP_BLOCK - AT_ONCE)) | first_column() | (k / 2 * 8 + k % 2);
         UNROLL for (int half = 0; half < 2; ++half)
-          if (MaskMod::is_visible(p, Pair::of(sequence, head, positions[half], column))) bits[half] |= 1 << k;
+          if (MaskMod::is_pair_visible(p, Pair::of(sequence, head, positions[half], column))) bits[half] |= 1 << k;
       }
       rows[0] |= bits[0] << base / 4, rows[1] |= bits[1] << base / 4;
     }
+    if (MaskMod::HIDES_COLUMNS) rows[0] &= columns, rows[1] &= columns;
   }
   DEVICE void hide_rest(Fragment<LOOP_BLOCK>& s) const {
     UNROLL for (int i = 0; i < s.SIZE; ++i)
       if (!(rows[s.half(i)] & 1u << (i / 4 * 2 + i % 2))) s[i] = -INF;
+  }
+
+ private:
+  // For the conditions that are the same in every row. Each lane tests one column of 32, in such an order that a
+  // thread's own eight come out as a byte.
+  static DEVICE u32 find_columns(const Params& p, int sequence, int head, int first) {
+    const int k = lane_id() % 8, column = first + lane_id() / 8 * 2 + k / 2 * 8 + k % 2;
+    u32 bits = 0;
+    UNROLL for (int base = 0; base < LOOP_BLOCK; base += 32) {
+      const bool is_visible = MaskMod::is_column_visible(p, Pair::of(sequence, head, 0, column + base));
+      bits |= (__ballot_sync(ALL_LANES, is_visible) >> lane_id() % 4 * 8 & 0xff) << base / 4;
+    }
+    return bits;
   }
 };
 static_assert(!HAS_MASK_MOD || LOOP_BLOCK == 32 || LOOP_BLOCK == 64 || LOOP_BLOCK == 128);

@@ -1,8 +1,7 @@
 // From a dot product to a score, with its derivative. Both passes use this and nothing else.
 // Rows are queries in the forward pass, and keys in the backward pass.
 #pragma once
-#include "generated/mods.cuh"
-#include "ptx/wgmma.cuh"
+#include "common/diagonals.cuh"
 
 // Where one of a thread's rows lies in the matrix of scores.
 struct ScoreRow {
@@ -42,10 +41,12 @@ class Function {
  public:
   DEVICE void set(const Params&, const ScoreRow& given) { row = given; }
   // `partials` gets the derivative by each load whose tensor has a gradient.
-  DEVICE float apply(const Params& p, float score, int column, float& slope, float* partials) const {
-    float result, own_slope;
+  DEVICE float apply(const Params& p, float score, int column, const float* terms, float& slope,
+                     float* partials) const {
+    float result, own_slope, own_terms[ScoreMod::DISTANCE_TERMS + 1];
     const Pair pair = Pair::of(row.sequence, row.head, row.position, row.first_column + first_column() + column);
-    ScoreMod::apply(p, pair, score, result, own_slope, partials);
+    if (!terms) ScoreMod::distance_terms(p, pair, own_terms);
+    ScoreMod::apply(p, pair, terms ? terms : own_terms, score, result, own_slope, partials);
     slope *= own_slope;
     return HAS_FLOAT_MASK && score == -INF ? score : result;
   }
@@ -68,9 +69,10 @@ class Score {
     if (HAS_ALIBI) alibi.set(p, row);
     if (HAS_SCORE_MOD) function.set(p, row);
   }
-  // `column` is that of a Fragment.
-  DEVICE float after_bias(const Params& p, float score, int column, float& slope, float* partials = nullptr) const {
+  // `column` is that of a Fragment. `terms` are from DistanceTerms, or null.
+  DEVICE float after_bias(const Params& p, float score, int column, float& slope, const float* terms = nullptr,
+                          float* partials = nullptr) const {
     if (HAS_ALIBI) score = alibi.apply(score, column, slope);
-    return HAS_SCORE_MOD ? function.apply(p, score, column, slope, partials) : score;
+    return HAS_SCORE_MOD ? function.apply(p, score, column, terms, slope, partials) : score;
   }
 };

@@ -83,6 +83,11 @@ struct alignas(1024) Matrix {
   DEVICE void read16(u32* x, int first_row, int k) const {
     load_matrices<Transposed>(x, lane_address(first_row, k));
   }
+  // Each lane names the row that takes the place of row lane % 16.
+  DEVICE void read16_from(u32* x, int row, int k) const {
+    const u32 first = shared_address(bytes) + swizzled(row, lane_id() / 16 * 16);
+    load_matrices<false>(x, (first ^ (k % 4 * 32)) + k / 4 * PANEL_BYTES);
+  }
   DEVICE void write16(const u32* x, int first_row, int k) { store_matrices(x, lane_address(first_row, k)); }
 
  private:

@@ -55,5 +55,6 @@ MASK_MODS = {
     "streaming": lambda t, b, h, q, kv: (kv <= q) & ((q - kv < 70) | (kv < 4)),
     "by_head": lambda t, b, h, q, kv: ((kv - q) // 100 % 3 == h % 3) | t["is_global"][q],
     "times": lambda t, b, h, q, kv: (t["times"][q] - t["times"][kv]).abs() < 30.5,
+    "by_token": lambda t, b, h, q, kv: (t["by_key"][b, kv] < 1) & (t["by_query"][b, q] < 1) & ((q + kv) % 7 > 0),
     "nothing": lambda t, b, h, q, kv: q + kv < 0,
 }

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.harness.random_functions import draw_captures, draw_source, function_of
-from unattn.mods.derivatives import depends_only_on_distance
+from unattn.mods.distances import depends_only_on_distance, distance_terms
 from unattn.mods.evaluate import evaluate
 from unattn.mods.graph import in_order
 from unattn.mods.intervals import bound_mask, input_name
@@ -148,9 +148,24 @@ def test_the_band_within_a_mask(function, band, is_all):
         (lambda q, kv: q + kv, False),
         (lambda q, kv: q // 2 - kv // 2, False),
         (lambda q, kv: kv, False),
+        (lambda q, kv: (q + (2**31 - 5)).int().long() - kv, False),
     ],
 )
 def test_a_table_of_relative_positions_is_recognised(index, is_relative):
     mods, _ = trace("score_mod", lambda score, b, h, q, kv: score + TABLE[h, index(q, kv)])
     (load,) = (node for node in in_order([mods.score.graph]) if node.operation == "load")
     assert depends_only_on_distance(load) == is_relative
+
+
+@pytest.mark.parametrize(
+    "function, operations",
+    [
+        (lambda s, b, h, q, kv: s + TABLE[h, (q - kv).abs().float().log1p().long()], ["load"]),
+        (lambda s, b, h, q, kv: s - TABLE[h, 0] * (q - kv), ["multiply"]),
+        (lambda s, b, h, q, kv: s * TABLE[h, q - kv] + TABLE[h, kv] * (kv - q), ["cast", "load"]),
+        (lambda s, b, h, q, kv: s + TABLE[h, 0] + TABLE[q, kv], []),
+    ],
+)
+def test_the_largest_terms_of_the_distance_are_found(function, operations):
+    terms = distance_terms([trace("score_mod", function)[0].score.graph])
+    assert sorted(term.operation for term in terms) == operations

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections.abc import Iterable
 
 from unattn.arguments.scalars import UNBOUNDED
 from unattn.mods.graph import BOOL, Node, constant, in_order
@@ -14,7 +15,7 @@ def split_band(mask: Node) -> tuple[int, int, Node | None]:
     lefts: list[int] = []
     rights: list[int] = []
     rest = []
-    for condition in _conjuncts(mask):
+    for condition in conjuncts(mask):
         limits = [_linear(difference) for difference in _differences(condition)]
         is_band = bool(limits)
         for limit in limits:  # each is at most 0
@@ -25,11 +26,12 @@ def split_band(mask: Node) -> tuple[int, int, Node | None]:
             is_band &= limit[2] <= 0  # a band always holds the diagonal
         if not is_band and not condition.is_constant(True):
             rest.append(condition)
-    remaining = functools.reduce(operator.and_, rest, constant(True, BOOL)) if rest else None
+    remaining = all_of(rest) if rest else None
     return min(lefts, default=UNBOUNDED), min(rights, default=UNBOUNDED), remaining
 
 
-def _conjuncts(mask: Node) -> list[Node]:
+def conjuncts(mask: Node) -> list[Node]:
+    """The conditions that must all hold."""
     found, pending = [], [mask]
     while pending:
         each = pending.pop()
@@ -38,6 +40,10 @@ def _conjuncts(mask: Node) -> list[Node]:
         else:
             found.append(each)
     return found
+
+
+def all_of(conditions: Iterable[Node]) -> Node:
+    return functools.reduce(operator.and_, conditions, constant(True, BOOL))
 
 
 def _differences(condition: Node) -> list[Node]:

@@ -42,23 +42,6 @@ def differentiate_twice(result: Node, tangent: Node, differentiated_captures: fr
     return differentiate(t_grad * result + grad * tangent, differentiated_captures)
 
 
-def depends_only_on_distance(index: Node) -> bool:
-    """Whether it sees the positions only through q - kv, as an index into a table of relative positions does."""
-    steps: dict[Node, int | None] = {}  # how far each moves when both positions move by 1; None if that varies
-    for each in in_order([index]):
-        moves = [steps[operand] for operand in each.operands]
-        if each.operation == "input":
-            steps[each] = {"q": 1, "kv": 1, "score": None}.get(each.value, 0)
-        elif not any(move != 0 for move in moves):
-            steps[each] = 0
-        elif None in moves or each.dtype.is_floating_point or each.dtype.itemsize < 4:
-            steps[each] = None
-        else:
-            signs = {"add": (1, 1), "subtract": (1, -1), "negate": (-1,), "cast": (1,)}.get(each.operation)
-            steps[each] = signs and sum(sign * (move or 0) for sign, move in zip(signs, moves, strict=True))  # type: ignore[assignment]
-    return steps[index] == 0
-
-
 def _parts(result: Node, adjoint: Node) -> list[Node | None]:
     """What each operand gets of `adjoint`."""
     if result.operation == "cast":

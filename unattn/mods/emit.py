@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
@@ -18,11 +18,14 @@ CUDA_TYPES = {
 _CUDA_STORED = {torch.float16: "Float16", torch.bfloat16: "BFloat16"}
 
 
-def emit_cuda(results: Sequence[Node]) -> tuple[list[str], list[str]]:
-    """Statements, and the name that each result then has. They read captured tensors from `p.captures`."""
-    names: dict[Node, str] = {}
+def emit_cuda(results: Sequence[Node], known: Mapping[Node, str] | None = None) -> tuple[list[str], list[str]]:
+    """Statements, and the name that each result then has. They read captured tensors from `p.captures`.
+
+    The `known` nodes have names already.
+    """
+    names = dict(known or {})
     lines = []
-    for each in in_order(results):
+    for each in in_order(results, names):
         names[each] = f"x{len(names)}"
         lines.append(
             f"const {CUDA_TYPES[each.dtype]} {names[each]} = {_cuda(each, [names[x] for x in each.operands])};"

@@ -3,7 +3,7 @@
 import math
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 import torch
@@ -163,12 +163,12 @@ def apply(operation: str, *given: Operand) -> Node:
     return _simplified(operation, *operands) or node(operation, operands[-1].dtype, *operands, bounds=bounds)
 
 
-def in_order(results: Iterable[Node]) -> list[Node]:
-    """Every node that the results need, each after its operands."""
+def in_order(results: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
+    """Every node that the results need beyond the `known` ones, each after its operands."""
     ordered: dict[Node, None] = {}
-    pending = list(results)[::-1]
+    pending = [each for each in results if each not in known][::-1]
     while pending:
-        missing = [operand for operand in pending[-1].operands if operand not in ordered]
+        missing = [operand for operand in pending[-1].operands if operand not in ordered and operand not in known]
         if missing:
             pending += missing[::-1]
         else:

@@ -21,22 +21,18 @@ class CaptureGradients {
 
  public:
   // `grads` are by the value that load number `load` gave. `corner` is the pair of this thread's first element.
-  DEVICE void add(const Params& p, int load, const Fragment<BLOCK_Q>& grads, const Pair& corner) {
-    const auto address = [&](int i) {
-      return ScoreMod::gradient_of(p, load,
-                                   {corner.b, corner.h, corner.q + grads.column(i), corner.kv + 8 * grads.half(i)});
-    };
-    // clang-format off
-    if (ScoreMod::depends_only_on_distance(load)) {
-      // The second row meets the first one's diagonals 8 columns later.
-      constexpr int LATER = 6;
-      sums[load][0].add(address(2), grads[2]), sums[load][0].add(address(3), grads[3]);
-      UNROLL for (int i = 0; i < grads.SIZE; ++i) if (grads.half(i) == 0) sums[load][0].add(
-          address(i), grads[i] + (i + LATER < grads.SIZE ? grads[i + LATER] : 0));
-    } else {
-      UNROLL for (int i = 0; i < grads.SIZE; ++i) sums[load][grads.half(i)].add(address(i), grads[i]);
+  DEVICE void add(const Params& p, int load, const Fragment<BLOCK_Q>& grads, const Pair& corner,
+                  const Diagonals& diagonals) {
+    if (ScoreMod::is_by_distance(load)) {
+      sum_diagonals(grads, [&](int diagonal, float sum) {
+        sums[load][0].add(ScoreMod::gradient_of(p, load, diagonals.pair_on(diagonal)), sum);
+      });
+      return;
     }
-    // clang-format on
+    UNROLL for (int i = 0; i < grads.SIZE; ++i) {
+      const Pair pair = {corner.b, corner.h, corner.q + grads.column(i), corner.kv + 8 * grads.half(i)};
+      sums[load][grads.half(i)].add(ScoreMod::gradient_of(p, load, pair), grads[i]);
+    }
   }
   DEVICE void flush() {
     UNROLL for (int load = 0; load < ScoreMod::LOADS; ++load) sums[load][0].flush(), sums[load][1].flush();

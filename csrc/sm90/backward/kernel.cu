@@ -28,6 +28,7 @@ class Consumer {
   BlockRange range;
   int q_len;
   Visible visible;
+  DistanceTerms<BLOCK_Q> distance_terms;
   Fragment<BLOCK_Q> by_load[ScoreMod::LOADS + 1];  // the weights times the score's derivative by each learned load
   CaptureGradients capture_gradients;
   Fragment<BLOCK_Q> by_mask;  // likewise by attn_mask
@@ -141,7 +142,8 @@ class Consumer {
       __syncwarp();
       written.arrive_as_warp();
       const Pair corner = {tile.sequence, loop.head(tile), loop.query + first_column(), tile.first + row_of(0)};
-      UNROLL for (int load = 0; load != ScoreMod::LOADS; ++load) capture_gradients.add(p, load, by_load[load], corner);
+      UNROLL for (int load = 0; load != ScoreMod::LOADS; ++load)
+        capture_gradients.add(p, load, by_load[load], corner, diagonals_of(tile, loop));
       if (HAS_MASK_GRAD) write_mask_gradient(p, by_mask, corner);
     };
     const int piece = first_piece(group, step - 1);
@@ -223,6 +225,7 @@ class Consumer {
     const Neighborhood::Block block = shared.blocks.receive(step);
     if ((loop.is_partial = block.is_partial())) visible.set(p, block);
 #endif
+    distance_terms.find(p, diagonals_of(tile, loop));
     if (HAS_DROPOUT) dropout.draw(p, loop.query, loop.head(tile));
   }
 
@@ -237,6 +240,7 @@ class Consumer {
       }
     }
     if ((HAS_MASK_MOD || HAS_GRID) && loop.is_partial) visible.hide_rest(scores);
+    distance_terms.share();
     Score rows[2];
     [[maybe_unused]] float key_biases[2] = {};
     UNROLL for (int half = 0; half < 2; ++half) {
@@ -272,8 +276,12 @@ class Consumer {
         float exponent = fmaf(x, p.exponent_scale, -lse[i]), slope_by_mask = 1;
         if (HAS_BIAS) {
           const float biased = HAS_FLOAT_MASK ? fmaf(x, p.unit, bias_of(i)) : x * p.unit;
-          exponent = (rows[scores.half(i)].after_bias(p, biased, scores.column(i), slope, partials) - lse[i]) * LOG2E;
-          if (CAPS_BEFORE_MASK) rows[scores.half(i)].after_bias(p, biased, scores.column(i), slope_by_mask, partials);
+          const auto score = [&](float& slope) {
+            const float* terms = distance_terms.of_element(i);
+            return rows[scores.half(i)].after_bias(p, biased, scores.column(i), slope, terms, partials);
+          };
+          exponent = (score(slope) - lse[i]) * LOG2E;
+          if (CAPS_BEFORE_MASK) score(slope_by_mask);
         }
         // Rounding in a huge LSE must not make a weight overflow.
         weight[j] = fast_exp2(HAS_BIAS ? at_most_zero(exponent) : exponent);
@@ -300,6 +308,9 @@ class Consumer {
   }
 
   DEVICE int row_of(int half) const { return 16 * warp + row_in_warp(half); }
+  DEVICE Diagonals diagonals_of(const Tile& tile, const QueryLoop& loop) const {
+    return {tile.sequence, loop.head(tile), tile.first + 16 * warp, loop.query};
+  }
 
   // Where there is no room for staging, a finished tile's own rows serve.
   DEVICE Staging& staging(u32 held) {

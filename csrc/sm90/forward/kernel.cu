@@ -31,6 +31,7 @@ class Consumer : TileWriter {
   bool is_partial = true;  // a mask may hide something in that block
   float key_biases[ceil_div(BLOCK_KV, 32)];
   Visible visible;
+  DistanceTerms<BLOCK_KV> distance_terms;
   Dropout dropout;
 
  public:
@@ -242,12 +243,16 @@ class Consumer : TileWriter {
     const Neighborhood::Block block = shared.blocks.receive(step);
     if ((is_partial = block.is_partial())) visible.set(p, block);
 #endif
+    if (shares_terms()) distance_terms.find(p, {tile.sequence, tile.head, tile.first + 16 * warp, key});
     if (HAS_DROPOUT) dropout.draw(p, key);
     if (MASK == KEY_MASK && (HAS_FLOAT_MASK || is_partial)) {
       UNROLL for (int i = 0; 32 * i < BLOCK_KV; ++i)
         key_biases[i] = key_bias(p, tile.sequence, tile.head, key + 32 * i + lane_id(), tile.kv.len);
     }
   }
+
+  // With several heads in a tile, a warp's rows are not consecutive queries.
+  DEVICE bool shares_terms() const { return ScoreMod::DISTANCE_TERMS > 0 && p.pack == 1; }
 
   DEVICE int diagonal_of(const Tile& tile, int half) const { return tile.first + token_of(half) + tile.shift - key; }
 
@@ -257,10 +262,18 @@ class Consumer : TileWriter {
 #if MASK_STAGES
     const MaskBlock& mask = shared.masks[shared.mask_ring.slot(step)];
     shared.mask_ring.wait(step);
-    if (is_needed) {
+    // Heads that share a mask may share a tile.
+    if (sizeof(MaskElement) == 2) {
+      const int row = 16 * warp + lane_id() % 16;
+      UNROLL for (int k = 0; k < BLOCK_KV / 16; ++k) {
+        u32 pairs[4];
+        mask.read16_from(pairs, HAS_LISTS ? shape().token(row) : row, k);
+        UNROLL for (int i = 0; i < 8; ++i) use(8 * k + i, as_bias(half_of<MaskElement>(pairs[i / 2], i % 2)));
+      }
+      scores.pin();
+    } else if (is_needed) {
       UNROLL for (int i = 0; i < scores.SIZE; i += 2) {
         const int half = scores.half(i);
-        // Heads that share a mask may share a tile.
         const MaskBlock::Two two = HAS_LISTS ? mask.two(token_of(half), scores.column(i), 0)
                                              : mask.two(row_in_warp(0), scores.column(i), 16 * warp + 8 * half);
         use(i, as_bias(two.at[0])), use(i + 1, as_bias(two.at[1]));
@@ -295,9 +308,15 @@ class Consumer : TileWriter {
     Score rows[2];
     UNROLL for (int half = 0; half < 2; ++half)
       rows[half].set(p, {tile.sequence, head_of(tile, half), tile.first + token_of(half), key, tile.shift});
-    float unused_slope = 1;
-    UNROLL for (int i = 0; i < scores.SIZE; ++i)
-      scores[i] = rows[scores.half(i)].after_bias(p, scores[i], scores.column(i), unused_slope);
+    const auto apply = [&](bool has_terms) {
+      float unused_slope = 1;
+      UNROLL for (int i = 0; i < scores.SIZE; ++i) {
+        const float* terms = has_terms ? distance_terms.of_element(i) : nullptr;
+        scores[i] = rows[scores.half(i)].after_bias(p, scores[i], scores.column(i), unused_slope, terms);
+      }
+    };
+    if (shares_terms()) distance_terms.share(), apply(true);
+    else apply(false);
   }
 };
 

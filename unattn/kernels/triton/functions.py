@@ -13,7 +13,8 @@ from typing import Any
 import torch
 
 from unattn import env
-from unattn.mods.derivatives import Derivatives, depends_only_on_distance, differentiate_twice, push_forward
+from unattn.mods.derivatives import Derivatives, differentiate_twice, push_forward
+from unattn.mods.distances import depends_only_on_distance
 from unattn.mods.emit import emit_triton
 from unattn.mods.graph import INT64, Node, cast, constant, in_order, node
 from unattn.mods.intervals import bound_mask, input_name

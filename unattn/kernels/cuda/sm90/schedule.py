@@ -14,6 +14,7 @@ from unattn.kernels.cuda.sm90.variants import (
     WideTiling,
     work_of,
 )
+from unattn.mods.distances import distance_terms
 from unattn.mods.graph import in_order
 from unattn.problem import UNBOUNDED, Mask, Problem, Side
 from unattn.rounding import FEW_TOKENS, ceil_div, rounded_length
@@ -287,7 +288,11 @@ def _forward_options(
 
 
 def _takes_heads_apart(problem: Problem) -> bool:
-    """A tile reads one head's mask. And with several heads it has fewer tokens, so there are more lists."""
+    """A tile reads one head's mask. With several heads it also has more lists, and cannot share terms by diagonal."""
+    score = problem.mods and problem.mods.score
+    has_many_queries = problem.q.batch * problem.q.tokens >= _TWO_BLOCKS * problem.sequences
+    if has_many_queries and score and score.graph and distance_terms([score.graph]):
+        return True
     is_huge = problem.q.batch * problem.q.tokens * problem.kv.longest > _PAIRS_OF_LONG_LISTS
     return mask_varies(problem)[1] or (is_huge and _needs_lists(problem, backward=False))
 
