@@ -19,10 +19,10 @@ from unattn.dispatch.routes import route_for
 
 H100 = Device("cuda", "nvidia", "sm90", "H100", 132)
 TAKEN = {
-    "hopper": 431, "hopper (fp8)": 15, "hopper (fp8-cache)": 19, "hopper (wide)": 61,
-    "triton": 521, "cudnn (torch)": 117,
+    "hopper": 435, "hopper (fp8)": 15, "hopper (fp8-cache)": 19, "hopper (wide)": 61,
+    "triton": 525, "cudnn (torch)": 117,
     "sdpa (flash)": 278, "sdpa (efficient)": 177, "sdpa (ROCm flash)": 161, "sdpa (ROCm efficient)": 149,
-    "sdpa (cpu)": 399, "math": 527,
+    "sdpa (cpu)": 399, "math": 531,
 }  # fmt: skip
 TAKEN_BY_VENDORS = {
     "flash2": 288, "flash2-cache": 16, "flash2-rocm": 280, "flash3": 283, "flash3-fp8": 14, "flash4": 282,

@@ -11,7 +11,7 @@ from tests.harness.checker import assert_close, check
 from tests.harness.targets import DEVICE
 from tests.kernels.hopper.test_stream_k import forget_launches
 from tests.serving.batching import attend_somehow, attend_whole, make_requests
-from unattn.kernels.cuda.sm90 import schedule
+from unattn.kernels.cuda.sm90 import forward_schedule, schedule
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not unattn.is_hopper(), reason="needs a Hopper GPU")]
 BASE = Case(dtype=torch.bfloat16, heads=8, heads_kv=2, dim=128, kv_form="paged", causal=True, sinks=True, grad=False)
@@ -59,8 +59,8 @@ DECODE_KERNELS = {
 def balanced(monkeypatch):
     """Balances every call that can be, and lists them."""
     seen = []
-    monkeypatch.setattr(schedule, "_needs_balancing", lambda problem, *_: seen.append(problem) or True)
-    monkeypatch.setattr(schedule, "_decode_schedule", lambda *_: None)
+    monkeypatch.setattr(forward_schedule, "_needs_balancing", lambda problem, *_: seen.append(problem) or True)
+    monkeypatch.setattr(forward_schedule, "_decode_schedule", lambda *_: None)
     forget_launches()
     yield seen
     forget_launches()
@@ -69,14 +69,14 @@ def balanced(monkeypatch):
 @pytest.fixture
 def decoding(monkeypatch):
     """Gives every call to the decode kernel, whatever its queries, and lists them."""
-    seen, plan = [], schedule._decode_schedule
+    seen, plan = [], forward_schedule._decode_schedule
 
     def plan_for_one_query(problem, tiling, processors):
         seen.append(problem)
         one_query = problem._replace(q=problem.q._replace(tokens=1, longest=1), sequences=processors)
         return plan(one_query, tiling, processors)
 
-    monkeypatch.setattr(schedule, "_decode_schedule", plan_for_one_query)
+    monkeypatch.setattr(forward_schedule, "_decode_schedule", plan_for_one_query)
     forget_launches()
     yield seen
     forget_launches()

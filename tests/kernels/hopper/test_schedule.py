@@ -6,8 +6,10 @@ import pytest
 import torch
 
 from tests.harness.targets import problem_of
+from unattn.kernels.cuda.sm90.backward_schedule import plan_backward
+from unattn.kernels.cuda.sm90.forward_schedule import plan_forward
 from unattn.kernels.cuda.sm90.params import divisor
-from unattn.kernels.cuda.sm90.schedule import plan_backward, plan_forward, with_rounded_lengths
+from unattn.kernels.cuda.sm90.schedule import with_rounded_lengths
 from unattn.kernels.cuda.sm90.variants import backward_tilings, forward_tilings, kernel_of, work_of
 
 PROCESSORS = 132

@@ -10,6 +10,7 @@ from torch import Tensor
 from unattn import _torch
 from unattn.device import allocate, allocate_contiguous, contiguous_memory, describe_device
 from unattn.kernels.captures import zero_capture_gradients
+from unattn.kernels.cuda.sm90.backward_schedule import plan_backward
 from unattn.kernels.cuda.sm90.lists import ListFinder, plan_lists
 from unattn.kernels.cuda.sm90.mask_gradient import finish_mask_gradient, start_mask_gradient
 from unattn.kernels.cuda.sm90.operands import (
@@ -27,7 +28,7 @@ from unattn.kernels.cuda.sm90.operands import (
 )
 from unattn.kernels.cuda.sm90.params import QUEUE_BYTES, Params, scheduled_params, word_of
 from unattn.kernels.cuda.sm90.program import Program, load_programs
-from unattn.kernels.cuda.sm90.schedule import UNORDERED, Schedule, plan_backward, with_rounded_lengths
+from unattn.kernels.cuda.sm90.schedule import UNORDERED, Schedule, with_rounded_lengths
 from unattn.kernels.cuda.sm90.variants import backward_tilings, work_of
 from unattn.kernels.cuda.source import Words
 from unattn.problem import Gradients, Inputs, Outputs, Problem

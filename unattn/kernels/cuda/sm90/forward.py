@@ -10,6 +10,7 @@ from torch import Tensor
 
 from unattn import _torch
 from unattn.device import allocate, allocate_contiguous, describe_device
+from unattn.kernels.cuda.sm90.forward_schedule import plan_forward
 from unattn.kernels.cuda.sm90.lists import ListFinder, plan_lists
 from unattn.kernels.cuda.sm90.operands import (
     ALIGNMENT,
@@ -24,7 +25,7 @@ from unattn.kernels.cuda.sm90.operands import (
 )
 from unattn.kernels.cuda.sm90.params import LONGEST, Params, scheduled_params, word_of
 from unattn.kernels.cuda.sm90.program import Program, load_programs
-from unattn.kernels.cuda.sm90.schedule import free_sides, plan_forward, reads_prefix_once, with_rounded_lengths
+from unattn.kernels.cuda.sm90.schedule import free_sides, reads_prefix_once, with_rounded_lengths
 from unattn.kernels.cuda.sm90.scratch import Scratch, plan_scratch
 from unattn.kernels.cuda.sm90.variants import forward_tilings, work_of
 from unattn.kernels.cuda.source import Words

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from unattn import _torch
 from unattn.device import allocate_contiguous, describe_device
+from unattn.kernels.cuda.sm90.backward_schedule import plan_wide_backward
 from unattn.kernels.cuda.sm90.lists import ListFinder, plan_lists
 from unattn.kernels.cuda.sm90.operands import (
     Boxes,
@@ -21,7 +22,7 @@ from unattn.kernels.cuda.sm90.operands import (
 )
 from unattn.kernels.cuda.sm90.params import Params, scheduled_params
 from unattn.kernels.cuda.sm90.program import Program, load_programs
-from unattn.kernels.cuda.sm90.schedule import Schedule, plan_wide_backward, with_rounded_lengths
+from unattn.kernels.cuda.sm90.schedule import Schedule, with_rounded_lengths
 from unattn.kernels.cuda.sm90.variants import WIDE_BACKWARD, holds_keys, work_of
 from unattn.kernels.cuda.source import Words
 from unattn.problem import Gradients, Inputs, Outputs, Problem
