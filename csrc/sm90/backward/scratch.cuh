@@ -3,6 +3,7 @@
 #pragma once
 #include "common/block_list.cuh"
 #include "common/grid.cuh"
+#include "sm90/backward/key_sums.cuh"
 
 // For each query of a block. They are ordered so that a thread finds its columns four at a time.
 struct alignas(16) Statistics {
@@ -146,6 +147,7 @@ extern "C" __global__ void __launch_bounds__(2 * BLOCK_Q) unattn_prepare_backwar
     __syncthreads();
   }
   allow_next_kernel();
+  if (p.key_sums) zero_key_sums(p);
   const SlotRows own(p);
   const Sequence& q = own.q;
   const int query = own.token - own.row;

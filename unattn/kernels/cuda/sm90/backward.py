@@ -35,9 +35,11 @@ from unattn.problem import Gradients, Inputs, Outputs, Problem
 from unattn.rounding import ceil_div
 
 _GROUP_ROWS = 16  # of the sums of dq
+_ROUNDED_IN_A_BLOCK = 2048  # of the sums of dk and dv
 _QUERY, _KEY, _VALUE, _GRAD_OUT, _MASK = map(word_of, ("query", "key", "value", "grad_out", "mask"))
 _OUT, _LSE, _GRAD_OUT_DATA, _GRAD_LSE = map(word_of, ("out", "lse", "grad_out_data", "grad_lse"))
 _DQ, _DK, _DV, _GRAD_SINKS, _QUEUE = map(word_of, ("dq", "dk", "dv", "grad_sinks", "queue"))
+_KEY_SUMS = word_of("key_sums")
 _SCRATCH = tuple(map(word_of, ("dq_sums", "statistics", "dq_semaphores", "queue", "dq_sharers")))
 
 
@@ -97,7 +99,10 @@ class _Launch:
         self._full_mask = _MASK if problem.mask is not None and problem.mask.shape[2] > 1 else _QUERY
         self._writes_dq = schedule.dq_order != UNORDERED
         self._blocks = min(schedule.most_tiles(problem, kv), processors)
-        self._shares_keys = schedule.splits > 1 or schedule.pack * problem.heads_kv < problem.heads
+        shares_keys = schedule.splits > 1 or schedule.pack * problem.heads_kv < problem.heads
+        p.key_rows = kv.batch * kv.tokens * problem.heads_kv
+        self._key_sums = shares_keys * p.key_rows * (problem.dim + problem.dim_v)
+        self._dv_sums_start = 4 * p.key_rows * problem.dim
 
         # As first_slot and first_sum_group in csrc/ count them.
         tokens = schedule.grid.block.in_grid * block_q if schedule.grid else q.tokens
@@ -145,11 +150,13 @@ class _Launch:
         for word, start in self._scratch_places:
             words[word] = address + start
 
-        if self._shares_keys:
-            dk, dv = (allocate(device, *memory, torch.float32).zero_() for memory in (self._dk, self._dv))
+        key_sums = grad_sinks = None
+        if self._key_sums:
+            key_sums = allocate(device, (self._key_sums,), (1,), torch.float32)
+            words[_DK] = words[_KEY_SUMS] = key_sums.data_ptr()
+            words[_DV] = words[_DK] + self._dv_sums_start
         else:
-            dk, dv = allocate(device, *self._dk, dtype), allocate(device, *self._dv, dtype)
-        words[_DK], words[_DV], grad_sinks = dk.data_ptr(), dv.data_ptr(), None
+            dk, dv = self._allocate_dk_and_dv(words)
         if self._writes_dq:
             dq = allocate(device, *self._dq, dtype)
             words[_DQ] = dq.data_ptr()
@@ -173,17 +180,26 @@ class _Launch:
             # Launched early, a second one would take the multiprocessors that are to be left free.
             program.main.launch(self._blocks, words, stream, early=program is first or not self._problem.sm_margin)
             words[_QUEUE] += QUEUE_BYTES
+        if self._writes_dq:
+            del scratch  # this and the sums are freed early, to lower the peak of memory
+        if key_sums is not None:
+            dk, dv = self._allocate_dk_and_dv(words)
+            blocks = ceil_div(self._key_sums, _ROUNDED_IN_A_BLOCK)
+            first.round_key_sums.launch(blocks, words, stream, early=not self._problem.sm_margin)
+            del key_sums
         if not self._writes_dq:
-            dk, dv = dk.to(dtype), dv.to(dtype)  # before dq exists, to lower the peak of memory
             dq = allocate(device, *self._dq, dtype)
             words[_DQ] = dq.data_ptr()
             first.after.launch(self._slots, words, stream, early=True)
-        del scratch  # before dk and dv are rounded, for the same reason
-        if self._shares_keys:
-            dk, dv = dk.to(dtype), dv.to(dtype)
         if grad_mask is not None:
             grad_mask = finish_mask_gradient(self._problem, grad_mask)
         return Gradients(dq, dk, dv, grad_mask, None if grad_sinks is None else grad_sinks.sum(1), grad_captures)
+
+    def _allocate_dk_and_dv(self, words: Words) -> tuple[Tensor, Tensor]:
+        device, dtype = self._problem.device, self._problem.dtype
+        dk, dv = allocate(device, *self._dk, dtype), allocate(device, *self._dv, dtype)
+        words[_DK], words[_DV] = dk.data_ptr(), dv.data_ptr()
+        return dk, dv
 
 
 @functools.lru_cache(maxsize=1024)

@@ -134,6 +134,8 @@ _FIELDS = (
     ("Element*", "dq"),
     ("void*", "dk"),  # float sums if several tiles share keys
     ("void*", "dv"),
+    ("float4*", "key_sums"),  # those of dk, then those of dv; or null
+    ("i64", "key_rows"),  # in each
     ("float*", "grad_sinks"),  # [heads, parts], to be summed
     *[("int", name) for name in ("sequences", "batch", "heads", "heads_kv", "dim", "dim_v")],
     *[("int", name) for name in ("left", "right")],  # of the band; an unbounded side is longer than any sequence

@@ -23,6 +23,7 @@ class Program:
         if isinstance(tiling, BackwardTiling):
             self.before = Function(module, "unattn_prepare_backward", 2 * tiling.block_q)
             self.after = Function(module, "unattn_finish_backward", 2 * tiling.block_q)
+            self.round_key_sums = Function(module, "unattn_round_key_sums", 256)
         else:
             self.after = Function(module, "unattn_combine", 128)
             if isinstance(tiling, WideTiling) and tiling.result != "OUT":
