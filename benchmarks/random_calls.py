@@ -1,4 +1,4 @@
-"""Draws calls across dtypes, head dims and options, and compares `auto` with SDPA, FlashAttention-3 and -4 on each."""
+"""Draws calls across dtypes, head dims and options, and compares our kernels with SDPA, FlashAttention-3 and -4."""
 
 import argparse
 import json
@@ -10,6 +10,8 @@ from typing import Any
 import torch
 
 from benchmarks.rules import shape
+from unattn.backends import BUILT_IN
+from unattn.backends.vendors.base import Vendor
 from unattn.bench.contenders import why_missing
 from unattn.bench.measure import measure
 from unattn.bench.report import format_table
@@ -66,6 +68,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not torch.cuda.is_available():
         parser.error("timing these calls needs a GPU; --list prints them")
 
+    BUILT_IN[:] = [each for each in BUILT_IN if not isinstance(each, Vendor)]  # or `auto` could take a peer
     device, workloads = torch.device("cuda"), list(map(read_workload, entries))
     contenders = ["unattn", *(name for name in _PEERS if not why_missing(name, device))]
     if arguments.warm:
