@@ -141,3 +141,15 @@ DEFINE_WGMMA(128, "%64", "%65", "%66", "%67", "%68", "%69", "%70")
 DEFINE_WGMMA(160, "%80", "%81", "%82", "%83", "%84", "%85", "%86")
 DEFINE_WGMMA(192, "%96", "%97", "%98", "%99", "%100", "%101", "%102")
 DEFINE_WGMMA(256, "%128", "%129", "%130", "%131", "%132", "%133", "%134")
+
+// d += a b^T in bfloat16, whatever Operand is. b has rows of 8 numbers with no swizzle, which serve as both halves of
+// the depth.
+#define DEFINE_NARROW_WGMMA(N, i0, i1, i2, i3, i4) \
+  DEVICE void narrow_wgmma(Fragment<N>& d, const u32* a, const void* b) { \
+    asm volatile("{ .reg .b64 b; mov.b64 b, {" i4 ", 8}; wgmma.mma_async.sync.aligned.m64n" #N \
+                 "k16.f32.bf16.bf16 {" NAMES_##N "}, {" i0 "," i1 "," i2 "," i3 "}, b, 1, 1, 1, 0; }" \
+                 : VALUES_##N \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(shared_address(b) / 16)); \
+  }
+DEFINE_NARROW_WGMMA(64, "%32", "%33", "%34", "%35", "%36")
+DEFINE_NARROW_WGMMA(128, "%64", "%65", "%66", "%67", "%68")

@@ -100,22 +100,28 @@ struct alignas(1024) Matrix {
 
 // Each of these starts one group of MMAs, which wait_mmas() finishes.
 
-// d = a b^T, for the 64 rows of a from first_row on.
-template <int N, int K, int RowsA, int ColumnsA>
-DEVICE void start_dots(Fragment<N>& d, const Matrix<RowsA, ColumnsA>& a, int first_row, const Matrix<N, K>& b) {
+struct NoMore {
+  DEVICE void operator()() const {}
+};
+
+// d = a b^T, for the 64 rows of a from first_row on. `more` may add MMAs to the group.
+template <int N, int K, int RowsA, int ColumnsA, class More = NoMore>
+DEVICE void start_dots(Fragment<N>& d, const Matrix<RowsA, ColumnsA>& a, int first_row, const Matrix<N, K>& b, const More& more = {}) {
   const u32 left = a.operand(first_row), right = b.operand();
   begin_mmas();
   UNROLL for (int k = 0; k < K / DEPTH; ++k) wgmma<false, false>(d, left + a.across(k), right + b.across(k), k > 0);
+  more();
   commit_mmas();
 }
 
 // d = a b^T, plus d if `accumulate`.
-template <int N, int K>
-DEVICE void start_dots(Fragment<N>& d, Packed<K>& a, const Matrix<N, K>& b, bool accumulate = false) {
+template <int N, int K, class More = NoMore>
+DEVICE void start_dots(Fragment<N>& d, Packed<K>& a, const Matrix<N, K>& b, bool accumulate = false, const More& more = {}) {
   const u32 right = b.operand();
   a.pin();
   begin_mmas();
   UNROLL for (int k = 0; k < K / DEPTH; ++k) wgmma<false>(d, a.at + 4 * k, right + b.across(k), accumulate || k > 0);
+  more();
   commit_mmas();
 }
 

@@ -21,6 +21,13 @@ def test_the_choices_are_those_in_the_manual():
     assert choice_table.PAGE.read_text() == choice_table.updated_page(), "run python -m tests.docs.choice_table"
 
 
+def test_float32_repeats_its_kv_heads_unless_the_keys_outnumber_the_queries():
+    wide = dict(heads_kv=4, dim=160, dtype=torch.float32)
+    with installed(vendors=False):
+        assert choice(call(**wide), "sm90") == "sdpa"
+        assert choice(call(queries=128, **wide), "sm90") == "triton"
+
+
 def test_ranges_order_each_makers_numbers():
     ranges = Ranges(("sm86", "sm103"), ("gfx90a", None))
     assert all(arch in ranges for arch in ("sm86", "sm90", "sm103", "gfx90a", "gfx942", "gfx1100"))

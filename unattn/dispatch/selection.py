@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import torch
+
 from unattn.backends import BUILT_IN, Backend
 from unattn.device import Device
 from unattn.dispatch import failures, rules
@@ -12,7 +14,7 @@ from unattn.dispatch.checks.first_use import FirstUse
 from unattn.dispatch.checks.samples import has_few_queries
 from unattn.dispatch.order import in_order
 from unattn.dispatch.registry import all_backends, backends_named, label_of, relevant_kernels, why_unusable
-from unattn.dispatch.rewrites import Dequantise, GatherPages
+from unattn.dispatch.rewrites import Dequantise, GatherPages, RepeatKvHeads, Rewrite
 from unattn.dispatch.routes import Route, route_for
 from unattn.problem import FLOAT8, Problem
 
@@ -159,7 +161,7 @@ class _Search:
 
     def _drawback(self, route: Route, backward: bool, leads: bool) -> str | None:
         for rewrite, given in route.rewrites:
-            if rewrite.copies_keys and not (rewrite is Dequantise and _rereads_cache_often(given)):
+            if rewrite.copies_keys and not _is_worth_its_copy(rewrite, given):
                 return f"would {rewrite.description}"
         # What a backend expects of itself is beside other backends, and yields to a rule's measurement.
         may_demur = self._is_auto and not leads
@@ -239,6 +241,13 @@ def untimed_kernels(timings: Timings, problem: Problem, device: Device, request:
             and not declared_reasons(backend, problem, device, request, backward)
         }
     )
+
+
+def _is_worth_its_copy(rewrite: type[Rewrite], problem: Problem) -> bool:
+    if rewrite is RepeatKvHeads:  # a copy no larger than the query costs little beside float32 products
+        is_slow = problem.dtype == torch.float32 and problem.device.type == "cuda"
+        return is_slow and problem.kv.tokens <= problem.q.tokens
+    return rewrite is Dequantise and _rereads_cache_often(problem)
 
 
 def _rereads_cache_often(problem: Problem) -> bool:

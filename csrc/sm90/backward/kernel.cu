@@ -33,6 +33,7 @@ class Consumer {
   CaptureGradients capture_gradients;
   Fragment<BLOCK_Q> by_mask;  // likewise by attn_mask
   Dropout dropout;
+  StatisticsMma statistics_mma;
 
  public:
   DEVICE Consumer(const Params& p, Shared& shared, int warp) : p(p), shared(shared), warp(warp), group(warp / 4) {}
@@ -78,6 +79,8 @@ class Consumer {
   static constexpr bool OVERLAPS_SOFTMAX = !SPARES_REGISTERS && !SPARES_QUERIES;  // with the MMA for dP
   static constexpr bool DEFERS_DV = COMPUTES_DV && !SPARES_REGISTERS;             // until dK is begun
 
+  static_assert(!FOLDS_STATISTICS || !(HAS_BIAS || HAS_SOFTCAP || HAS_DROPOUT || SPARES_QUERIES));
+
   // Statistics are read well ahead of their use, because MMAs leave little of shared memory's bandwidth.
   // There are registers for this many groups of 16 queries.
   static constexpr int EARLY_READS = SPARES_REGISTERS ? 1 : 4;
@@ -86,8 +89,9 @@ class Consumer {
 
   DEVICE void start_scores(Fragment<BLOCK_Q>& scores, Fragment<BLOCK_Q>& lse, u32 slot, u32 held) {
     UNROLL for (int k = 0; k < EARLY_READS; ++k) Statistics::read(shared.statistics[slot].lse, k, lse.at + 8 * k);
-    if (HOLDS_OPERANDS) start_dots(scores, keys, shared.queries[slot]);
-    else start_dots(scores, shared.keys[held], 64 * group, shared.queries[slot]);
+    const auto less_lse = statistics_mma.subtracting(scores, shared.statistics[slot].lse);
+    if (HOLDS_OPERANDS) start_dots(scores, keys, shared.queries[slot], false, less_lse);
+    else start_dots(scores, shared.keys[held], 64 * group, shared.queries[slot], less_lse);
   }
 
 #if COMPUTES_DK
@@ -95,10 +99,11 @@ class Consumer {
     const u32 slot = shared.query_ring.slot(step);
     Fragment<BLOCK_Q> scores, lse, delta, grad_weights;
     Packed<BLOCK_Q> weights, grad_scores;
+    const auto less_delta = statistics_mma.subtracting(grad_weights, shared.statistics[slot].delta);
     const auto start_grad_weights = [&] {
       shared.grad_out_ring.wait(step);
-      if (HOLDS_OPERANDS) start_dots(grad_weights, values, shared.grad_outs[slot]);
-      else start_dots(grad_weights, shared.values[held], 64 * group, shared.grad_outs[slot]);
+      if (HOLDS_OPERANDS) start_dots(grad_weights, values, shared.grad_outs[slot], false, less_delta);
+      else start_dots(grad_weights, shared.values[held], 64 * group, shared.grad_outs[slot], less_delta);
     };
     if (SPARES_QUERIES) start_grad_weights();
     shared.query_ring.wait(step);
@@ -114,7 +119,7 @@ class Consumer {
       start_mma(dv, weights, shared.grad_outs[slot], true);
     }
     UNROLL for (int k = 0; k < EARLY_READS; ++k) Statistics::read(shared.statistics[slot].delta, k, delta.at + 8 * k);
-    if (OVERLAPS_SOFTMAX && DIM_V > 64) shared.anchor.after(Score::HAS_SLOPE ? weights.digest() : scores.digest());
+    if (OVERLAPS_SOFTMAX && (DIM_V > 64 || FOLDS_STATISTICS)) shared.anchor.after(Score::HAS_SLOPE ? weights.digest() : scores.digest());
     wait_mmas<0>(grad_weights);
     if (SPARES_REGISTERS) dv.pin(), weights.pin(), weights.get(scores);
     if (!DEFERS_DV) shared.grad_out_ring.release(step);

@@ -4,21 +4,7 @@
 #include "common/block_list.cuh"
 #include "common/grid.cuh"
 #include "sm90/backward/key_sums.cuh"
-
-// For each query of a block. They are ordered so that a thread finds its columns four at a time.
-struct alignas(16) Statistics {
-  float lse[BLOCK_Q];    // times log2(e) unless there is a bias; +inf for a query that has no weights
-  float delta[BLOCK_Q];  // sum(out * grad_out) - grad_lse
-
-  static DEVICE int place(int query) { return query / 16 * 16 + query % 8 / 2 * 4 + query / 8 % 2 * 2 + query % 2; }
-  // Those of elements 8 k to 8 k + 7 of this thread's Fragment.
-  static DEVICE void read(const float* values, int k, float* own) {
-    asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
-                 : "=f"(own[0]), "=f"(own[1]), "=f"(own[4]), "=f"(own[5])
-                 : "r"(shared_address(values + 16 * k + 2 * first_column())));
-    own[2] = own[0], own[3] = own[1], own[6] = own[4], own[7] = own[5];
-  }
-};
+#include "sm90/backward/statistics.cuh"
 
 DEVICE Statistics& statistics_of(const Params& p, u32 slot) {
   return reinterpret_cast<Statistics*>(p.statistics)[slot];
@@ -128,12 +114,7 @@ DEVICE float write_statistics(const Params& p, const SlotRows& own) {
     if (p.grad_lse) delta -= p.grad_lse[index];
   }
   const bool has_weights = lse != -INF;
-  if (chunk < 4) {
-    Statistics& statistics = statistics_of(p, own.slot);
-    const int place = Statistics::place(own.row + row);
-    statistics.lse[place] = has_weights ? lse * (HAS_BIAS ? 1.f : LOG2E) : INF;
-    statistics.delta[place] = has_weights ? delta : 0.f;
-  }
+  if (chunk < 4) statistics_of(p, own.slot).write(p, own.row + row, has_weights ? lse : INF, has_weights ? delta : 0.f);
   return p.sinks.data ? sum_lanes<32>(has_weights ? -fast_exp(load(p.sinks, 0, own.head) - lse) * delta : 0.f) : 0.f;
 }
 

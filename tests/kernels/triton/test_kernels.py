@@ -50,7 +50,7 @@ def test_path(name):
 
 
 def test_auto_never_picks_the_interpreter():
-    chosen = unattn.explain(*(normal(1, 40, 1, 64) for _ in range(3)), softcap=2.0, dropout_p=0.5).backend
+    chosen = unattn.explain(*(normal(1, 40, 1, 64).float() for _ in range(3)), softcap=2.0).backend
     assert (chosen == "triton") == ON_GPU
 
 

@@ -51,6 +51,7 @@ class _Setup(NamedTuple):
     boxes: Boxes
     processors: int
     tile_dim: int
+    statistics_bytes: int  # of a slot
     words: Words
     finder: ListFinder | None
 
@@ -91,7 +92,7 @@ class _Launch:
     """Everything about a call but its addresses."""
 
     def __init__(self, problem: Problem, layout: Layout, setup: _Setup, captures: list[int], words: Words) -> None:
-        self._programs, schedule, boxes, processors, tile_dim, _, self._finder = setup
+        self._programs, schedule, boxes, processors, tile_dim, statistics_bytes, _, self._finder = setup
         block_q, block_kv = boxes.mask_rows, schedule.tile_tokens
         self._problem, self._words, q, kv, p = problem, words, problem.q, problem.kv, Params.from_buffer(words)
         self._places = address_places(tuple([strides is not None for strides in layout]))
@@ -118,7 +119,7 @@ class _Launch:
         sum_bytes = 4 * (schedule.sum_heads or q.batch * problem.heads) * p.sum_groups * _GROUP_ROWS * tile_dim
         sizes = (
             sum_bytes,
-            8 * self._slots * block_q,
+            statistics_bytes * self._slots,
             8 * self._slots,
             QUEUE_BYTES * len(self._programs),
             4 * self._slots * schedule.has_lists,
@@ -212,4 +213,5 @@ def _setup(problem: Problem) -> _Setup:
     keys, queries = schedule.grid or (launches[0].block_kv, block_q)
     boxes, words = Boxes(queries, 1, keys, block_q), scheduled_params(problem, work, schedule, problem.kv)
     finder = plan_lists(words, problem, programs[launches[0]], launches[0], schedule, processors)
-    return _Setup([programs[tiling] for tiling in launches], schedule, boxes, processors, work.dim, words, finder)
+    in_order = [programs[tiling] for tiling in launches]
+    return _Setup(in_order, schedule, boxes, processors, work.dim, launches[0].statistics_bytes, words, finder)

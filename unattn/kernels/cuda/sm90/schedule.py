@@ -15,6 +15,7 @@ _SHORTEST_PREFIX, _LONG_CACHE = 256, 1024
 _FEW_QUERIES = 32  # in an average sequence
 _TWO_BLOCKS, _LONG_FLOAT_MASK = 256, 2048  # keys
 _SCORES_WORTH_LISTS = 3e7
+_NARROW_MODEL = 256  # heads times head dim, up to which one sequence's lists save little
 
 
 class Schedule(NamedTuple):
@@ -83,7 +84,8 @@ def mask_varies(problem: Problem) -> tuple[bool, bool]:
 def needs_lists(problem: Problem, backward: bool) -> bool:
     """Whether finding the hidden blocks is likely to pay. They would upset the key order of deterministic gradients."""
     mask, keys = problem.mask, problem.kv.longest
-    if (backward and problem.deterministic) or max(problem.q.longest, keys) <= _TWO_BLOCKS:
+    serves_little = mask_varies(problem)[0] and problem.heads * problem.dim <= _NARROW_MODEL
+    if (backward and problem.deterministic) or max(problem.q.longest, keys) <= _TWO_BLOCKS * (1 + serves_little):
         return False
     if problem.mods and problem.mods.mask:
         return True

@@ -106,6 +106,12 @@ class BackwardTiling(NamedTuple):
     computes_dv: bool = True
     consumers: int = 2
     block_kv: int = 128
+    folds_statistics: bool = False  # into the MMAs; see csrc/sm90/backward/statistics.cuh
+
+    @property
+    def statistics_bytes(self) -> int:
+        """Of a block."""
+        return self.block_q * (32 if self.folds_statistics else 8)
 
     def consumer_registers(self, work: Work) -> int:
         """The most there is leaves the loading warps short, so it is taken only when the accumulators need it."""
@@ -114,7 +120,7 @@ class BackwardTiling(NamedTuple):
 
     def shared_bytes(self, work: Work) -> int:
         held = _matrix_bytes(self.block_kv, work.dim) + self.computes_dk * _matrix_bytes(self.block_kv, work.dim_v)
-        looped = _matrix_bytes(self.block_q, work.dim) + _matrix_bytes(self.block_q, work.dim_v) + 8 * self.block_q
+        looped = _matrix_bytes(self.block_q, work.dim) + _matrix_bytes(self.block_q, work.dim_v) + self.statistics_bytes
         grad_scores = self.computes_dk * 2 * _matrix_bytes(self.block_kv, self.block_q)
         dq = self.has_staging * _matrix_bytes(128, 64)
         blocks = self.tile_stages * held + self.stages * looped + _mask_bytes(self, work)
@@ -181,10 +187,10 @@ _FLOAT8_FORWARD = {
 _BACKWARD = {
     (32, 32): BackwardTiling(64, 32, 2, 4, holds_operands=True),
     (64, 64): BackwardTiling(64, 64, 2, 4, holds_operands=True),
-    (80, 80): BackwardTiling(64, 80, 1, 3),
-    (96, 96): BackwardTiling(64, 96, 1, 3),
-    (128, 128): BackwardTiling(64, 64, 1, 3),
-    (192, 128): BackwardTiling(64, 64, 1, 2),
+    (80, 80): BackwardTiling(64, 80, 1, 3, folds_statistics=True),
+    (96, 96): BackwardTiling(64, 96, 1, 3, folds_statistics=True),
+    (128, 128): BackwardTiling(64, 64, 1, 3, folds_statistics=True),
+    (192, 128): BackwardTiling(64, 64, 1, 2, folds_statistics=True),
     (160, 160): BackwardTiling(64, 64, 1, 2, has_staging=False),
     (192, 192): BackwardTiling(64, 64, 1, 2, has_staging=False, computes_dv=False),
     (256, 256): BackwardTiling(64, 128, 1, 1, has_staging=False, computes_dv=False),
@@ -201,7 +207,7 @@ WIDE_BACKWARD = (WideTiling("DQ", 2, 1, 1, 3), WideTiling("DK", 2, 1, 1, 3), Wid
 _SECOND_FORWARD = {(128, 128): ForwardTiling(2, 128, 3, 2)}
 _SECOND_BACKWARD = {
     (32, 32): BackwardTiling(128, 32, 2, 2, holds_operands=True),
-    (64, 64): BackwardTiling(128, 64, 2, 2),
+    (64, 64): BackwardTiling(128, 64, 2, 2, folds_statistics=True),
 }
 
 
@@ -285,6 +291,8 @@ def _narrow_forward_tilings(work: Work) -> tuple[ForwardTiling, ...]:
         return (_narrow_forward_tilings(work._replace(mask="FULL_MASK"))[0]._replace(mask_stages=0),)
     if work.widens:
         return (_widening_tiling(work),)
+    if work.mask == "FULL_MASK" and work.mask_dtype.itemsize == 2 and _has_room_for_four(work):
+        return (ForwardTiling(4, 64, 2, 3, mask_stages=3),)
     if work.has_grid:
         return _masked_forward_tiling(work), *([_SECOND_FORWARD[128, 128]] if work.dim <= 128 else [])
     if work.mods or (work.has_lists and not work.modifies_scores):
@@ -299,6 +307,12 @@ def _narrow_forward_tilings(work: Work) -> tuple[ForwardTiling, ...]:
     elif tilings[0].consumers > 2:  # biases need the registers
         tilings = tilings[1:]
     return (next(tiling for tiling in tilings if tiling.shared_bytes(work) <= SHARED_BYTES),)
+
+
+def _has_room_for_four(work: Work) -> bool:
+    """Whether four warpgroups have the registers for its bias."""
+    has_more = work.has_softcap or work.has_alibi or work.has_dropout or (work.mods and work.mods.score)
+    return work.dim <= 64 and not (has_more or work.is_float8 or work.is_invariant or work.balances or work.gathers)
 
 
 def _widening_tiling(work: Work) -> ForwardTiling:
@@ -342,11 +356,11 @@ def _table_columns(mods: Mods | None) -> int:
 def backward_tilings(work: Work) -> tuple[Launches, ...]:
     """Those that a call chooses from; none if nothing fits in shared memory."""
     dims = work.dim, work.dim_v
-    best = _BACKWARD[dims]
+    best = _for_options(_BACKWARD[dims], work)
     if work.has_grid:
         best = best._replace(writes_dq=False, has_staging=False)
     elif dims in _SECOND_BACKWARD and not (work.modifies_scores or work.has_lists):
-        return (best,), (_SECOND_BACKWARD[dims],)
+        return (best,), (_for_options(_SECOND_BACKWARD[dims], work),)
     if sum(dims) > 256 and (work.modifies_scores or work.has_dropout or work.has_grid):  # which need the registers
         best = best._replace(computes_dv=False)
     launches = [best]
@@ -358,9 +372,16 @@ def backward_tilings(work: Work) -> tuple[Launches, ...]:
     return (fitted,) if len(fitted) == len(launches) else ()
 
 
-def _fit_backward(best: BackwardTiling, work: Work) -> BackwardTiling | None:
+def _for_options(tiling: BackwardTiling, work: Work) -> BackwardTiling:
     if work.mods and work.mods.score:  # which needs the registers
-        best = best._replace(holds_operands=False)
+        tiling = tiling._replace(holds_operands=False)
+    has_room = work.dim <= 128 or not (work.has_grid or work.mask == "FULL_MASK")
+    # These act on a product before the statistics are subtracted.
+    is_plain = not (work.modifies_scores or work.has_dropout)
+    return tiling._replace(folds_statistics=tiling.folds_statistics and is_plain and has_room)
+
+
+def _fit_backward(best: BackwardTiling, work: Work) -> BackwardTiling | None:
     if work.mask != "FULL_MASK":
         return best
     smaller = (
