@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+import sys
 import tempfile
 
 import pytest
@@ -243,3 +244,16 @@ def test_functions_are_refused_with_their_reasons():
     assert Triton().refusals(learned, gpu("sm90"), backward=False) == []
     for problem in (learned, PLAIN._replace(key_indices=LISTS, deterministic=True)):
         assert "atomics" in Triton().refusals(problem, gpu("sm90"), backward=True)[0]
+
+
+def test_the_cache_keys_do_not_depend_on_which_kernel_came_first():
+    script = """
+import sys
+from unattn.device import Device
+from unattn.kernels.triton import loader
+loader.load_compaction(Device("cuda", "nvidia", "sm90"))
+print(sorted(getattr(loader, name).cache_key for name in sys.argv[1:]))
+"""
+    names = ["attend", "push_forward"]
+    first, second = (subprocess.check_output([sys.executable, "-c", script, *each]) for each in (names, names[::-1]))
+    assert first == second

@@ -166,12 +166,21 @@ def _build(
     declared = tuple(types[name] for name in names)
     if IS_INTERPRETED:
         return Compiled(function, declared, constants)
+    _settle_cache_keys()
     signature = {name: _spell(types[name]) for name in names} | dict.fromkeys(constant_names, "constexpr")
     hints = {path: [["tt.divisibility", leaf.multiple_of]] for path, leaf in _leaves(declared) if leaf.multiple_of > 1}
     source = ASTSource(function, signature, dict(zip(constant_names, constants, strict=True)), hints)
     # Fusing a multiply into a later subtraction would undo the rounding that the softmax's maximum saw.
     compiled = triton.compile(source, _target(device), {**options, "enable_fp_fusion": False})
     return Compiled(compiled, declared, constants)
+
+
+@functools.cache
+def _settle_cache_keys() -> list[str]:
+    """Triton's key for a function depends on those hashed before it. In a fixed order, all processes share a cache."""
+    tables = (_FUNCTIONS, _LISTED_FUNCTIONS, _HIGHER_FUNCTIONS, _SHORT_FUNCTIONS, _NEIGHBORHOOD_FUNCTIONS)
+    functions = [function for table in tables for function in table.values()]
+    return [function.cache_key for function in (*functions, merge_splits, find_tiles, compact_lists)]
 
 
 def _target(device: Device) -> GPUTarget:
