@@ -38,7 +38,7 @@ from unattn.problem import Problem
 from unattn.rounding import ceil_div
 
 _SHORT_LOOP_TOKENS = 1152  # of a tile under a window of 1024
-_LONG_LOOP_TOKENS = 512  # from here on, wider blocks gain
+_LONG_LOOP_TOKENS = 512  # from here on, wider blocks gain even if the last is half empty
 _BACKWARD_DRIFT = 0.07  # even a full last wave ends about this much of a loop apart
 _LATE_TILE = 0.25  # so much of the last long tile of a causal call outlasts the others
 _LONG_TILE_STEPS, _WIDEST_EVEN_ENDING = 64, 128
@@ -53,8 +53,7 @@ def plan_backward(problem: Problem, tilings: Sequence[Launches], processors: int
         tiling, group = tilings[0][0], problem.heads // problem.heads_kv
         _, grid = cut_grid(problem.neighborhood, tiling.block_kv, tiling.block_q, True)
         return tilings[0], Schedule(group, tiling.block_kv, 1, 0, pack_outermost=True, grid=grid)
-    loop_tokens = likely_loop(problem, problem.q, tilings[0][0].block_kv, 1) / (1 + is_triangular(problem))
-    launches = tilings[-1] if loop_tokens >= _LONG_LOOP_TOKENS else tilings[0]
+    launches = tilings[-1] if _suits_wide_blocks(problem, tilings[-1][0]) else tilings[0]
     return launches, _backward_schedule(problem, launches[0], processors)._replace(
         has_lists=needs_lists(problem, backward=True)
     )
@@ -71,6 +70,12 @@ def plan_wide_backward(problem: Problem, tiling: WideTiling, processors: int) ->
     query_pack = fullest_pack(problem, tiling.block_q)
     of_queries = common._replace(pack=query_pack, tile_tokens=tiling.block_q // query_pack)
     return of_queries, common._replace(pack=pack, splits=splits)
+
+
+def _suits_wide_blocks(problem: Problem, wide: BackwardTiling) -> bool:
+    tokens = likely_loop(problem, problem.q, wide.block_kv, 1)
+    fills_last_block = problem.q.form == "dense" and -tokens % wide.block_q < wide.block_q // 2
+    return tokens >= _LONG_LOOP_TOKENS * (1 + is_triangular(problem)) or (wide.folds_statistics and fills_last_block)
 
 
 def _backward_schedule(problem: Problem, tiling: BackwardTiling, processors: int) -> Schedule:

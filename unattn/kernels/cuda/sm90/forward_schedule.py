@@ -42,7 +42,7 @@ _MOST_TEAMS_IN_TILE = 17
 _NEARLY_A_WAVE = 0.9
 _PAIRS_OF_LONG_LISTS = 2**34
 _STEP_OVERHEAD_ROWS = 170  # a step with fewer rows is shorter, as if every step had this many more
-_WARPGROUP_GAIN = 0.075  # in speed, from each further warpgroup that a tiling has
+_WARPGROUP_GAIN = 0.075  # in speed, from each further warpgroup at head dim 128; narrower heads gain more
 _FEW_WAVES = 3  # with more, the last one counts for little
 _UNCACHED_STREAM_K = 0.1  # so much of a loop is lost to stream-K if L2 cannot hold the loop
 
@@ -69,6 +69,8 @@ def plan_forward(problem: Problem, tilings: Sequence[QueryTiling], processors: i
         rows = WARPGROUP_ROWS if _has_few_prefix_tiles(problem, processors) else tiling.block_q
         pack = fullest_pack(problem, rows)
         return tiling, Schedule(pack, rows // pack, 1, 0, is_balanced=True)
+    if 3 * schedule.idle_processors > processors:  # the others need more keys in flight to draw all the bandwidth
+        tiling, schedule = tilings[-1], schedule._replace(tile_tokens=WARPGROUP_ROWS // schedule.pack)
     return tiling, schedule._replace(has_lists=needs_lists(problem, backward=False))
 
 
@@ -111,7 +113,7 @@ def _forward_options(
     """With few tiles, it may pay to give each fewer rows than there is room for, or to split their loops."""
     block_q, block_kv = tiling.block_q, tiling.block_kv
     full_step = block_q * block_kv / (unit.block_q * unit.block_kv)
-    full_step *= 1 + _WARPGROUP_GAIN * (unit.consumers - tiling.consumers)
+    full_step *= 1 + _WARPGROUP_GAIN * 128 / max(problem.dim, problem.dim_v) * (unit.consumers - tiling.consumers)
     overhead = TILE_OVERHEAD * unit.block_kv / block_kv  # it does not grow with the block
     is_uneven, loaded = is_triangular(problem), _steps_to_load(problem)
     final_tiles = 3 * processors if is_uneven else 0

@@ -204,7 +204,7 @@ _WIDE_FORWARD = {
 }
 WIDE_BACKWARD = (WideTiling("DQ", 2, 1, 1, 3), WideTiling("DK", 2, 1, 1, 3), WideTiling("DV", 2, 1, 2))
 # For plain scores, a second tiling is compiled beside the first, and each call takes the one that suits its lengths.
-_SECOND_FORWARD = {(128, 128): ForwardTiling(2, 128, 3, 2)}
+_SECOND_FORWARD = {(dim, dim): ForwardTiling(2, 128, 3, 2) for dim in (80, 96, 128)}
 _SECOND_BACKWARD = {
     (32, 32): BackwardTiling(128, 32, 2, 2, holds_operands=True),
     (64, 64): BackwardTiling(128, 64, 2, 2, folds_statistics=True),
@@ -299,7 +299,8 @@ def _narrow_forward_tilings(work: Work) -> tuple[ForwardTiling, ...]:
         return (_masked_forward_tiling(work),)
     if not work.modifies_scores:
         has_second = dims in _SECOND_FORWARD and not work.is_float8
-        first = tilings[0]._replace(stages=3) if has_second and work.gathers else tilings[0]  # gathers are slower
+        deeper = tilings[0]._replace(stages=3)  # for gathers, which are slower
+        first = deeper if has_second and work.gathers and deeper.shared_bytes(work) <= SHARED_BYTES else tilings[0]
         plain = (first, _SECOND_FORWARD[dims]) if has_second else (first,)
         return plain[-1:] if work.is_invariant else plain
     if work.mask == "FULL_MASK":
