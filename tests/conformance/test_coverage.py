@@ -20,7 +20,7 @@ from unattn.dispatch.routes import route_for
 H100 = Device("cuda", "nvidia", "sm90", "H100", 132)
 TAKEN = {
     "hopper": 435, "hopper (fp8)": 15, "hopper (fp8-cache)": 19, "hopper (wide)": 61,
-    "triton": 525, "cudnn (torch)": 117,
+    "triton": 525, "cudnn (torch)": 119,
     "sdpa (flash)": 278, "sdpa (efficient)": 177, "sdpa (ROCm flash)": 161, "sdpa (ROCm efficient)": 149,
     "sdpa (cpu)": 399, "math": 531,
 }  # fmt: skip
@@ -46,7 +46,8 @@ def count_taken(kernel, device, problems):
     return sum(map(takes, problems))
 
 
-def test_our_kernels_and_torchs(problems):
+def test_our_kernels_and_torchs(problems, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "version", lambda: 91900)
     kernels = {label_of(kernel): kernel for kernel in BUILT_IN if not isinstance(kernel, Vendor)}
     assert {name: count_taken(kernel, H100, problems) for name, kernel in kernels.items()} == TAKEN
     assert TAKEN["math"] == len(problems)

@@ -116,6 +116,8 @@ def test_generation(kind, cache, calls, no_dense_mask):
         attention_mask=padding("left", 16)[:2], cache_implementation=cache, max_new_tokens=6, do_sample=False,
         output_logits=True, return_dict_in_generate=True, disable_compile=True,
     )  # fmt: skip
+    if (kind, cache) == ("chunks", "static") and transformers.__version__.startswith("5.17."):
+        pytest.skip("this transformers raises a TypeError here, with eager attention too")
     assert_close(build("unattn").generate(**settings).logits, build("eager").generate(**settings).logits)
     assert tapes_of(calls)
 

@@ -248,12 +248,7 @@ def _on_pages(make: Callable[[Any, Case], Forward], load: Callable[[], Any], cas
     if case.pages is None and not w.top_k:
         raise CannotRun("is for workloads with pages or top_k")
     _refuse(case, "sinks", *(("causal", "window", "bias") if w.top_k else ()), *(["fp8_cache"] if w.latent else []))
-    try:
-        return _only_forward((paged_peers.top_k_forward if w.top_k else make)(load(), case))
-    except RuntimeError as error:
-        if "build does not support" in str(error):
-            raise CannotRun(str(error).splitlines()[0]) from error
-        raise
+    return _only_forward((paged_peers.top_k_forward if w.top_k else make)(load(), case))
 
 
 def _flashmla(case: Case) -> Forward:

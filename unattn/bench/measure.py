@@ -1,5 +1,7 @@
 """Time and peak memory of each contender, which is first checked against float32."""
 
+import gc
+import re
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
@@ -11,6 +13,8 @@ from unattn.bench.workloads import Case
 from unattn.errors import UnsupportedError
 from unattn.frontend.explain import explain
 from unattn.timing import Effort, time_calls
+
+_LEFT_OUT_OF_BUILD = re.compile(r"This flash attention build does not support.*")
 
 
 def measure(case: Case, contenders: Sequence[str], passes: Sequence[str], effort: Effort) -> Iterator[Row]:
@@ -31,7 +35,10 @@ def measure(case: Case, contenders: Sequence[str], passes: Sequence[str], effort
             except (CannotRun, UnsupportedError) as error:
                 measurement.skipped = " ".join(str(error).split())
             except Exception as error:
-                measurement.failed = " ".join(f"{type(error).__name__}: {error}".split())
+                if lacking := _LEFT_OUT_OF_BUILD.search(str(error)):
+                    measurement.skipped = lacking[0]
+                else:
+                    measurement.failed = " ".join(f"{type(error).__name__}: {error}".split())
         for name, microseconds in time_calls(calls, device, effort).items():
             row.measurements[name].microseconds = microseconds
         yield row
@@ -39,6 +46,7 @@ def measure(case: Case, contenders: Sequence[str], passes: Sequence[str], effort
 
 def peak_memory(call: Callable[[], object]) -> float:
     """The MiB that a call allocates on the current GPU at its peak, its results included."""
+    gc.collect()  # or an earlier call's results, freed during this one, would hide as much
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     call()

@@ -119,9 +119,12 @@ def test_threads_on_one_stream_do_not_share_a_backward_queue():
         assert sum(threads.map(count_wrong, qkvs)) == 0
 
 
-@pytest.mark.parametrize("dim, longest, most", [(128, 8, 4.6), (128, 300, 7), (256, 8, 11)])
+@pytest.mark.parametrize("dim, longest, most", [(128, 8, 5.3), (128, 300, 7.6), (256, 8, 11)])
 def test_backward_scratch_follows_the_tokens_and_not_the_sequences(dim, longest, most):
-    """The results are 4 times the query. At head dim 256 every sequence has a float sum, of at least 16 rows."""
+    """The results are 4 times the query. At head dim 128, a sequence's block of statistics is as large as 8 queries.
+
+    At head dim 256 every sequence has a float sum, of at least 16 rows.
+    """
     lengths = [8] * 8000 + [longest]
     qkv = [normal(1, sum(lengths), 4, dim) for _ in range(3)]
     torch.cuda.reset_peak_memory_stats()

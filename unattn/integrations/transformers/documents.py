@@ -42,7 +42,8 @@ def from_positions(positions: Tensor, padding: Tensor | None, cached: int | Tens
     if padding is None:
         is_kept, count = torch.ones_like(positions, dtype=torch.bool), (tokens + 1).expand_as(positions)
     else:
-        tokens, padding = tokens.clamp(max=padding.shape[1]), F.pad(padding, (0, 1))
+        # Under torch.jit.trace the width is a tensor on the CPU, which clamp refuses.
+        tokens, padding = tokens - (tokens - padding.shape[1]).relu(), F.pad(padding, (0, 1))
         is_kept, count = padding[:, tokens], padding.cumsum(1)[:, tokens]
     if torch.compiler.is_dynamo_compiling():
         # A graph with a static cache has no other reason to wait for the GPU, so it goes without the warnings.

@@ -38,7 +38,10 @@ from unattn.problem import Problem
 from unattn.rounding import ceil_div
 
 _SHORT_LOOP_TOKENS = 1152  # of a tile under a window of 1024
-_LONG_LOOP_TOKENS = 512  # from here on, wider blocks gain even if the last is half empty
+_LONG_LOOP_TOKENS, _LONG_FOLDING_LOOP_TOKENS = (
+    768,
+    512,
+)  # from here on, wider blocks gain even if the last is half empty
 _BACKWARD_DRIFT = 0.07  # even a full last wave ends about this much of a loop apart
 _LATE_TILE = 0.25  # so much of the last long tile of a causal call outlasts the others
 _LONG_TILE_STEPS, _WIDEST_EVEN_ENDING = 64, 128
@@ -74,8 +77,11 @@ def plan_wide_backward(problem: Problem, tiling: WideTiling, processors: int) ->
 
 def _suits_wide_blocks(problem: Problem, wide: BackwardTiling) -> bool:
     tokens = likely_loop(problem, problem.q, wide.block_kv, 1)
+    average = tokens / (1 + is_triangular(problem))
+    if not wide.folds_statistics:
+        return average >= _LONG_LOOP_TOKENS
     fills_last_block = problem.q.form == "dense" and -tokens % wide.block_q < wide.block_q // 2
-    return tokens >= _LONG_LOOP_TOKENS * (1 + is_triangular(problem)) or (wide.folds_statistics and fills_last_block)
+    return fills_last_block or average >= _LONG_FOLDING_LOOP_TOKENS
 
 
 def _backward_schedule(problem: Problem, tiling: BackwardTiling, processors: int) -> Schedule:
