@@ -38,10 +38,8 @@ from unattn.problem import Problem
 from unattn.rounding import ceil_div
 
 _SHORT_LOOP_TOKENS = 1152  # of a tile under a window of 1024
-_LONG_LOOP_TOKENS, _LONG_FOLDING_LOOP_TOKENS = (
-    768,
-    512,
-)  # from here on, wider blocks gain even if the last is half empty
+# From here on, wider blocks gain even if the last is half empty.
+_LONG_LOOP_TOKENS, _LONG_FOLDING_LOOP_TOKENS = 768, 512
 _BACKWARD_DRIFT = 0.07  # even a full last wave ends about this much of a loop apart
 _LATE_TILE = 0.25  # so much of the last long tile of a causal call outlasts the others
 _LONG_TILE_STEPS, _WIDEST_EVEN_ENDING = 64, 128
