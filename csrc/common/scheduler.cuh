@@ -26,6 +26,10 @@ struct TileChannel {
   }
 };
 
+// Written so, a branch on this has the producers' code first. With a cold L2, code far from a kernel's start comes
+// late.
+DEVICE bool is_producer() { return uniform(threadIdx.x < 128); }
+
 // Every warp comes here once, before it uses a barrier. The scheduler works out its first tile meanwhile.
 DEVICE void wait_for_init() { named_barrier_wait(0, THREADS); }
 
@@ -42,15 +46,15 @@ class Scheduler {
 
   // Publishes this block's tile number n. False if the queue has run out.
   DEVICE bool publish(u32 n) {
-    int index = blockIdx.x;
-    if (n > 0) channel.wanted.wait(n - 1);
+    int index = blockIdx.x + n * gridDim.x;  // without a queue, the blocks take the tiles in turn
+    if (n > 0 && p.queue) channel.wanted.wait(n - 1);
 #if BALANCES
     if (FOLDS_SPLITS && n > 0 && uniform(channel[n - 1].continues)) return publish_next_split(n);
 #endif
     // Where tiles wait for one another, none may belong to a block that has not started.
     const u32 assigned = IS_BACKWARD || p.stream_k_tiles ? 0 : gridDim.x;
-    if (n > 0 || !assigned) {
-      if (lane_id() == 0) index = p.queue ? assigned + atomicAdd(&p.queue->claims, 1) : 0x7fffffff;
+    if (p.queue && (n > 0 || !assigned)) {
+      if (lane_id() == 0) index = assigned + atomicAdd(&p.queue->claims, 1);
       index = uniform(index);
     }
     const bool is_balanced = BALANCES && p.balance.pieces;

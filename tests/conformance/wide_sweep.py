@@ -40,13 +40,15 @@ def sweep(operands, backends):
 
     for (number, queries), is_ragged in itertools.product(enumerate(QUERIES), (False, True)):
         options = dict(OPTIONS[(number + is_ragged + operands.dim // 8) % len(OPTIONS)])
-        options["sinks"] = normal(HEADS) if options.get("sinks") else None
+        # With fewer KV heads, the decode kernel of `hopper` would leave so small a batch to the forward kernel.
+        heads, heads_kv = (2 * HEADS, 2 * HEADS_KV) if queries == 1 else (HEADS, HEADS_KV)
+        options["sinks"] = normal(heads) if options.get("sinks") else None
         qkv = [
-            (normal(3, queries, HEADS, operands.dim) * (3 if number % 2 else 1)).to(operands.dtype),  # peaked, or not
-            normal(3, KEYS, HEADS_KV, operands.dim).to(operands.key_dtype),
-            normal(3, KEYS, HEADS_KV, operands.dim_v).to(operands.value_dtype),
+            (normal(3, queries, heads, operands.dim) * (3 if number % 2 else 1)).to(operands.dtype),  # peaked, or not
+            normal(3, KEYS, heads_kv, operands.dim).to(operands.key_dtype),
+            normal(3, KEYS, heads_kv, operands.dim_v).to(operands.value_dtype),
         ]
-        grad_out = normal(3, queries, HEADS, operands.dim_v).bfloat16()
+        grad_out = normal(3, queries, heads, operands.dim_v).bfloat16()
         lens = ([queries, 1, queries // 2], [77, KEYS, 200]) if is_ragged else ([queries] * 3, [KEYS] * 3)
         exact = exact_results(qkv, grad_out, lens, options, is_trained)
         forms = ["padded", "packed", "gapped", *["paged"] * verified.is_swept_with_pages(operands)]

@@ -362,7 +362,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) unattn_backward(const _
   Shared& shared = memory[0];
   const int warp = uniform(threadIdx.x / 32);
   if (COMPUTES_DV) allow_next_kernel();
-  if (warp < 4) {
+  if (is_producer()) {
     shrink_registers<PRODUCER_REGISTERS>();
     if (warp > 0) wait_for_init();
     if (warp == 0) schedule_and_load_keys(p, shared);

@@ -17,6 +17,11 @@
 static_assert(BLOCK_Q == 64 * CONSUMERS);
 constexpr bool DEFERS_DESCALE = IS_FLOAT8 && !HAS_BIAS && !HAS_SOFTCAP;  // to the exponent
 constexpr bool USES_PINGPONG = !IS_FLOAT8 && CONSUMERS < 4;              // other MMAs are too short to gain by it
+// If one loop serves for both tiles and steps, the compiler puts the rare mend_block last, and a short call starts
+// sooner from a cold L2. Where registers are few, that slows every tile.
+constexpr bool MENDS_LAST = CONSUMERS == 2;
+// Of a tile's last block of values. Without batch invariance, short loops take narrower blocks instead.
+constexpr bool SKIPS_EMPTY_HALF = IS_INVARIANT && BLOCK_KV == 128 && !HAS_GRID;
 
 class Consumer : TileWriter {
   const int group;
@@ -40,28 +45,34 @@ class Consumer : TileWriter {
   DEVICE void run() {
     if (group == CONSUMERS - 1) pass_turn();
     bool has_begun = false;
-    int blocks = shared.tiles.receive(0);
-    for (u32 n = 0; blocks >= 0; ++n) {
-      take_place(n);
-      const Share& share = shared.tiles[n].shares[warp / 4];
-      const int from = uniform(share.from), to = uniform(share.to);
-      if (from == to) {
-        shared.query_ring.wait(n);
-        softmax.clear(), out.clear();
-      } else if (!has_begun) {
-        skip_blocks(from);
-        first_step(n, from);
+    int blocks = shared.tiles.receive(0), from, to, done = 0;
+    for (u32 n = 0; blocks >= 0;) {
+      if (done == 0) {
+        take_place(n);
+        const Share& share = shared.tiles[n].shares[warp / 4];
+        from = uniform(share.from), to = uniform(share.to), done = 1;
+        if (from == to) {
+          shared.query_ring.wait(n);
+          softmax.clear(), out.clear();
+        } else if (!has_begun) {
+          skip_blocks(from);
+          first_step(n, from);
+        }
       }
-      for (int done = 1; done < to - from;) middle_steps(n, done, to - from);
+      if (MENDS_LAST && done < to - from) {
+        middle_steps(n, done, to - from);
+        continue;
+      }
+      while (done < to - from) middle_steps(n, done, to - from);
       ended = softmax.totals();
-
       has_begun = TILE_STAGES > 1 && to == blocks && from < to && begins_at_once(n + 1);
       if (has_begun) joining_step(n + 1, has_output(to - from));
       else if (from < to) last_step(has_output(to - from));
       skip_blocks(min(blocks - to, 1));
       write_tile(n, to - from);
       skip_blocks(blocks - to - 1);
-      blocks = has_begun ? uniform(shared.tiles[n + 1].blocks) : shared.tiles.receive(n + 1);
+      ++n, done = 0;
+      blocks = has_begun ? uniform(shared.tiles[n].blocks) : shared.tiles.receive(n);
     }
   }
 
@@ -116,9 +127,11 @@ class Consumer : TileWriter {
 
   // Ends the mainloop of the previous tile, and begins that of tile n.
   DEVICE void joining_step(u32 n, bool accumulate) {
+    const bool is_half_empty = SKIPS_EMPTY_HALF && uniform(shared.tiles[n - 1].end <= key - BLOCK_KV / 2);
     enter_tile(n, 0);
     shared.value_ring.wait(previous), shared.key_ring.wait(current);
-    run_mmas(n, accumulate);
+    if (is_half_empty) run_mmas<BLOCK_KV / 2>(n, accumulate);
+    else run_mmas(n, accumulate);
     softmax.first_block<true>(p, scores, weights, counts);
   }
 
@@ -131,11 +144,12 @@ class Consumer : TileWriter {
     shared.value_ring.release(previous);
   }
 
+  template <int Values = BLOCK_KV>
   DEVICE void run_mmas(u32 n, bool accumulate) {
     const auto values = previous;
     if (HAS_DROPOUT) dropout.drop(weights), weights.pin();
     start_scores(n);
-    start_output(accumulate);
+    start_output<Values>(accumulate);
     pass_turn();
     finish_scores<1>(n);
     wait_mmas<0>(out, weights);
@@ -193,13 +207,14 @@ class Consumer : TileWriter {
     start_dots(scores, shared.queries[query_slot], warp / 4 * 64, shared.keys[current.slot]);
   }
 
+  template <int Values = BLOCK_KV>
   DEVICE void start_output(bool accumulate) {
     const auto& values = shared.values[previous.slot];
 #if IS_FLOAT8
     out.pin();
     start_dots(out, weights, values, accumulate);
 #else
-    start_mma(out, weights, values, accumulate);
+    start_mma(out, weights, values, accumulate, Values);
 #endif
   }
 
@@ -324,7 +339,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) unattn_forward(const __
   extern __shared__ Shared memory[];
   Shared& shared = memory[0];
   const int warp = uniform(threadIdx.x / 32);
-  if (warp < 4) {
+  if (is_producer()) {
     shrink_registers<PRODUCER_REGISTERS>();
     if (warp > 0) wait_for_init();
     if (warp == 0) schedule_and_load_queries(p, shared);

@@ -198,7 +198,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) unattn_wide(const __gri
   extern __shared__ Shared memory[];
   Shared& shared = memory[0];
   const int warp = uniform(threadIdx.x / 32);
-  if (warp < 4) {
+  if (is_producer()) {
     if (OUTPUT_GROUPS == 2) shrink_registers<512 - 2 * CONSUMER_REGISTERS - SCORER_REGISTERS>();
     if (warp > 0) wait_for_init();
     if (warp == 0) schedule_and_load_tiles(p, shared);

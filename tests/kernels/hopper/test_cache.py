@@ -96,6 +96,15 @@ def test_decode_kernel(kernel, batch, decoding):
     assert decoding
 
 
+@pytest.mark.parametrize("dim", [40, 64])
+def test_a_dense_cache_grows(dim):
+    key, value = torch.randn(2, 6, 1300, 4, dim, dtype=torch.bfloat16, device=DEVICE)
+    for keys in [*range(316, 324), *range(1275, 1285)]:
+        query = 3 * torch.randn(6, 1, 8, dim, dtype=torch.bfloat16, device=DEVICE)
+        for cache in ((key[:, :keys], value[:, :keys]), (key[:, :keys].clone(), value[:, :keys].clone())):
+            assert_close(*(unattn.attention(query, *cache, backend=name) for name in ("hopper", "math")))
+
+
 def paged_cache(sequences, keys, shared=0):
     key, value = torch.randn(2, sequences * keys // 16, 16, 2, 128, dtype=torch.bfloat16, device=DEVICE)
     table = torch.randperm(len(key), dtype=torch.int32, device=DEVICE).view(sequences, -1)

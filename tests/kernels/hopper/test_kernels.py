@@ -29,12 +29,15 @@ CROWDED = {
     "reused-sums": BASE.but(q_lens=(1300,) * 9, kv_lens=(1000,) * 9, heads=11, window=(400, 0)),
     "padded": BASE.but(q_lens=(1300, 90, 0, 1100) * 4, q_form="padded", kv_form="padded", heads=12),
     "reused-sums-causal": BASE.but(q_lens=(1700,) * 8, heads=20, heads_kv=10, causal=True, deterministic=True),
+    "small-causal": BASE.but(q_lens=(2100,), heads=7, causal=True, data="peaked"),
+    "tiny": BASE.but(q_lens=(101,) * 70, kv_lens=(117,) * 70, data="peaked"),
     "short": BASE.but(q_lens=(250,) * 30, data="peaked"),
     "one-key-tile": BASE.but(q_lens=(2000,) * 3, kv_lens=(77,) * 3),
     "short-keys": BASE.but(q_lens=(5000,), kv_lens=(300,), heads=2),
     "split-keys": BASE.but(q_lens=(3, 0, 40), kv_lens=(9000, 50, 4000), q_form="packed", kv_form="padded", causal=True),
     "even-waves": BASE.but(q_lens=(1,) * 23, kv_lens=(300,) * 23, heads=16, heads_kv=8, grad=False),
     "half-waves": BASE.but(q_lens=(2,) * 18, kv_lens=(900,) * 18, heads=24, heads_kv=8, data="peaked", grad=False),
+    "dense-cache": BASE.but(q_lens=(3,) * 5, kv_lens=(2500,) * 5, heads=12, heads_kv=3, causal=True, data="peaked"),
     "paged": BASE.but(q_lens=(1,) * 45, kv_lens=RAGGED, kv_form="paged", heads=16, heads_kv=8, page_size=8),
 }
 

@@ -9,7 +9,7 @@ from tests.harness.targets import problem_of
 from unattn.kernels.cuda.sm90.backward_schedule import plan_backward
 from unattn.kernels.cuda.sm90.forward_schedule import plan_forward
 from unattn.kernels.cuda.sm90.params import divisor
-from unattn.kernels.cuda.sm90.schedule import with_rounded_lengths
+from unattn.kernels.cuda.sm90.schedule import ARRIVAL_ORDER, UNORDERED, with_rounded_lengths
 from unattn.kernels.cuda.sm90.variants import backward_tilings, forward_tilings, kernel_of, work_of
 
 PROCESSORS = 132
@@ -71,6 +71,37 @@ def test_the_decode_kernel_takes_few_rows_in_few_parts(sequences, queries, heads
     problem = problem_of(query, cache, cache, seqlens_KV=[8192] * (sequences - 1) + [9], **options)
     tiling, _ = plan_forward(problem, forward_tilings(work_of(problem, backward=False)), PROCESSORS)
     assert (kernel_of(tiling), tiling.block_q) == expected
+
+
+@pytest.mark.parametrize("keys, dim, kernel", [(4000, 64, "decode"), (200, 64, "forward"), (4000, 128, "forward")])
+def test_the_decode_kernel_takes_a_long_dense_cache_of_narrow_heads(keys, dim, kernel):
+    row = torch.empty(dim, dtype=torch.bfloat16)
+    problem = problem_of(row.expand(8, 1, 32, dim), *row.expand(2, 8, keys, 8, dim))
+    tiling, _ = plan_forward(problem, forward_tilings(work_of(problem, backward=False)), PROCESSORS)
+    assert kernel_of(tiling) == kernel
+
+
+@pytest.mark.parametrize("tokens, is_causal, is_static", [(100, False, True), (100, True, False), (300, False, False)])
+def test_only_tiny_and_equal_tiles_need_no_queue(tokens, is_causal, is_static):
+    problem = dense(70, tokens, 6, 64, is_causal=is_causal)
+    _, schedule = plan_forward(problem, forward_tilings(work_of(problem, backward=False)), PROCESSORS)
+    assert schedule.is_static == is_static
+
+
+@pytest.mark.parametrize("batch, order", [(1, UNORDERED), (8, ARRIVAL_ORDER)])
+def test_a_small_causal_call_adds_dq_in_no_order(batch, order):
+    problem = dense(batch, 2100, 7, 128, is_causal=True)
+    _, schedule = plan_backward(problem, backward_tilings(work_of(problem, backward=True)), PROCESSORS)
+    assert schedule.dq_order == order
+
+
+def test_a_few_long_packed_sequences_are_spread_by_their_heads():
+    """With all of a group's heads, the longest tile would outlast the rest of the call."""
+    row, lens = torch.empty(128, dtype=torch.bfloat16), [6000, 9000, 4000]
+    query, cache = row.expand(1, sum(lens), 8, 128), row.expand(1, sum(lens), 2, 128)
+    problem = problem_of(query, cache, cache, is_causal=True, seqlens_Q=lens)
+    _, schedule = plan_backward(problem, backward_tilings(work_of(problem, backward=True)), PROCESSORS)
+    assert schedule.pack < 4
 
 
 @pytest.mark.parametrize("sequences, invariant, rows", [(64, True, 64), (64, False, 128), (512, True, 128)])

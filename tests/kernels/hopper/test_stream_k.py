@@ -9,7 +9,8 @@ from tests.harness.checker import assert_close, check
 from tests.harness.oracle import attend_batch
 from tests.harness.targets import DEVICE, forget_plans
 from tests.kernels.hopper.test_kernels import attend, normal
-from unattn.kernels.cuda.sm90 import backward_schedule, cost_model, forward_schedule, params
+from unattn.kernels.cuda.sm90 import cost_model, forward_schedule, params
+from unattn.kernels.cuda.sm90.backward_cost import BackwardCost
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not unattn.is_hopper(), reason="needs a Hopper GPU")]
 pytestmark += [pytest.mark.usefixtures("room")]
@@ -27,8 +28,9 @@ CASES = {
 def stream_k_tiles(monkeypatch):
     """Makes stream-K cheap enough for small calls, and lists how many such tiles each pass was planned with."""
     seen, duration, set_order = [], cost_model.stream_k_duration, params._set_order
-    for module in (forward_schedule, backward_schedule):
-        monkeypatch.setattr(module, "stream_k_duration", lambda *args: duration(*args) / 1000)
+    backward_duration = BackwardCost.with_stream_k
+    monkeypatch.setattr(forward_schedule, "stream_k_duration", lambda *args: duration(*args) / 1000)
+    monkeypatch.setattr(BackwardCost, "with_stream_k", lambda cost: backward_duration(cost) / 1000)
     monkeypatch.setattr(forward_schedule, "_steps_to_load", lambda problem: 0)
     monkeypatch.setattr(params, "_set_order", lambda *args: seen.append(args[2].stream_k_tiles) or set_order(*args))
     forget_launches()

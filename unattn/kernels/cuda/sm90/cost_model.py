@@ -1,4 +1,4 @@
-"""The time of a set of tiles, fitted on an H100. Its unit is a step, one block of a mainloop: 1 or 2 microseconds."""
+"""The time of a set of forward tiles, fitted on an H100. Its unit is a step, one block of a mainloop: about 1 us."""
 
 import math
 
@@ -22,7 +22,8 @@ _STREAM_K_OVERHEAD = 6  # of evening out the last wave
 def duration(problem: Problem, tiles: int, loop: int, processors: int, overhead: float = TILE_OVERHEAD) -> float:
     """`loop` is the longest."""
     if is_triangular(problem):
-        return max(loop + overhead, tiles * (loop / 2 + overhead) / processors)
+        two_in_turn = 2 * (1 + overhead) if tiles > processors else 0
+        return max(loop + overhead, tiles * (loop / 2 + overhead) / processors, two_in_turn)
     if problem.q.form == problem.kv.form == "dense":
         return ceil_div(tiles, processors) * (loop + overhead)
     # Loops of unknown length: half of one is left over at the end.

@@ -154,7 +154,7 @@ def _setup(problem: Problem) -> _Setup:
         boxes=Boxes(queries, schedule.pack, keys, schedule.tile_tokens),
         words=words,
         blocks=schedule.teams * problem.heads_kv or (processors if schedule.is_balanced else min(tiles, processors)),
-        needs_queue=schedule.teams > 0 or (tiles > processors and not schedule.is_balanced),
+        needs_queue=schedule.teams > 0 or (tiles > processors and not (schedule.is_balanced or schedule.is_static)),
         is_balanced=schedule.is_balanced,
         scratch=plan_scratch(words, problem, work, tiling, schedule, processors),
         finder=finder,

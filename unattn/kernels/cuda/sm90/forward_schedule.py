@@ -21,6 +21,7 @@ from unattn.kernels.cuda.sm90.schedule import (
     MOST_STREAM_K_TILES,
     WARPGROUP_ROWS,
     Schedule,
+    has_even_loops,
     is_triangular,
     mask_varies,
     needs_lists,
@@ -36,13 +37,15 @@ from unattn.mods.distances import distance_terms
 from unattn.problem import UNBOUNDED, Problem
 from unattn.rounding import ceil_div
 
-_KEYS_WORTH_BALANCING = 1024
+_KEYS_WORTH_BALANCING, _KEYS_WORTH_DECODING = 1024, 384
 _LONG_PREFILL, _MANY_QUERIES = 1024, 256  # in an average sequence
 _MOST_TEAMS_IN_TILE = 17
 _NEARLY_A_WAVE = 0.9
+_TINY_TOKENS, _TINY_DIM = 128, 64
 _PAIRS_OF_LONG_LISTS = 2**34
-_STEP_OVERHEAD_ROWS = 170  # a step with fewer rows is shorter, as if every step had this many more
+_STEP_OVERHEAD_ROWS = 200  # a step with fewer rows is shorter, as if every step had this many more
 _WARPGROUP_GAIN = 0.075  # in speed, from each further warpgroup at head dim 128; narrower heads gain more
+_MANY_SPLITS, _WAIT_FOR_A_PART = (16, 32, 64), 0.06  # in the combine kernel, for each 128 columns
 _FEW_WAVES = 3  # with more, the last one counts for little
 _UNCACHED_STREAM_K = 0.1  # so much of a loop is lost to stream-K if L2 cannot hold the loop
 
@@ -71,7 +74,16 @@ def plan_forward(problem: Problem, tilings: Sequence[QueryTiling], processors: i
         return tiling, Schedule(pack, rows // pack, 1, 0, is_balanced=True)
     if 3 * schedule.idle_processors > processors:  # the others need more keys in flight to draw all the bandwidth
         tiling, schedule = tilings[-1], schedule._replace(tile_tokens=WARPGROUP_ROWS // schedule.pack)
-    return tiling, schedule._replace(has_lists=needs_lists(problem, backward=False))
+    return tiling, schedule._replace(
+        has_lists=needs_lists(problem, backward=False), is_static=_has_tiny_tiles(problem, schedule)
+    )
+
+
+def _has_tiny_tiles(problem: Problem, schedule: Schedule) -> bool:
+    """Whether they are all alike, and take about as long as claiming one from a queue does."""
+    is_short = max(problem.q.tokens, problem.kv.tokens) <= _TINY_TOKENS and max(problem.dim, problem.dim_v) <= _TINY_DIM
+    is_whole = schedule.tile_tokens >= problem.q.tokens and not schedule.stream_k_tiles
+    return is_short and is_whole and has_even_loops(problem)
 
 
 def _plan_forward_on_grid(problem: Problem, tilings: Sequence[QueryTiling]) -> tuple[QueryTiling, Schedule]:
@@ -86,6 +98,9 @@ def _decode_schedule(problem: Problem, tiling: QueryTiling, processors: int) -> 
     group, teams = problem.heads // problem.heads_kv, min(processors, MOST_STREAM_K_TILES) // problem.heads_kv
     queries = problem.q.longest if problem.q.is_packed else problem.q.tokens
     if group * max(queries, 1) > tiling.block_q or reads_prefix_once(problem):
+        return None
+    is_long_and_dense = problem.kv.form == "dense" and likely_loop(problem, problem.kv, 1, 1) >= _KEYS_WORTH_DECODING
+    if not (is_long_and_dense or work_of(problem, backward=False).balances):
         return None
     # One thread block merges a tile's parts, so it must not have very many.
     if not 0 < teams <= _MOST_TEAMS_IN_TILE * problem.sequences:
@@ -122,7 +137,7 @@ def _forward_options(
         count = likely_tiles(problem, problem.q, rows // pack) * (problem.heads // pack)
         loop = likely_loop(problem, problem.kv, rows // pack, block_kv)
         step = full_step * (rows + _STEP_OVERHEAD_ROWS) / (block_q + _STEP_OVERHEAD_ROWS)
-        for splits in splits_that_fill(count, loop, processors):
+        for splits in _split_choices(count, loop, processors):
             tiles, steps = count * splits, ceil_div(loop, splits)
             computing = duration(problem, tiles, steps, processors, overhead) * step
             is_decoding = loaded and splits == 1 and not is_uneven and problem.q.tokens * pack <= WARPGROUP_ROWS
@@ -133,13 +148,21 @@ def _forward_options(
         is_cached = loop * block_kv * (problem.dim + problem.dim_v) * problem.key_dtype.itemsize <= CACHED_BYTES
         lost = 0 if is_cached else _UNCACHED_STREAM_K * loop
         computing = (stream_k_duration(problem, count, loop, processors, overhead) + lost) * step
-        if rows == block_q and loaded < computing < math.inf and not isinstance(tiling, WideTiling):
+        is_full = rows == block_q and problem.q.tokens * pack > WARPGROUP_ROWS
+        if is_full and loaded < computing < math.inf and not isinstance(tiling, WideTiling):
             yield computing, Schedule(pack, rows // pack, 1, 0, stream_k_tiles=processors)
 
 
+def _split_choices(tiles: int, loop: int, processors: int) -> list[int]:
+    """Merging very many parts can take longer than leaving processors idle does."""
+    fewer = (splits for splits in _MANY_SPLITS if splits < min(processors // tiles, loop))
+    return [*splits_that_fill(tiles, loop, processors), *fewer]
+
+
 def _merging(problem: Problem, splits: int) -> float:
-    partial_bytes = 8 * problem.q.batch * problem.q.tokens * problem.heads * problem.dim_v
-    return LAUNCH_OVERHEAD + splits * partial_bytes / BYTES_PER_STEP if splits > 1 else 0
+    partial_bytes = 10 * problem.q.batch * problem.q.tokens * problem.heads * problem.dim_v
+    waiting = _WAIT_FOR_A_PART * ceil_div(problem.dim_v, 128)
+    return LAUNCH_OVERHEAD + splits * (partial_bytes / BYTES_PER_STEP + waiting) if splits > 1 else 0
 
 
 def _has_few_prefix_tiles(problem: Problem, processors: int) -> bool:

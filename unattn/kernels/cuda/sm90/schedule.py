@@ -30,6 +30,7 @@ class Schedule(NamedTuple):
     staggers: bool = False  # each backward tile of a head begins its loop at another block
     stream_k_tiles: int = 0  # those that one block begins and another ends; see csrc/common/stream_k.cuh
     idle_processors: int = 0
+    is_static: bool = False  # the blocks take the tiles in turn, where claiming them from a queue would take too long
     has_lists: bool = False  # of the blocks that a mask leaves visible; see csrc/common/find_blocks.cuh
     is_balanced: bool = False  # the device cuts and orders the tiles; see csrc/common/balance.cuh
     teams: int = 0  # that share the steps of all tiles evenly; see csrc/sm90/decode/steps.cuh

@@ -278,8 +278,9 @@ def forward_tilings(work: Work) -> tuple[QueryTiling, ...]:
 
 
 def _decode_tilings(work: Work) -> list[DecodeTiling]:
+    """Over a dense cache, which needs no balancing, the decode kernel is faster only for narrow heads."""
     has_other_options = work.is_invariant or work.is_float8 or work.has_max_logit or work.mods or work.mask != "NO_MASK"
-    if has_other_options or work.has_dropout or not work.balances or work.dim > 128:
+    if has_other_options or work.has_dropout or work.has_grid or work.dim > (128 if work.balances else 96):
         return []
     return [next(tiling for tiling in map(DecodeTiling, (256, 128)) if tiling.shared_bytes(work) <= SHARED_BYTES)]
 
