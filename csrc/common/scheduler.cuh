@@ -26,8 +26,7 @@ struct TileChannel {
   }
 };
 
-// Written so, a branch on this has the producers' code first. With a cold L2, code far from a kernel's start comes
-// late.
+// With this form of the test, ptxas puts the producers' code first. From a cold L2, later code takes longer to arrive.
 DEVICE bool is_producer() { return uniform(threadIdx.x < 128); }
 
 // Every warp comes here once, before it uses a barrier. The scheduler works out its first tile meanwhile.

@@ -8,10 +8,10 @@ using QueryBlock = Matrix<BLOCK_Q, DIM>;
 using KeyBlock = Matrix<BLOCK_KV, DIM>;
 using ValueBlock = Matrix<BLOCK_KV, DIM_V>;
 
-// Pages take many instructions to load, so keys and values get a warp each if there are two to spare. A gather of
-// keys is also the first to read the page table, and two warps share it.
+// Pages take many instructions to load, so where there may be any, keys and values get a warp each if there are two
+// to spare. A gather of keys is also the first to read the page table, and two warps share it.
 constexpr int KEY_WARPS = GATHERS && !IS_FLOAT8 ? 2 : 1;
-constexpr int LOADING_WARPS = KEY_WARPS + ((GATHERS || BALANCES) && !IS_FLOAT8);
+constexpr int LOADING_WARPS = KEY_WARPS + ((GATHERS || BALANCES || HAS_LISTS) && !IS_FLOAT8);
 constexpr int LOAD_ARRIVALS = GATHERS ? 32 : 1, KEY_ARRIVALS = KEY_WARPS * LOAD_ARRIVALS;
 constexpr int WIDENING_WARPS = 4;
 

@@ -12,7 +12,7 @@ from unattn.rounding import ceil_div
 _STEP, _TILE = (0.28, 1.6), (1.5, 3.6)
 _SECOND_LAUNCH = 1.3  # a step is so much longer where dv has a kernel of its own
 # Tiles that share keys add into float sums, which must be zeroed before and rounded after.
-_ADDING_TO_SUMS, _ROUNDING_LAUNCH, _FOR_EACH_SUM = 4.0, 1.9, 1.4e-6
+_ADDING_TO_SUMS, _ROUNDING_LAUNCH, _FOR_EACH_SUM, _FOR_EACH_SPLIT = 4.0, 1.0, 1.4e-6, 1.5
 _FILLING_STEPS, _STREAM_K_STEPS = 2.8, 9  # the former pass before the turns at dq have settled
 # So much of the longest tile outlasts the others: in whole waves, if they are sorted, and if they are not.
 _LATE_IN_WAVES, _LATE_IF_SORTED, _LATE_IF_UNSORTED = 0.13, 0.21, 0.43
@@ -40,7 +40,7 @@ class BackwardCost:
         if splits > 1 or pack * problem.heads_kv < problem.heads:
             sums = problem.kv.batch * problem.kv.tokens * problem.heads_kv * (problem.dim + problem.dim_v)
             overhead += _ADDING_TO_SUMS * self._tile_size
-            once += _ROUNDING_LAUNCH + _FOR_EACH_SUM * sums
+            once += _ROUNDING_LAUNCH + _FOR_EACH_SUM * sums + _FOR_EACH_SPLIT * splits * self._tile_size
         longest = pack * ceil_div(self.longest_loop, splits) * self._step + overhead
         if problem.q.form == problem.kv.form == "dense" and self.mean_loop >= 0.9 * self.longest_loop:
             return once + (math.ceil(waves) + _LATE_IN_WAVES) * longest

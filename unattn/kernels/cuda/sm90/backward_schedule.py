@@ -24,6 +24,10 @@ _SHORT_LOOP_TOKENS = 1152  # of a tile under a window of 1024
 _LONG_LOOP_TOKENS = 768
 _WORTH_SUMS = 1.02  # float sums of dk and dv take memory, so they must save some time
 _LONG_TILE_STEPS, _WIDEST_EVEN_ENDING = 64, 128
+_WIDEST_TOGETHER = 192
+# Taking one head at a time, causal tiles drift apart by a few steps for each. L2 covers that for short tiles, and for
+# a few heads.
+_CACHED_STEPS, _DRIFTING_HEADS = 192, 4
 _FEW_WAVES, _STAGGERED_WAVES = 2, 8  # with more than the latter, a slow tile counts for little
 
 
@@ -63,6 +67,8 @@ def _share_keys(
     most = 1 if has_lists and mask_varies(problem)[1] else group
     if _has_global_keys(problem):  # their tile must not outlast all the others, even if those are short
         most = min(most, max(1, tiles * _SHORT_LOOP_TOKENS // (tiling.block_q * processors * cost.longest_loop)))
+    if is_triangular(problem) and not _takes_heads_together(problem):
+        most = min(most, max(_DRIFTING_HEADS, _CACHED_STEPS // cost.longest_loop))
     choices = [(pack, 1) for pack in divisors(group) if pack <= most]
     choices += [(1, splits) for splits in splits_that_fill(tiles, cost.longest_loop, processors)]
     times = {each: cost.with_whole_tiles(*each) * (1 if each == (group, 1) else _WORTH_SUMS) for each in choices}
@@ -82,11 +88,19 @@ def _order_tiles(problem: Problem, schedule: Schedule, cost: BackwardCost, proce
     final_tiles = processors // (1 + (problem.kv.is_packed and pack > 1)) if is_uneven else 0
     if not problem.deterministic and _ends_evenly(problem, schedule, cost, processors):
         final_tiles = 2 * processors
-    # Taking one head at a time, a causal call's short tiles would run ahead of its long ones, and share less through
-    # L2. But a captured tensor's gradient stays in registers only while the head stays the same.
-    learns = bool(problem.mods and problem.mods.differentiated)
-    pack_outermost = pack == 1 or learns or not is_triangular(problem)
+    pack_outermost = pack == 1 or not _takes_heads_together(problem)
     return schedule._replace(final_tiles=final_tiles, interleaved=interleaved, pack_outermost=pack_outermost)
+
+
+def _takes_heads_together(problem: Problem) -> bool:
+    """Whether a tile takes all its heads at each block of queries.
+
+    Taking one head at a time, a causal call's short tiles run ahead of its long ones. They then share less through L2,
+    and in key order they must wait. But a mask function may leave only a window, where that way is faster, and a
+    captured tensor's gradient stays in registers only while the head stays the same.
+    """
+    is_plain = not problem.mods and max(problem.dim, problem.dim_v) <= _WIDEST_TOGETHER
+    return is_triangular(problem) and (is_plain or problem.deterministic)
 
 
 def _ends_evenly(problem: Problem, schedule: Schedule, cost: BackwardCost, processors: int) -> bool:

@@ -19,7 +19,7 @@ CACHED_BYTES = 36e6
 _STREAM_K_OVERHEAD = 6  # of evening out the last wave
 
 
-def duration(problem: Problem, tiles: int, loop: int, processors: int, overhead: float = TILE_OVERHEAD) -> float:
+def duration(problem: Problem, tiles: int, loop: int, processors: int, overhead: float) -> float:
     """`loop` is the longest."""
     if is_triangular(problem):
         two_in_turn = 2 * (1 + overhead) if tiles > processors else 0
@@ -30,9 +30,7 @@ def duration(problem: Problem, tiles: int, loop: int, processors: int, overhead:
     return max(1, tiles / processors + 0.5 * (tiles > processors)) * (loop + overhead)
 
 
-def stream_k_duration(
-    problem: Problem, tiles: int, loop: int, processors: int, overhead: float = TILE_OVERHEAD
-) -> float:
+def stream_k_duration(problem: Problem, tiles: int, loop: int, processors: int, overhead: float) -> float:
     """With the last wave evened out, or infinite if it cannot be."""
     if processors < tiles and processors <= MOST_STREAM_K_TILES and has_even_loops(problem):
         return tiles / processors * (loop + overhead) + _STREAM_K_OVERHEAD

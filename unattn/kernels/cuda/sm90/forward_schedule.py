@@ -99,13 +99,18 @@ def _decode_schedule(problem: Problem, tiling: QueryTiling, processors: int) -> 
     queries = problem.q.longest if problem.q.is_packed else problem.q.tokens
     if group * max(queries, 1) > tiling.block_q or reads_prefix_once(problem):
         return None
-    is_long_and_dense = problem.kv.form == "dense" and likely_loop(problem, problem.kv, 1, 1) >= _KEYS_WORTH_DECODING
-    if not (is_long_and_dense or work_of(problem, backward=False).balances):
+    if not (work_of(problem, backward=False).balances or _has_few_long_loops(problem, processors)):
         return None
     # One thread block merges a tile's parts, so it must not have very many.
     if not 0 < teams <= _MOST_TEAMS_IN_TILE * problem.sequences:
         return None
     return Schedule(group, tiling.block_q // group, 1, 0, teams=teams)
+
+
+def _has_few_long_loops(problem: Problem, processors: int) -> bool:
+    """Over a dense cache. The forward kernel would split them, and merge their parts in a second launch."""
+    are_few = 3 * problem.sequences * problem.heads_kv <= 2 * processors
+    return are_few and problem.kv.form == "dense" and likely_loop(problem, problem.kv, 1, 1) >= _KEYS_WORTH_DECODING
 
 
 def _indexed_schedule(problem: Problem, entries: int, tiling: QueryTiling, processors: int) -> Schedule:

@@ -121,7 +121,7 @@ _FIELDS = (
     *[(_PerHead, name) for name in ("slopes", "sinks", "query_descale", "key_descale", "value_descale")],
     ("Element*", "out"),  # contiguous, like every result
     ("float*", "lse"),  # may be null in the forward pass
-    ("Queue*", "queue"),  # null if there is a block for every tile
+    ("Queue*", "queue"),  # null if the blocks take the tiles in turn
     ("float*", "max_logit"),
     ("float*", "partial_out"),  # [splits, batch, tokens, heads, dim], with split-KV
     ("SoftmaxState*", "softmax_states"),  # of those rows; or [stream_k_tiles, BLOCK_Q], of the first parts
