@@ -29,6 +29,8 @@ def check(case, backend, device):
     keeps = recover_dropout(call, backend) if case.dropout else None
     right, visible = reference(call, torch.float64, grad_out, grad_lse, keeps)
     plain, _ = reference(call, case.out_dtype, grad_out, grad_lse, keeps)
+    if case.capture_grad and grad_out is not None:
+        plain |= _excuse_rounded_output(call, right, plain, grad_out, grad_lse, keeps)
     if case.fp8 == "qkv" and _multiplies_in_float8(call, backend):
         plain["out"] = right["out"] + _peak(right["out"]) * torch.finfo(case.fp8_dtype).eps / 2
     faults = _wrong_types(call, got, right) or _wrong_values(call, got, right, plain, visible, grad_out)
@@ -79,6 +81,17 @@ def poisoned_memory(like):
         yield
     finally:
         torch._C._set_deterministic_algorithms(before)
+
+
+def _excuse_rounded_output(call, right, plain, grad_out, grad_lse, keeps):
+    """A fused backward pass reads the rounded output, so a row's gradients no longer cancel exactly.
+
+    That shows in an entry of a captured tensor that many rows read at nearly all their keys.
+    """
+    error = ((right["out"].to(call.case.out_dtype) - right["out"]) * grad_out.nan_to_num(0, 0, 0)).sum(-1, keepdim=True)
+    fused, _ = reference(call, torch.float64, grad_out, -error if grad_lse is None else grad_lse - error, keeps)
+    names = [f"d{name}" for name, tensor in call.captures.items() if tensor.requires_grad]
+    return {name: max(plain[name], fused[name], key=lambda x: _peak(x - right[name])) for name in names}
 
 
 def _multiplies_in_float8(call, backend):
