@@ -125,14 +125,14 @@ DEVICE void start_dots(Fragment<N>& d, Packed<K>& a, const Matrix<N, K>& b, bool
   commit_mmas();
 }
 
-// d = a b, over b's first `rows`, plus d if `accumulate`.
+// d = a b, plus d if `accumulate`.
 template <int N, int K>
-DEVICE void start_mma(Fragment<N>& d, Packed<K>& a, const Matrix<K, N>& b, bool accumulate, int rows = K) {
+DEVICE void start_mma(Fragment<N>& d, Packed<K>& a, const Matrix<K, N>& b, bool accumulate) {
   const u32 right = b.operand();
   a.pin();
   d.pin();
   begin_mmas();
-  UNROLL for (int k = 0; k < rows / DEPTH; ++k) wgmma<true>(d, a.at + 4 * k, right + b.down(k), accumulate || k > 0);
+  UNROLL for (int k = 0; k < K / DEPTH; ++k) wgmma<true>(d, a.at + 4 * k, right + b.down(k), accumulate || k > 0);
   commit_mmas();
 }
 

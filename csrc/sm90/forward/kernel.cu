@@ -18,10 +18,8 @@ static_assert(BLOCK_Q == 64 * CONSUMERS);
 constexpr bool DEFERS_DESCALE = IS_FLOAT8 && !HAS_BIAS && !HAS_SOFTCAP;  // to the exponent
 constexpr bool USES_PINGPONG = !IS_FLOAT8 && CONSUMERS < 4;              // other MMAs are too short to gain by it
 // If one loop serves for both tiles and steps, the compiler puts the rare mend_block last, and a short call starts
-// sooner from a cold L2. Where registers are few, that slows every tile.
-constexpr bool MENDS_LAST = CONSUMERS == 2;
-// Of a tile's last block of values. Without batch invariance, short loops take narrower blocks instead.
-constexpr bool SKIPS_EMPTY_HALF = IS_INVARIANT && BLOCK_KV == 128 && !HAS_GRID;
+// sooner from a cold L2. With more warpgroups, or batch invariance, that slows every tile.
+constexpr bool MENDS_LAST = CONSUMERS == 2 && !IS_INVARIANT;
 
 class Consumer : TileWriter {
   const int group;
@@ -127,11 +125,9 @@ class Consumer : TileWriter {
 
   // Ends the mainloop of the previous tile, and begins that of tile n.
   DEVICE void joining_step(u32 n, bool accumulate) {
-    const bool is_half_empty = SKIPS_EMPTY_HALF && uniform(shared.tiles[n - 1].end <= key - BLOCK_KV / 2);
     enter_tile(n, 0);
     shared.value_ring.wait(previous), shared.key_ring.wait(current);
-    if (is_half_empty) run_mmas<BLOCK_KV / 2>(n, accumulate);
-    else run_mmas(n, accumulate);
+    run_mmas(n, accumulate);
     softmax.first_block<true>(p, scores, weights, counts);
   }
 
@@ -144,12 +140,11 @@ class Consumer : TileWriter {
     shared.value_ring.release(previous);
   }
 
-  template <int Values = BLOCK_KV>
   DEVICE void run_mmas(u32 n, bool accumulate) {
     const auto values = previous;
     if (HAS_DROPOUT) dropout.drop(weights), weights.pin();
     start_scores(n);
-    start_output<Values>(accumulate);
+    start_output(accumulate);
     pass_turn();
     finish_scores<1>(n);
     wait_mmas<0>(out, weights);
@@ -207,14 +202,13 @@ class Consumer : TileWriter {
     start_dots(scores, shared.queries[query_slot], warp / 4 * 64, shared.keys[current.slot]);
   }
 
-  template <int Values = BLOCK_KV>
   DEVICE void start_output(bool accumulate) {
     const auto& values = shared.values[previous.slot];
 #if IS_FLOAT8
     out.pin();
     start_dots(out, weights, values, accumulate);
 #else
-    start_mma(out, weights, values, accumulate, Values);
+    start_mma(out, weights, values, accumulate);
 #endif
   }
 

@@ -142,7 +142,8 @@ def _forward_options(
         count = likely_tiles(problem, problem.q, rows // pack) * (problem.heads // pack)
         loop = likely_loop(problem, problem.kv, rows // pack, block_kv)
         step = full_step * (rows + _STEP_OVERHEAD_ROWS) / (block_q + _STEP_OVERHEAD_ROWS)
-        for splits in _split_choices(count, loop, processors):
+        # The short tiles of a causal call already fill the gaps that its long ones leave.
+        for splits in [1] if is_uneven and count > processors else _split_choices(count, loop, processors):
             tiles, steps = count * splits, ceil_div(loop, splits)
             computing = duration(problem, tiles, steps, processors, overhead) * step
             is_decoding = loaded and splits == 1 and not is_uneven and problem.q.tokens * pack <= WARPGROUP_ROWS
