@@ -95,6 +95,18 @@ def test_a_small_causal_call_adds_dq_in_no_order(batch, order):
     assert schedule.dq_order == order
 
 
+def test_a_causal_call_that_fills_the_gpu_splits_no_loop():
+    problem = dense(1, 12000, 4, 64, is_causal=True)
+    _, schedule = plan_forward(problem, forward_tilings(work_of(problem, backward=False)), PROCESSORS)
+    assert schedule.splits == 1
+
+
+@pytest.mark.parametrize("dim", [64, 96, 128, 256])
+def test_all_invariant_tilings_have_the_same_blocks(dim):
+    tilings = forward_tilings(work_of(dense(1, 300, 4, dim, batch_invariant=True), backward=False))
+    assert len({tiling.block_kv for tiling in tilings}) == 1
+
+
 def test_a_few_long_packed_sequences_are_spread_by_their_heads():
     """With all of a group's heads, the longest tile would outlast the rest of the call."""
     row, lens = torch.empty(128, dtype=torch.bfloat16), [6000, 9000, 4000]

@@ -205,6 +205,8 @@ _WIDE_FORWARD = {
 WIDE_BACKWARD = (WideTiling("DQ", 2, 1, 1, 3), WideTiling("DK", 2, 1, 1, 3), WideTiling("DV", 2, 1, 2))
 # For plain scores, a second tiling is compiled beside the first, and each call takes the one that suits its lengths.
 _SECOND_FORWARD = {(dim, dim): ForwardTiling(2, 128, 3, 2) for dim in (80, 96, 128)}
+# Tilings with equal blocks give equal bits. The first suits prefill, and the second has more keys in flight.
+_INVARIANT_FORWARD = (ForwardTiling(3, 80, 2, 2), ForwardTiling(2, 80, 2, 4))
 _SECOND_BACKWARD = {
     (32, 32): BackwardTiling(128, 32, 2, 2, holds_operands=True),
     (64, 64): BackwardTiling(128, 64, 2, 2, folds_statistics=True),
@@ -303,7 +305,9 @@ def _narrow_forward_tilings(work: Work) -> tuple[ForwardTiling, ...]:
         deeper = tilings[0]._replace(stages=3)  # for gathers, which are slower
         first = deeper if has_second and work.gathers and deeper.shared_bytes(work) <= SHARED_BYTES else tilings[0]
         plain = (first, _SECOND_FORWARD[dims]) if has_second else (first,)
-        return plain[-1:] if work.is_invariant else plain
+        if work.is_invariant:
+            return _INVARIANT_FORWARD if dims == (128, 128) else plain[-1:]
+        return plain
     if work.mask == "FULL_MASK":
         tilings = [tiling._replace(mask_stages=2) for tiling in tilings[1:]]
     elif tilings[0].consumers > 2:  # biases need the registers
