@@ -2,8 +2,8 @@
 
 import math
 
-from unattn.kernels.cuda.sm90.cost_model import CACHED_BYTES, likely_loop, likely_tiles
-from unattn.kernels.cuda.sm90.schedule import MOST_STREAM_K_TILES, has_even_loops, is_triangular
+from unattn.kernels.cuda.sm90.cost_model import CACHED_BYTES, allows_stream_k, likely_longest, likely_tiles
+from unattn.kernels.cuda.sm90.schedule import is_triangular
 from unattn.kernels.cuda.sm90.variants import BackwardTiling, WideTiling, work_of
 from unattn.problem import UNBOUNDED, Problem
 from unattn.rounding import ceil_div
@@ -27,11 +27,11 @@ class BackwardCost:
         self._step = _STEP[0] + _STEP[1] * products * (1 if is_one_launch else _SECOND_LAUNCH)
         self._tile_size = keys * (work.dim + work.dim_v) / 256
         self._tile_overhead = _TILE[0] + _TILE[1] * self._tile_size
-        self.tiles_of_a_head = likely_tiles(problem, problem.kv, tiling.block_kv)
+        self._tiles_of_a_head = likely_tiles(problem, problem.kv, tiling.block_kv)
         self.longest_loop, self.mean_loop = _loops(problem, tiling.block_kv, tiling.block_q)
 
     def tiles(self, pack: int, splits: int) -> int:
-        return self.tiles_of_a_head * (self._problem.heads // pack) * splits
+        return self._tiles_of_a_head * (self._problem.heads // pack) * splits
 
     def with_whole_tiles(self, pack: int, splits: int) -> float:
         problem, waves = self._problem, self.tiles(pack, splits) / self._processors
@@ -50,11 +50,12 @@ class BackwardCost:
 
     def with_stream_k(self) -> float:
         """Each tile has all the heads of its keys. Infinite if the last wave cannot be evened out."""
-        problem, processors, tiles = self._problem, self._processors, self.tiles_of_a_head * self._problem.heads_kv
-        is_possible = isinstance(self._tiling, BackwardTiling) and not problem.deterministic and has_even_loops(problem)
-        if not (is_possible and processors < tiles and processors <= MOST_STREAM_K_TILES):
+        problem, processors, group = self._problem, self._processors, self._problem.heads // self._problem.heads_kv
+        tiles = self.tiles(group, 1)
+        if isinstance(self._tiling, WideTiling) or problem.deterministic:
             return math.inf
-        group = problem.heads // problem.heads_kv
+        if not allows_stream_k(problem, tiles, processors):
+            return math.inf
         if not are_cached(problem, group * self.longest_loop * self._tiling.block_q):
             return math.inf
         mean = group * self.mean_loop * self._step + self._tile_overhead
@@ -69,8 +70,9 @@ def are_cached(problem: Problem, queries: float) -> bool:
 def _loops(problem: Problem, tile: int, block: int) -> tuple[int, float]:
     """The longest loop over one head's queries, and the mean one, in blocks."""
     q, left, right = problem.q, problem.left, problem.right
-    typical = float(tokens := likely_loop(problem._replace(left=UNBOUNDED), q, tile, 1))
-    mean = float(longest := ceil_div(tokens, block))
+    tokens = likely_longest(problem, q)
+    longest = ceil_div(tokens, block)
+    typical, mean = float(tokens), float(longest)
     if q.is_packed:  # long sequences have more of the tiles
         typical = (2 * q.tokens / problem.sequences + tokens) / 3
         mean = typical / block + 0.5

@@ -32,9 +32,13 @@ def duration(problem: Problem, tiles: int, loop: int, processors: int, overhead:
 
 def stream_k_duration(problem: Problem, tiles: int, loop: int, processors: int, overhead: float) -> float:
     """With the last wave evened out, or infinite if it cannot be."""
-    if processors < tiles and processors <= MOST_STREAM_K_TILES and has_even_loops(problem):
+    if allows_stream_k(problem, tiles, processors):
         return tiles / processors * (loop + overhead) + _STREAM_K_OVERHEAD
     return math.inf
+
+
+def allows_stream_k(problem: Problem, tiles: int, processors: int) -> bool:
+    return processors < tiles and processors <= MOST_STREAM_K_TILES and has_even_loops(problem)
 
 
 def splits_that_fill(tiles: int, loop: int, processors: int) -> list[int]:
@@ -49,11 +53,14 @@ def likely_tiles(problem: Problem, side: Side, tile_tokens: int) -> int:
     return max(problem.sequences, side.tokens // tile_tokens + ceil_div(problem.sequences, 2))
 
 
+def likely_longest(problem: Problem, side: Side) -> int:
+    """In tokens. For packed sequences, `longest` may be a loose bound."""
+    return min(side.longest, 4 * ceil_div(side.tokens, problem.sequences)) if side.is_packed else side.longest
+
+
 def likely_loop(problem: Problem, side: Side, tile_tokens: int, block: int) -> int:
     """The longest, in blocks."""
-    tokens = side.longest
-    if side.is_packed:  # `longest` may be a loose bound
-        tokens = min(tokens, 4 * ceil_div(side.tokens, problem.sequences))
+    tokens = likely_longest(problem, side)
     if UNBOUNDED not in (problem.left, problem.right):
         tokens = min(tokens, problem.left + problem.right + tile_tokens)
     return ceil_div(tokens, block)
