@@ -105,7 +105,7 @@ class Gather {
   }
 
  private:
-  static DEVICE bool is_paged(const Params& p) { return (!IS_WIDE && !IS_DECODING) || p.page_table; }
+  static DEVICE bool is_paged(const Params& p) { return IS_DECODING ? BALANCES && p.page_table : !IS_WIDE || p.page_table; }
   DEVICE bool has(int row) const { return row < Rows && (BLOCK_KV % Rows == 0 || first_row + row < BLOCK_KV); }
 
   // With the addresses of these bytes of this lane's row, in the first panel and in the cache.

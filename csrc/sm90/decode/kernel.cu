@@ -1,7 +1,8 @@
 // Decoding from a cache, where a tile has at most 16 rows and memory is the limit. It is a single launch.
 //
-// Each warp attends to its own share of every block, which it gathers itself. At the end of a tile the warps' results
-// are merged. Where a tile's steps lie in several stretches, the last team to finish merges theirs.
+// A thread block takes one or more KV heads, and the warps of each head share its keys. Each warp gathers its own. At
+// the end of a tile their results are merged. Where a tile's steps lie in several stretches, the last team to finish
+// merges theirs.
 #include "common/lazy_softmax.cuh"
 #include "common/queues.cuh"
 #include "common/score.cuh"
@@ -11,7 +12,6 @@
 #include "sm90/decode/steps.cuh"
 
 static_assert(BLOCK_Q == 16);
-constexpr int WARP_KEYS = BLOCK_KV / WARPS;
 // One load of matrices reads 32 bytes of each key.
 constexpr int STORED_BYTES = WIDENS ? 1 : 2, LOAD_COLUMNS = 32 / STORED_BYTES;
 constexpr int KEY_LOADS = ceil_div(DIM, LOAD_COLUMNS), VALUE_LOADS = ceil_div(DIM_V, LOAD_COLUMNS);
@@ -26,7 +26,7 @@ struct Shared {
   Stage stages[STAGES];
   float results[WARPS * BLOCK_Q][RESULT_STRIDE];
   SoftmaxState states[WARPS * BLOCK_Q];
-  Stretch stretch;
+  StretchFinder finder;
   bool is_last_team;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
@@ -34,7 +34,11 @@ static_assert(sizeof(Shared) <= SHARED_BYTES);
 class Decoder {
   const Params& p;
   Shared& shared;
-  const int warp, first_key, head, head_kv;  // first_key is this warp's, within a block
+  const Stretch stretch;
+  const int warp, first_row;  // in a stage
+  const int rank;             // among the warps of its head
+  const u32 team;
+  const int head_kv, head;
   const Shape shape;
   Cursor loading, current;
   float dot_descale;
@@ -43,29 +47,31 @@ class Decoder {
   LazySoftmax softmax;
 
  public:
-  DEVICE Decoder(const Params& p, Shared& shared)
-      : p(p), shared(shared), warp(uniform(threadIdx.x / 32)), first_key(warp * WARP_KEYS),
-        head(blockIdx.x % p.packs * p.pack), head_kv(u32(head) / p.group), shape(shape_of(p, p.dim_v)),
-        loading(p, shared.stretch), current(loading) {}
+  DEVICE Decoder(const Params& p, Shared& shared, const Stretch& stretch)
+      : p(p), shared(shared), stretch(stretch), warp(uniform(threadIdx.x / 32)), first_row(warp * WARP_KEYS),
+        rank(u32(warp) / p.block_heads), team(blockIdx.x / p.team_blocks),
+        head_kv(blockIdx.x % p.team_blocks * p.block_heads + u32(warp) % p.block_heads), head(head_kv * p.pack),
+        shape(shape_of(p, p.dim_v)), loading(p, stretch), current(loading) {}
 
   // Loads run STAGES steps ahead, across the ends of tiles.
   DEVICE void run() {
-    const u32 to = shared.stretch.to;
+    const u32 to = stretch.to;
     _Pragma("unroll 1") for (u32 n = 0; current.step < to; ++n) {
       const Tile ahead = tile_at(loading, loading.step < to);
-      const Gather<WARP_KEYS> keys(p, ahead, p.key, loading.key(), first_key);
-      const Gather<WARP_KEYS> values(p, ahead, p.value, loading.key(), first_key);
+      const Gather<WARP_KEYS> keys(p, ahead, p.key, first_key(loading) - first_row, first_row);
+      const Gather<WARP_KEYS> values(p, ahead, p.value, first_key(loading) - first_row, first_row);
       Stage& stage = shared.stages[n % STAGES];
       if (n >= STAGES) {
         if (n == STAGES || current.block == 0) begin_tile();
         wait_for_copy_groups<STAGES - 1>();
         __syncwarp();
-        if (current.key() + first_key < current.end) attend(stage);
+        if (first_key(current) < current.end) attend(stage);
         __syncwarp();
       }
-      if (loading.key() + first_key < ahead.end)
+      if (first_key(loading) < ahead.end)
         keys.copy(p.dim * STORED_BYTES, stage.keys), values.copy(p.dim_v * STORED_BYTES, stage.values);
       commit_copies();
+      if (loading.block == 0 && ahead.end) prefetch_query();
       loading.advance(p);
       if (n < STAGES) continue;
       if (current.step == to - 1 || current.block == current.blocks - 1) end_tile();
@@ -82,20 +88,33 @@ class Decoder {
     return tile;
   }
 
+  DEVICE int first_key(const Cursor& cursor) const { return cursor.key(p) + rank * WARP_KEYS; }
   DEVICE int token_of(int row) const { return current.tile * p.tile_tokens + shape.token(row); }
   DEVICE int head_of(int row) const { return head + shape.head(row); }
   DEVICE int rows_within(int tokens) const { return min(tokens - token_of(0), p.tile_tokens) * p.pack; }
+
+  DEVICE const u32* query_row(const Cursor& cursor, int row) const {
+    const int token = cursor.q.start + cursor.tile * p.tile_tokens + shape.token(row);
+    const u32 place = cursor.q.row * p.query.row_step + token * p.query.token_step;
+    return reinterpret_cast<const u32*>(p.query.map.address + place * p.query.slide_bytes +
+                                        head_of(row) * p.query.head_bytes);
+  }
+
+  DEVICE void prefetch_query() const {
+    const int row = lane_id() / 2;
+    if (loading.tile * p.tile_tokens + shape.token(row) < loading.q.len)
+      prefetch_to_l1(query_row(loading, row) + lane_id() % 2 * (p.dim / 2 - 1));
+  }
 
   // A lane gets four neighbouring columns of a float8 key, so it takes the same of the query.
   DEVICE void begin_tile() {
     UNROLL for (int half = 0; half < 2; ++half) {
       const int row = row_in_warp(half), own = WIDENS ? 2 * first_column() : first_column();
-      const u32 place = current.q.row * p.query.row_step + (current.q.start + token_of(row)) * p.query.token_step;
-      const u64 address = p.query.map.address + place * p.query.slide_bytes + head_of(row) * p.query.head_bytes;
+      const u32* const pairs = query_row(current, row);
       const int columns_left = row < rows_within(current.q.len) ? p.dim - own : 0;
       UNROLL for (int i = half; i < query.SIZE; i += 2) {
         const int column = i / 4 * 16 + i / 2 % 2 * (WIDENS ? 2 : 8);
-        query.at[i] = column < columns_left ? __ldg(reinterpret_cast<const u32*>(address) + (own + column) / 2) : 0;
+        query.at[i] = column < columns_left ? __ldg(pairs + (own + column) / 2) : 0;
       }
     }
     const int sequence = current.real_sequence(p);
@@ -114,7 +133,7 @@ class Decoder {
     }
     Packed<WARP_KEYS> weights;
     weights.set(scores);
-    UNROLL for (int key = 0; key < WARP_KEYS; key += 16) add_values(weights.at + key / 4, stage, first_key + key);
+    UNROLL for (int key = 0; key < WARP_KEYS; key += 16) add_values(weights.at + key / 4, stage, first_row + key);
   }
 
   DEVICE void find_dots(Fragment<WARP_KEYS>& dots, const Stage& stage) const {
@@ -122,7 +141,7 @@ class Decoder {
     UNROLL for (int k = 0; k < KEY_LOADS; ++k) {
       UNROLL for (int key = 0; key < WARP_KEYS; key += 16) {
         u32 x[4];  // two groups of 8 keys, for 16 bytes and then for the next 16
-        stage.keys.read16(x, first_key + key, k);
+        stage.keys.read16(x, first_row + key, k);
         UNROLL for (int i = 0; i < (WIDENS ? 4 : 2); ++i) {
           u32 upper = x[i % 2], lower = x[i % 2 + 2];
           if (WIDENS) widen_four(x[i], upper, lower);
@@ -133,7 +152,7 @@ class Decoder {
   }
 
   DEVICE void find_scores(Fragment<WARP_KEYS>& scores) const {
-    const int key = current.key() + first_key;
+    const int key = first_key(current);
     Score rows[2];
     UNROLL for (int half = 0; half < 2; ++half) {
       const int row = row_in_warp(half);
@@ -144,6 +163,9 @@ class Decoder {
       scores[i] = Score::before_bias(p, WIDENS ? scores[i] * dot_descale : scores[i], unused_slope);
       if (HAS_BIAS) scores[i] = rows[scores.half(i)].after_bias(p, scores[i] * p.unit, scores.column(i), unused_slope);
     }
+    const int first_diagonal = token_of(0) + current.shift - key;
+    const bool is_clear = first_diagonal + p.tile_tokens <= p.left && first_diagonal + p.right >= WARP_KEYS - 1;
+    if (is_clear && key + WARP_KEYS <= current.end) return;
     UNROLL for (int half = 0; half < 2; ++half) {
       const int diagonal = token_of(row_in_warp(half)) + current.shift - key;
       hide_outside(scores, half, diagonal - p.left, min(diagonal + p.right + 1, current.end - key));
@@ -192,25 +214,25 @@ class Decoder {
 
   // A team has partial results of two tiles at most: one that it began, and one that it went on with.
   DEVICE u32 partial_row(u32 team, bool began, int row) const {
-    return ((team * 2 + began) * p.packs + blockIdx.x % p.packs) * BLOCK_Q + row;
+    return ((team * 2 + began) * p.heads_kv + head_kv) * BLOCK_Q + row;
   }
 
   DEVICE void end_tile() {
     const u32 first_step = current.step - current.block;
-    const u32 team = blockIdx.x / p.packs, first_team = first_step / shared.stretch.each;
-    const int teams = (first_step + current.blocks - 1) / shared.stretch.each + 1 - first_team;
+    const u32 first_team = first_step / stretch.each;
+    const int teams = (first_step + current.blocks - 1) / stretch.each + 1 - first_team;
     const int live = rows_within(current.q.len), written = rows_within(current.q.span);
-    share_result(p.sinks.data && team == first_team && warp == 0);
+    share_result(p.sinks.data && team == first_team && rank == 0);
     __syncthreads();
-    _Pragma("unroll 1") for (int row = warp; row < written; row += WARPS) {
-      const Average average(p, shared.states, shared.results[0], RESULT_STRIDE, row < live ? WARPS : 0,
-                            [&](int part) { return part * BLOCK_Q + row; });
+    _Pragma("unroll 1") for (int row = rank; row < written; row += warps_in_tile(p)) {
+      const Average average(p, shared.states, shared.results[0], RESULT_STRIDE, row < live ? warps_in_tile(p) : 0,
+                            [&](int part) { return (warp + (part - rank) * p.block_heads) * BLOCK_Q + row; });
       if (teams == 1) store(average, row);
       else average.store_as_part(p, partial_row(team, team == first_team, row));
     }
     __syncthreads();
     if (teams == 1 || !is_last_team(first_team, teams)) return;
-    _Pragma("unroll 1") for (int row = warp; row < written; row += WARPS) {
+    _Pragma("unroll 1") for (int row = rank; row < written; row += warps_in_tile(p)) {
       const auto row_of = [&](int part) { return partial_row(first_team + part, part == 0, row); };
       store(Average(p, p.softmax_states, p.partial_out, p.dim_v, teams, row_of), row);
     }
@@ -219,7 +241,7 @@ class Decoder {
   // The last to count itself puts the count back to zero.
   DEVICE bool is_last_team(u32 first_team, int teams) {
     if (threadIdx.x == 0) {
-      u32* const count = p.queue->stream_k_counts + first_team * p.packs + blockIdx.x % p.packs;
+      u32* const count = p.queue->stream_k_counts + first_team * p.team_blocks + blockIdx.x % p.team_blocks;
       shared.is_last_team = increment_in_order(count, teams - 1) == teams - 1;
     }
     __syncthreads();
@@ -234,6 +256,7 @@ class Decoder {
 extern "C" __global__ void __launch_bounds__(32 * WARPS, 1) unattn_decode(const __grid_constant__ Params p) {
   extern __shared__ Shared memory[];
   Shared& shared = memory[0];
-  shared.stretch.find(p, blockIdx.x / p.packs, gridDim.x / p.packs);
-  if (shared.stretch.from < shared.stretch.to) Decoder(p, shared).run();
+  const u32 team = blockIdx.x / p.team_blocks, teams = gridDim.x / p.team_blocks;
+  const Stretch stretch = IS_DENSE ? dense_stretch(p, team, teams) : shared.finder.find(p, team, teams);
+  if (stretch.from < stretch.to) Decoder(p, shared, stretch).run();
 }

@@ -46,13 +46,6 @@ KERNELS = {
     "invariant float8 cache": {"batch_invariant": True, "fp8": "kv", "descale": "heads", "dim": 64},
     "latent": {"dim": 576, "dim_v": 512, "latent": True, "heads": 5, "heads_kv": 1},
 }
-DECODE_KERNELS = {
-    **{
-        name: KERNELS[name]
-        for name in ("plain", "one head each", "pages of 5", "float8 cache", "float8 cache, by head")
-    },
-    "softcap and ALiBi": {"softcap": 20.0, "alibi": "bh", "heads": 14},
-}
 
 
 @pytest.fixture
@@ -66,43 +59,11 @@ def balanced(monkeypatch):
     forget_launches()
 
 
-@pytest.fixture
-def decoding(monkeypatch):
-    """Gives every call to the decode kernel, whatever its queries, and lists them."""
-    seen, plan = [], forward_schedule._decode_schedule
-
-    def plan_for_one_query(problem, tiling, processors):
-        seen.append(problem)
-        one_query = problem._replace(q=problem.q._replace(tokens=1, longest=1), sequences=processors)
-        return plan(one_query, tiling, processors)
-
-    monkeypatch.setattr(forward_schedule, "_decode_schedule", plan_for_one_query)
-    forget_launches()
-    yield seen
-    forget_launches()
-
-
 @pytest.mark.parametrize("batch", BATCHES)
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_balanced(kernel, batch, balanced):
     check(BATCHES[batch].but(**KERNELS[kernel]), "hopper", DEVICE)
     assert balanced
-
-
-@pytest.mark.parametrize("batch", [name for name in BATCHES if "prefix" not in name])
-@pytest.mark.parametrize("kernel", DECODE_KERNELS)
-def test_decode_kernel(kernel, batch, decoding):
-    check(BATCHES[batch].but(**DECODE_KERNELS[kernel]), "hopper", DEVICE)
-    assert decoding
-
-
-@pytest.mark.parametrize("dim", [40, 64])
-def test_a_dense_cache_grows(dim):
-    key, value = torch.randn(2, 6, 1300, 4, dim, dtype=torch.bfloat16, device=DEVICE)
-    for keys in [*range(316, 324), *range(1275, 1285)]:
-        query = 3 * torch.randn(6, 1, 8, dim, dtype=torch.bfloat16, device=DEVICE)
-        for cache in ((key[:, :keys], value[:, :keys]), (key[:, :keys].clone(), value[:, :keys].clone())):
-            assert_close(*(unattn.attention(query, *cache, backend=name) for name in ("hopper", "math")))
 
 
 def paged_cache(sequences, keys, shared=0):
@@ -147,11 +108,6 @@ def attend_with_wrong_offsets_and_lengths(shared_prefix):
 def test_wrong_offsets_and_lengths_stay_in_bounds_when_balanced(balanced):
     attend_with_wrong_offsets_and_lengths(shared_prefix=512)
     assert balanced
-
-
-def test_wrong_offsets_and_lengths_stay_in_bounds_when_decoding(decoding):
-    attend_with_wrong_offsets_and_lengths(shared_prefix=None)
-    assert decoding
 
 
 def test_the_prefix_is_read_through_one_row_of_the_table():

@@ -149,11 +149,12 @@ def _setup(problem: Problem) -> _Setup:
     program, words = load_programs(work, tilings, device)[tiling], scheduled_params(problem, work, schedule, q)
     finder = plan_lists(words, problem, program, tiling, schedule, processors)
     queries, keys = schedule.grid or (schedule.tile_tokens, box_keys)
+    decoding_blocks = schedule.teams * problem.heads_kv // schedule.block_heads
     return _Setup(
         program=program,
         boxes=Boxes(queries, schedule.pack, keys, schedule.tile_tokens),
         words=words,
-        blocks=schedule.teams * problem.heads_kv or (processors if schedule.is_balanced else min(tiles, processors)),
+        blocks=decoding_blocks or (processors if schedule.is_balanced else min(tiles, processors)),
         needs_queue=schedule.teams > 0 or (tiles > processors and not (schedule.is_balanced or schedule.is_static)),
         is_balanced=schedule.is_balanced,
         scratch=plan_scratch(words, problem, work, tiling, schedule, processors),

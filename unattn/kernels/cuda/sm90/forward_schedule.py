@@ -110,7 +110,11 @@ def _decode_schedule(problem: Problem, tiling: QueryTiling, processors: int) -> 
 def _has_few_long_loops(problem: Problem, processors: int) -> bool:
     """Over a dense cache. The forward kernel would split them, and merge their parts in a second launch."""
     are_few = 3 * problem.sequences * problem.heads_kv <= 2 * processors
-    return are_few and problem.kv.form == "dense" and likely_loop(problem, problem.kv, 1, 1) >= _KEYS_WORTH_DECODING
+    return (
+        are_few
+        and problem.q.form == problem.kv.form == "dense"
+        and likely_loop(problem, problem.kv, 1, 1) >= _KEYS_WORTH_DECODING
+    )
 
 
 def _indexed_schedule(problem: Problem, entries: int, tiling: QueryTiling, processors: int) -> Schedule:

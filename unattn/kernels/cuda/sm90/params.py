@@ -159,6 +159,9 @@ _FIELDS = (
     (Divisor, "splits"),  # tiles that share the other side's tokens
     (Divisor, "sum_heads"),  # if not 0, dq_sums has room for this many heads of a sequence, and is reused
     (Divisor, "stream_k_tiles"),
+    (Divisor, "block_heads"),  # KV heads in a thread block of the decode kernel, a power of two
+    (Divisor, "team_blocks"),  # the thread blocks that hold all the heads
+    ("int", "team_sequences"),  # if not 0, each team takes this many whole sequences of equal length
     (Divisor, "ranks"),  # tiles for each pack of heads, in a batch row
     (Divisor, "inner"),  # packs in a sequence; or sequences, if heads are outermost
     (_Order, "order"),  # of a batch of rows
@@ -272,6 +275,8 @@ def scheduled_params(problem: Problem, work: Work, schedule: Schedule, own: Side
         group=divisor(problem.heads // problem.heads_kv), tile_tokens=divisor(schedule.tile_tokens),
         splits=divisor(schedule.splits), sum_heads=divisor(schedule.sum_heads),
         stream_k_tiles=divisor(schedule.stream_k_tiles), heads_outermost=problem.shares_bias,
+        block_heads=divisor(schedule.block_heads), team_blocks=divisor(problem.heads_kv // schedule.block_heads),
+        team_sequences=schedule.team_sequences,
     )  # fmt: skip
     p.index_heads, p.index_count = problem.key_indices or (0, 0)
     if work.has_dropout:

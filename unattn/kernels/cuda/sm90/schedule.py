@@ -34,6 +34,8 @@ class Schedule(NamedTuple):
     has_lists: bool = False  # of the blocks that a mask leaves visible; see csrc/common/find_blocks.cuh
     is_balanced: bool = False  # the device cuts and orders the tiles; see csrc/common/balance.cuh
     teams: int = 0  # that share the steps of all tiles evenly; see csrc/sm90/decode/steps.cuh
+    block_heads: int = 1  # KV heads in each thread block of a team
+    team_sequences: int = 0  # if not 0, each team takes this many whole sequences instead
     grid: GridCut | None = None  # of a neighborhood
 
     def tiles_in_a_row(self, own: Side) -> int:

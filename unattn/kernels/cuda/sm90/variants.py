@@ -157,7 +157,7 @@ class DecodeTiling(NamedTuple):
 
     def shared_bytes(self, work: Work) -> int:
         block = sum(_matrix_bytes(self.block_kv, dim, 1 if work.widens else 2) for dim in (work.dim, work.dim_v))
-        results = 64 * self.consumers * 4 * (round_up(work.dim_v, 32) + 8)
+        results = 64 * self.consumers * 4 * (round_up(work.dim_v, 32) + 10)
         return self.stages * block + results + _BARRIER_BYTES
 
 
