@@ -12,9 +12,11 @@ from unattn.kernels.triton.lists import find_list, load_entry, read_entry, steps
 from unattn.kernels.triton.rows import (
     add_weighted,
     all_products,
+    key_columns,
     row_pointers,
     scale_rows,
     store_rows,
+    value_columns,
     zero_rows,
 )
 from unattn.kernels.triton.scores import differentiate
@@ -67,10 +69,10 @@ def differentiate_keys(
     SWEEPS: tl.constexpr = 1 if V.dim + V.dim_v <= WIDEST_IN_ONE_SWEEP else 2
     for SWEEP in tl.static_range(SWEEPS):
         # Loaded for each sweep, so that the store between the sweeps can reuse their shared memory.
-        k = load_keys(key, call, sequence, position, dtype, V.dim, wanted=position < sequence.kv.length)
-        v = load_keys(value, call, sequence, position, dtype, V.dim_v, wanted=position < sequence.kv.length)
-        dk = zero_rows(T.keys, V.dim)
-        dv = zero_rows(T.keys, V.dim_v)
+        k = load_keys(key, call, sequence, position, dtype, key_columns(V), wanted=position < sequence.kv.length)
+        v = load_keys(value, call, sequence, position, dtype, value_columns(V), wanted=position < sequence.kv.length)
+        dk = zero_rows(T.keys, key_columns(V))
+        dv = zero_rows(T.keys, value_columns(V))
         # One loop over heads and tiles keeps the pipeline full from each head to the next.
         head, step = head_kv * call.group, steps.start
         entry = load_entry(lists, own, step, V)
@@ -78,8 +80,8 @@ def differentiate_keys(
             visited, is_partial = read_entry(entry, step, V)
             token = visited * T.queries + tl.arange(0, T.queries)
             loaded = positions_to_load(sequence.q, visited * T.queries, T.queries)
-            q = load_queries(query, sequence, loaded, head, V.dim)
-            do = load_queries(grad_out, sequence, loaded, head, V.dim_v)
+            q = load_queries(query, sequence, loaded, head, key_columns(V))
+            do = load_queries(grad_out, sequence, loaded, head, value_columns(V))
             # Clamping these addresses would take more instructions than the rest of the loads.
             index = statistic_index(call, sequence.q.batch, sequence.q.start + visited * T.queries, head)
             query_statistics = tl.load(statistics + index + tl.arange(0, T.queries))
@@ -108,10 +110,10 @@ def differentiate_keys(
 
         if SWEEP == 0:
             dv = scale_rows(dv, call.keep_scale)
-            store_gradient(grad_value, split_grad_value, dv, call, programs, sequence, position, V.dim_v)
+            store_gradient(grad_value, split_grad_value, dv, call, programs, sequence, position, value_columns(V))
         if SWEEP == SWEEPS - 1:
             dk = scale_rows(dk, sequence.scale)
-            store_gradient(grad_key, split_grad_key, dk, call, programs, sequence, position, V.dim)
+            store_gradient(grad_key, split_grad_key, dk, call, programs, sequence, position, key_columns(V))
 
 
 @triton.jit
@@ -123,12 +125,12 @@ def store_gradient(
     programs: ProgramMap,
     sequence: Sequence,
     position: tl.tensor,
-    DIM: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
     kv = sequence.kv
     batch = tl.program_id(1) * (programs.lanes // call.heads_kv) + kv.batch
     owned, live = position < kv.room, position < kv.length
     if programs.splits == 1:
-        store_rows(row_pointers(whole, batch, kv.start + position, sequence.head_kv), gradient, owned, live, DIM)
+        store_rows(row_pointers(whole, batch, kv.start + position, sequence.head_kv), gradient, owned, live, COLUMNS)
     else:
-        store_rows(row_pointers(split, batch, kv.start + position, sequence.head_kv), gradient, owned, live, DIM)
+        store_rows(row_pointers(split, batch, kv.start + position, sequence.head_kv), gradient, owned, live, COLUMNS)

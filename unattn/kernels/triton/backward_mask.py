@@ -9,7 +9,7 @@ import triton.language as tl
 from unattn.kernels.triton.arguments import Call, Rows, Tangents
 from unattn.kernels.triton.dropout import load_seed
 from unattn.kernels.triton.higher.scores import differentiate_twice, products_and_tangents
-from unattn.kernels.triton.rows import all_products
+from unattn.kernels.triton.rows import all_products, key_columns, value_columns
 from unattn.kernels.triton.scores import differentiate
 from unattn.kernels.triton.sequences import (
     band,
@@ -55,8 +55,8 @@ def differentiate_mask(
         for first_query in range(first_row, _end(first_row, rows, sequence.q.length), T.queries):
             token = first_query + tl.arange(0, T.queries)
             loaded = positions_to_load(sequence.q, first_query, T.queries)
-            q = load_queries(query, sequence, loaded, head, V.dim)
-            do = load_queries(grad_out, sequence, loaded, head, V.dim_v)
+            q = load_queries(query, sequence, loaded, head, key_columns(V))
+            do = load_queries(grad_out, sequence, loaded, head, value_columns(V))
             index = statistic_index(call, sequence.q.batch, sequence.q.start + loaded, head)
             row_statistics = tl.load(statistics + index)
             level = first_query + sequence.shift
@@ -65,12 +65,12 @@ def differentiate_mask(
             for first_key in range(start, _end(first_column, columns, reach.end), T.keys):
                 position = first_key + tl.arange(0, T.keys)
                 loaded_keys = positions_to_load(sequence.kv, first_key, T.keys)
-                k = load_keys(key, call, sequence, loaded_keys, dtype, V.dim)
-                v = load_keys(value, call, sequence, loaded_keys, dtype, V.dim_v)
+                k = load_keys(key, call, sequence, loaded_keys, dtype, key_columns(V))
+                v = load_keys(value, call, sequence, loaded_keys, dtype, value_columns(V))
                 if V.higher:
-                    t_q = load_queries(tangents.query, sequence, loaded, head, V.dim)
-                    t_k = load_keys(tangents.key, call, sequence, loaded_keys, dtype, V.dim)
-                    t_v = load_keys(tangents.value, call, sequence, loaded_keys, dtype, V.dim_v)
+                    t_q = load_queries(tangents.query, sequence, loaded, head, key_columns(V))
+                    t_k = load_keys(tangents.key, call, sequence, loaded_keys, dtype, key_columns(V))
+                    t_v = load_keys(tangents.value, call, sequence, loaded_keys, dtype, value_columns(V))
                     sums += differentiate_twice(
                         products_and_tangents(q, t_q, k, t_k, V),
                         (all_products(do, v, V.splits_float32), all_products(do, t_v, V.splits_float32)),

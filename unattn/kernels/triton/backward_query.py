@@ -9,10 +9,12 @@ from unattn.kernels.triton.lists import find_list, load_entry, read_entry, steps
 from unattn.kernels.triton.rows import (
     add_weighted,
     all_products,
+    key_columns,
     load_rows,
     paired_products,
     scale_rows,
     store_rows,
+    value_columns,
     zero_rows,
 )
 from unattn.kernels.triton.scores import INF, differentiate, pack_statistics
@@ -59,22 +61,22 @@ def differentiate_query(
     dtype: tl.constexpr = query.data.dtype.element_ty
     queries = query_tile(call, sequence, tile, T.queries)
     head, token = queries.head[:, None], queries.token[:, None]
-    q = load_rows(query_pointers(query, sequence, queries), queries.live, V.dim, dtype)
-    do = load_rows(query_pointers(grad_out, sequence, queries), queries.live, V.dim_v, dtype)
+    q = load_rows(query_pointers(query, sequence, queries), queries.live, key_columns(V), dtype)
+    do = load_rows(query_pointers(grad_out, sequence, queries), queries.live, value_columns(V), dtype)
     row_statistics = record_statistics(statistics, grad_sinks, do, out, lse, grad_lse, call, sequence, queries, V)
 
     own = find_list(call, call.q, lists, number, head_kv, tile, call.group, T.queries, V)
     steps = steps_of(keys_in_reach(call, lists, sequence, tile, 1, V, T), lists, own, 1, V)
     seed = load_seed(call, V)
-    dq = zero_rows(T.queries, V.dim)
+    dq = zero_rows(T.queries, key_columns(V))
     entry = load_entry(lists, own, steps.start, V)
     for step in range(steps.start, steps.end):
         visited, is_partial = read_entry(entry, step, V)
         entry = load_entry(lists, own, step + 1, V)
         position = visited * T.keys + tl.arange(0, T.keys)[None, :]
         loaded = positions_to_load(sequence.kv, visited * T.keys, T.keys)
-        k = load_keys(key, call, sequence, loaded, dtype, V.dim)
-        v = load_keys(value, call, sequence, loaded, dtype, V.dim_v)
+        k = load_keys(key, call, sequence, loaded, dtype, key_columns(V))
+        v = load_keys(value, call, sequence, loaded, dtype, value_columns(V))
         _weights, grad_scores, slope = differentiate(
             all_products(q, k, V.splits_float32), all_products(do, v, V.splits_float32), row_statistics[:, None],
             call, sequence, seed, head, token, position, is_partial | is_edge(steps, step), V,
@@ -82,7 +84,7 @@ def differentiate_query(
         dq = add_weighted(dq, grad_scores * slope, k, V.splits_float32)
 
     pointers = query_pointers(grad_query, sequence, queries)
-    store_rows(pointers, scale_rows(dq, sequence.scale), queries.owned, queries.live, V.dim)
+    store_rows(pointers, scale_rows(dq, sequence.scale), queries.owned, queries.live, key_columns(V))
 
 
 @triton.jit
@@ -99,7 +101,7 @@ def record_statistics(
     V: tl.constexpr,
 ) -> tl.tensor:
     """Stores and returns the queries' statistics, and stores their shares of the sinks' gradient."""
-    o = load_rows(query_pointers(out, sequence, queries), queries.live, V.dim_v, out.data.dtype.element_ty)
+    o = load_rows(query_pointers(out, sequence, queries), queries.live, value_columns(V), out.data.dtype.element_ty)
     index = statistic_index(call, sequence.q.batch, sequence.q.start + queries.token, queries.head)
     row_lse = tl.load(lse + index, queries.live, -INF)
     delta = paired_products(do, o) - tl.load(grad_lse + index, queries.live & is_given(grad_lse), 0.0)

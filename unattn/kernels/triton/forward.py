@@ -9,10 +9,12 @@ from unattn.kernels.triton.lists import find_list, load_entry, read_entry, steps
 from unattn.kernels.triton.rows import (
     add_weighted,
     all_products,
+    key_columns,
     load_rows,
     row_pointers,
     scale_rows,
     store_rows,
+    value_columns,
     zero_rows,
 )
 from unattn.kernels.triton.scores import (
@@ -74,7 +76,7 @@ def attend(
     value_dtype: tl.constexpr = tl.float16 if V.fp8 and dtype == tl.bfloat16 else dtype  # the cheapest to widen to
     queries = query_tile(call, sequence, tile, T.queries)
     head, token = queries.head[:, None], queries.token[:, None]
-    q = load_rows(query_pointers(query, sequence, queries), queries.live, V.dim, dtype)
+    q = load_rows(query_pointers(query, sequence, queries), queries.live, key_columns(V), dtype)
     own = find_list(call, call.q, lists, number, head_kv, tile, call.group, T.queries, V)
     steps = steps_of(keys_in_reach(call, lists, sequence, tile, programs.splits, V, T), lists, own, programs.splits, V)
     if V.page_size:
@@ -84,7 +86,7 @@ def attend(
 
     peak = tl.full((T.queries,), -INF, tl.float32)
     total = tl.full((T.queries,), 0.0, tl.float32)
-    sums = zero_rows(T.queries, V.dim_v)
+    sums = zero_rows(T.queries, value_columns(V))
     entry = load_entry(lists, own, steps.start, V)
     for step in range(steps.start, steps.end):
         visited, is_partial = read_entry(entry, step, V)
@@ -94,7 +96,7 @@ def attend(
             loaded = clamp(visited * T.keys + tl.arange(0, T.keys), seen.start, seen.end - 1)
         else:
             loaded = positions_to_load(sequence.kv, visited * T.keys, T.keys)
-        k = load_keys(key, call, sequence, loaded, dtype, V.dim, V.page_size)
+        k = load_keys(key, call, sequence, loaded, dtype, key_columns(V), V.page_size)
         prefetched = prefetch_mask(call, sequence, head, token, position, is_partial, V)
         scores = score(all_products(q, k, V.splits_float32), call, sequence, head, token, position, is_partial, V)[0]
         if is_partial | is_edge(steps, step):
@@ -102,7 +104,7 @@ def attend(
         weights, decay, peak, total = advance_softmax(scores, peak, total, to_base_2, value_dtype, V.batch_invariant)
         if V.dropout:
             weights = tl.where(is_kept(call, sequence, seed, head, token, position), weights, 0.0)
-        v = load_keys(value, call, sequence, loaded, value_dtype, V.dim_v, V.page_size)
+        v = load_keys(value, call, sequence, loaded, value_dtype, value_columns(V), V.page_size)
         sums = add_weighted(scale_rows(sums, decay[:, None]), weights, v, V.splits_float32)
 
     results = out, lse, max_logits, split_out, split_states
@@ -146,13 +148,13 @@ def store_results(
         total = tl.where(total == 0, 1.0, total)
         tl.store(lse + index, new_peak + tl.log(total), queries.owned & is_given(lse))
         pointers = query_pointers(out, sequence, queries)
-        store_rows(pointers, scale_rows(sums, (factor / total)[:, None]), queries.owned, queries.live, V.dim_v)
+        store_rows(pointers, scale_rows(sums, (factor / total)[:, None]), queries.owned, queries.live, value_columns(V))
     else:
         # The peak and the total stay apart, since a huge peak would round the total away.
         tl.store(split_states + 2 * index, new_peak, queries.owned)
         tl.store(split_states + 2 * index + 1, total, queries.owned)
         split_pointers = row_pointers(split_out, batch, sequence.q.start + queries.token, queries.head)
-        store_rows(split_pointers, scale_rows(sums, factor[:, None]), queries.owned, queries.live, V.dim_v)
+        store_rows(split_pointers, scale_rows(sums, factor[:, None]), queries.owned, queries.live, value_columns(V))
 
 
 @triton.jit

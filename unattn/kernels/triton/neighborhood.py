@@ -8,11 +8,13 @@ from unattn.kernels.triton.backward_keys import WIDEST_IN_ONE_SWEEP
 from unattn.kernels.triton.rows import (
     add_weighted,
     all_products,
+    key_columns,
     load_rows,
     paired_products,
     row_pointers,
     scale_rows,
     store_rows,
+    value_columns,
     zero_rows,
 )
 from unattn.kernels.triton.scores import (
@@ -45,27 +47,27 @@ def attend_nearby(
     if box.steps == 0:
         return
     batch, head, head_kv = _heads_of_queries(grid, box, T.queries)
-    q = _load(query, batch, box.token, head, box.live, V.dim)
+    q = _load(query, batch, box.token, head, box.live, key_columns(V))
     unit = grid.scale if V.defers_scale else 1.0
     to_base_2 = tl.full((), LOG2_E, tl.float32) * unit
 
     peak = tl.full((T.queries,), -INF, tl.float32)
     total = tl.full((T.queries,), 0.0, tl.float32)
-    sums = zero_rows(T.queries, V.dim_v)
+    sums = zero_rows(T.queries, value_columns(V))
     visit = first_visit(box)
     for _step in range(box.steps):
         token = visited_tokens(grid, box, visit)
-        k = _load(key, batch, token, head_kv, None, V.dim)
+        k = _load(key, batch, token, head_kv, None, key_columns(V))
         scores = _score(all_products(q, k), grid, box, visit, V)
         weights, decay, peak, total = advance_softmax(scores, peak, total, to_base_2, query.data.dtype.element_ty)
-        v = _load(value, batch, token, head_kv, None, V.dim_v)
+        v = _load(value, batch, token, head_kv, None, value_columns(V))
         sums = add_weighted(scale_rows(sums, decay[:, None]), weights, v)
         visit = next_visit(box, visit)
 
     total = tl.where(total == 0, 1.0, total)
     row_lse = peak * unit + tl.log(total * true_weight(peak, to_base_2, query.data.dtype.element_ty))
     tl.store(lse + _statistic_index(grid, batch, box.token, head), row_lse, box.live)
-    _store(out, batch, box, head, scale_rows(sums, (1 / total)[:, None]), V.dim_v)
+    _store(out, batch, box, head, scale_rows(sums, (1 / total)[:, None]), value_columns(V))
 
 
 @triton.jit
@@ -88,27 +90,27 @@ def differentiate_query_nearby(
     if box.steps == 0:
         return
     batch, head, head_kv = _heads_of_queries(grid, box, T.queries)
-    q = _load(query, batch, box.token, head, box.live, V.dim)
-    do = _load(grad_out, batch, box.token, head, box.live, V.dim_v)
-    o = _load(out, batch, box.token, head, box.live, V.dim_v)
+    q = _load(query, batch, box.token, head, box.live, key_columns(V))
+    do = _load(grad_out, batch, box.token, head, box.live, value_columns(V))
+    o = _load(out, batch, box.token, head, box.live, value_columns(V))
 
     index = _statistic_index(grid, batch, box.token, head)
     delta = paired_products(do, o) - tl.load(grad_lse + index, box.live & is_given(grad_lse), 0.0)
     row_statistics = pack_statistics(tl.load(lse + index, box.live, 0.0), delta, V)
     tl.store(statistics + index, row_statistics, box.live)
 
-    dq = zero_rows(T.queries, V.dim)
+    dq = zero_rows(T.queries, key_columns(V))
     visit = first_visit(box)
     for _step in range(box.steps):
         token = visited_tokens(grid, box, visit)
-        k = _load(key, batch, token, head_kv, None, V.dim)
-        v = _load(value, batch, token, head_kv, None, V.dim_v)
+        k = _load(key, batch, token, head_kv, None, key_columns(V))
+        v = _load(value, batch, token, head_kv, None, value_columns(V))
         _weights, grad_scores = _differentiate(
             all_products(q, k), all_products(do, v), row_statistics[:, None], grid, box, visit, V
         )
         dq = add_weighted(dq, grad_scores, k)
         visit = next_visit(box, visit)
-    _store(grad_query, batch, box, head, scale_rows(dq, grid.scale), V.dim)
+    _store(grad_query, batch, box, head, scale_rows(dq, grid.scale), key_columns(V))
 
 
 @triton.jit
@@ -133,15 +135,15 @@ def differentiate_keys_nearby(
 
     SWEEPS: tl.constexpr = 1 if V.dim + V.dim_v <= WIDEST_IN_ONE_SWEEP else 2
     for SWEEP in tl.static_range(SWEEPS):
-        k = _load(key, batch, box.token, head_kv, box.live, V.dim)
-        v = _load(value, batch, box.token, head_kv, box.live, V.dim_v)
-        dk = zero_rows(T.keys, V.dim)
-        dv = zero_rows(T.keys, V.dim_v)
+        k = _load(key, batch, box.token, head_kv, box.live, key_columns(V))
+        v = _load(value, batch, box.token, head_kv, box.live, value_columns(V))
+        dk = zero_rows(T.keys, key_columns(V))
+        dv = zero_rows(T.keys, value_columns(V))
         visit = first_visit(box)
         for _step in range(grid.group * box.steps):
             token, head = visited_tokens(grid, box, visit), head_kv * grid.group + visit.lap
-            q = _load(query, batch, token, head, None, V.dim)
-            do = _load(grad_out, batch, token, head, None, V.dim_v)
+            q = _load(query, batch, token, head, None, key_columns(V))
+            do = _load(grad_out, batch, token, head, None, value_columns(V))
             query_statistics = tl.load(statistics + _statistic_index(grid, batch, token, head))
             weights, grad_scores = _differentiate(
                 all_products(k, q), all_products(v, do), query_statistics[None, :], grid, box, visit, V
@@ -153,9 +155,9 @@ def differentiate_keys_nearby(
             visit = next_visit(box, visit)
 
         if SWEEP == 0:
-            _store(grad_value, batch, box, head_kv, dv, V.dim_v)
+            _store(grad_value, batch, box, head_kv, dv, value_columns(V))
         if SWEEP == SWEEPS - 1:
-            _store(grad_key, batch, box, head_kv, scale_rows(dk, grid.scale), V.dim)
+            _store(grad_key, batch, box, head_kv, scale_rows(dk, grid.scale), key_columns(V))
 
 
 @triton.jit
@@ -195,11 +197,11 @@ def _statistic_index(grid: Grid, batch: tl.tensor, token: tl.tensor, head: tl.te
 
 @triton.jit
 def _load(
-    rows: Rows, batch: tl.tensor, token: tl.tensor, head: tl.tensor, wanted: tl.tensor, DIM: tl.constexpr
+    rows: Rows, batch: tl.tensor, token: tl.tensor, head: tl.tensor, wanted: tl.tensor, COLUMNS: tl.constexpr
 ) -> tl.tuple:
-    return load_rows(row_pointers(rows, batch, token, head), wanted, DIM, rows.data.dtype.element_ty)
+    return load_rows(row_pointers(rows, batch, token, head), wanted, COLUMNS, rows.data.dtype.element_ty)
 
 
 @triton.jit
-def _store(rows: Rows, batch: tl.tensor, box: Box, head: tl.tensor, tile: tl.tuple, DIM: tl.constexpr) -> None:
-    store_rows(row_pointers(rows, batch, box.token, head), tile, box.live, box.live, DIM)
+def _store(rows: Rows, batch: tl.tensor, box: Box, head: tl.tensor, tile: tl.tuple, COLUMNS: tl.constexpr) -> None:
+    store_rows(row_pointers(rows, batch, box.token, head), tile, box.live, box.live, COLUMNS)

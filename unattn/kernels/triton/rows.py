@@ -3,18 +3,39 @@
 Triton's shapes are powers of two, so a tile is a tuple of one or two parts: 192 is 128 + 64, and 72 is 64 + 16.
 """
 
+import dataclasses
+
 import triton
 import triton.language as tl
 
 from unattn.kernels.triton.arguments import Rows
 from unattn.kernels.triton.products import multiply
+from unattn.kernels.triton.variant import Variant
+
+
+@dataclasses.dataclass(frozen=True)
+class Columns:
+    dim: int
+    first: int  # the widths of the parts
+    second: int  # or 0
 
 
 @triton.constexpr_function
-def part_width(dim: int, part: int) -> int:
+def key_columns(variant: Variant) -> Columns:
+    return _columns(variant.dim, variant.splits_float32)
+
+
+@triton.constexpr_function
+def value_columns(variant: Variant) -> Columns:
+    return _columns(variant.dim_v, variant.splits_float32)
+
+
+@triton.constexpr_function
+def _columns(dim: int, is_split: bool) -> Columns:
+    """The terms of a split part under 64 columns would have another swizzle, and meet miscompilation.py."""
     whole = max(16, 1 << (dim - 1).bit_length())
-    rest = max(16, 1 << (dim - whole // 2 - 1).bit_length())
-    return (whole // 2, rest)[part] if rest < whole // 2 else (whole, 0)[part]
+    rest = max(64 if is_split else 16, 1 << (dim - whole // 2 - 1).bit_length())
+    return Columns(dim, whole // 2, rest) if rest < whole // 2 else Columns(dim, whole, 0)
 
 
 @triton.jit
@@ -31,13 +52,13 @@ def _wide_product(index: tl.tensor, stride: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_rows(pointers: tl.tensor, wanted: tl.tensor, DIM: tl.constexpr, dtype: tl.constexpr) -> tl.tuple:
+def load_rows(pointers: tl.tensor, wanted: tl.tensor, COLUMNS: tl.constexpr, dtype: tl.constexpr) -> tl.tuple:
     """Rows that are not `wanted` are zero. None wants them all."""
-    first = _widen(_load_part(pointers, wanted, 0, part_width(DIM, 0), DIM), dtype)
-    if part_width(DIM, 1) == 0:
+    first = _widen(_load_part(pointers, wanted, 0, COLUMNS.first, COLUMNS.dim), dtype)
+    if COLUMNS.second == 0:
         return (first,)
     else:
-        return first, _widen(_load_part(pointers, wanted, part_width(DIM, 0), part_width(DIM, 1), DIM), dtype)
+        return first, _widen(_load_part(pointers, wanted, COLUMNS.first, COLUMNS.second, COLUMNS.dim), dtype)
 
 
 @triton.jit
@@ -67,21 +88,22 @@ def _widen(stored: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def store_rows(pointers: tl.tensor, tile: tl.tuple, owned: tl.tensor, live: tl.tensor, DIM: tl.constexpr) -> None:
+def store_rows(pointers: tl.tensor, tile: tl.tuple, owned: tl.tensor, live: tl.tensor, COLUMNS: tl.constexpr) -> None:
     """Writes the `owned` rows, as zeros unless they are `live`. None makes them all live."""
     for part in tl.static_range(len(tile)):
-        column = part * part_width(DIM, 0) + tl.arange(0, part_width(DIM, part))[None, :]
+        column = part * COLUMNS.first + tl.arange(0, tile[part].shape[1])[None, :]
         kept = tile[part] if live is None else tl.where(live[:, None], tile[part], 0.0)
-        tl.store(pointers[:, None] + column, kept.to(pointers.dtype.element_ty), owned[:, None] & (column < DIM))
+        is_written = owned[:, None] & (column < COLUMNS.dim)
+        tl.store(pointers[:, None] + column, kept.to(pointers.dtype.element_ty), is_written)
 
 
 @triton.jit
-def zero_rows(ROWS: tl.constexpr, DIM: tl.constexpr) -> tl.tuple:
-    first = tl.zeros((ROWS, part_width(DIM, 0)), tl.float32)
-    if part_width(DIM, 1) == 0:
+def zero_rows(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
+    first = tl.full((ROWS, COLUMNS.first), 0.0, tl.float32)
+    if COLUMNS.second == 0:
         return (first,)
     else:
-        return first, tl.zeros((ROWS, part_width(DIM, 1)), tl.float32)
+        return first, tl.full((ROWS, COLUMNS.second), 0.0, tl.float32)
 
 
 @triton.jit

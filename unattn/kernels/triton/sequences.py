@@ -184,10 +184,10 @@ def positions_to_load(span: Span, first: tl.tensor, TILE: tl.constexpr) -> tl.te
 
 
 @triton.jit
-def load_queries(rows: Rows, sequence: Sequence, token: tl.tensor, head: tl.tensor, DIM: tl.constexpr) -> tl.tuple:
+def load_queries(rows: Rows, sequence: Sequence, token: tl.tensor, head: tl.tensor, COLUMNS: tl.constexpr) -> tl.tuple:
     """A tile of one head's queries, or of their output's gradient."""
     pointers = row_pointers(rows, sequence.q.batch, sequence.q.start + token, head)
-    return load_rows(pointers, None, DIM, rows.data.dtype.element_ty)
+    return load_rows(pointers, None, COLUMNS, rows.data.dtype.element_ty)
 
 
 @triton.jit
@@ -197,7 +197,7 @@ def load_keys(
     sequence: Sequence,
     position: tl.tensor,
     dtype: tl.constexpr,
-    DIM: tl.constexpr,
+    COLUMNS: tl.constexpr,
     PAGE_SIZE: tl.constexpr = 0,
     wanted: tl.tensor = None,
 ) -> tl.tuple:
@@ -208,7 +208,7 @@ def load_keys(
         pointers = row_pointers(rows, clamp(tl.load(entries + entry), 0, call.pages - 1), slot, sequence.head_kv)
     else:
         pointers = row_pointers(rows, sequence.kv.batch, sequence.kv.start + position, sequence.head_kv)
-    return load_rows(pointers, wanted, DIM, dtype)
+    return load_rows(pointers, wanted, COLUMNS, dtype)
 
 
 @triton.jit

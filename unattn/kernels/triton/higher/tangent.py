@@ -10,10 +10,12 @@ from unattn.kernels.triton.lists import find_list, load_entry, read_entry, steps
 from unattn.kernels.triton.rows import (
     add_scaled,
     add_weighted,
+    key_columns,
     load_rows,
     paired_products,
     scale_rows,
     store_rows,
+    value_columns,
     zero_rows,
 )
 from unattn.kernels.triton.scores import (
@@ -70,8 +72,8 @@ def push_forward(
     dtype: tl.constexpr = query.data.dtype.element_ty
     queries = query_tile(call, sequence, tile, T.queries)
     head, token = queries.head[:, None], queries.token[:, None]
-    q = load_rows(query_pointers(query, sequence, queries), queries.live, V.dim, dtype)
-    t_q = load_rows(query_pointers(tangents.query, sequence, queries), queries.live, V.dim, dtype)
+    q = load_rows(query_pointers(query, sequence, queries), queries.live, key_columns(V), dtype)
+    t_q = load_rows(query_pointers(tangents.query, sequence, queries), queries.live, key_columns(V), dtype)
     own = find_list(call, call.q, lists, number, head_kv, tile, call.group, T.queries, V)
     steps = steps_of(keys_in_reach(call, lists, sequence, tile, 1, V, T), lists, own, 1, V)
     seed = load_seed(call, V)
@@ -82,15 +84,15 @@ def push_forward(
     peak = tl.full((T.queries,), -INF, tl.float32)
     total = tl.full((T.queries,), 0.0, tl.float32)
     mean = tl.full((T.queries,), 0.0, tl.float32)
-    sums, t_sums = zero_rows(T.queries, V.dim_v), zero_rows(T.queries, V.dim_v)
+    sums, t_sums = zero_rows(T.queries, value_columns(V)), zero_rows(T.queries, value_columns(V))
     entry = load_entry(lists, own, steps.start, V)
     for step in range(steps.start, steps.end):
         visited, is_partial = read_entry(entry, step, V)
         entry = load_entry(lists, own, step + 1, V)
         position = visited * T.keys + tl.arange(0, T.keys)[None, :]
         loaded = positions_to_load(sequence.kv, visited * T.keys, T.keys)
-        k = load_keys(key, call, sequence, loaded, dtype, V.dim)
-        t_k = load_keys(tangents.key, call, sequence, loaded, dtype, V.dim)
+        k = load_keys(key, call, sequence, loaded, dtype, key_columns(V))
+        t_k = load_keys(tangents.key, call, sequence, loaded, dtype, key_columns(V))
         prefetched = prefetch_mask(call, sequence, head, token, position, is_partial, V)
         products, t_products = products_and_tangents(q, t_q, k, t_k, V)
         scores, unmodified, slope = score(products, call, sequence, head, token, position, is_partial, V)
@@ -107,8 +109,8 @@ def push_forward(
         t_weights = weights * (t_scores - new_mean[:, None])
         sums = scale_rows(sums, decay[:, None])
         t_sums = add_scaled(scale_rows(t_sums, decay[:, None]), sums, (mean - new_mean)[:, None])
-        v = load_keys(value, call, sequence, loaded, dtype, V.dim_v)
-        t_v = load_keys(tangents.value, call, sequence, loaded, dtype, V.dim_v)
+        v = load_keys(value, call, sequence, loaded, dtype, value_columns(V))
+        t_v = load_keys(tangents.value, call, sequence, loaded, dtype, value_columns(V))
         t_sums = add_weighted(add_weighted(t_sums, t_weights, v, V.splits_float32), weights, t_v, V.splits_float32)
         sums = add_weighted(sums, weights, v, V.splits_float32)
         total, mean = new_total, new_mean
@@ -127,11 +129,11 @@ def push_forward(
     t_o = scale_rows(add_scaled(t_sums, sums, (mean - row_t_lse)[:, None]), factor)
     index = statistic_index(call, sequence.q.batch, sequence.q.start + queries.token, queries.head)
     tl.store(t_lse + index, row_t_lse, queries.owned)
-    store_rows(query_pointers(t_out, sequence, queries), t_o, queries.owned, queries.live, V.dim_v)
+    store_rows(query_pointers(t_out, sequence, queries), t_o, queries.owned, queries.live, value_columns(V))
 
     if is_given(statistics):
         has_terms = queries.live & (new_peak != -INF)
-        do = load_rows(query_pointers(grad_out, sequence, queries), has_terms, V.dim_v, dtype)
+        do = load_rows(query_pointers(grad_out, sequence, queries), has_terms, value_columns(V), dtype)
         delta = paired_products(do, scale_rows(sums, factor))
         delta = tl.where(has_terms, delta - tl.load(grad_lse + index, has_terms & is_given(grad_lse), 0.0), 0.0)
         t_delta = tl.where(has_terms, paired_products(do, t_o), 0.0)

@@ -12,7 +12,7 @@ from unattn.kernels.triton.arguments import Call, KeyLists, Lists, ProgramMap, R
 from unattn.kernels.triton.backward_query import record_statistics
 from unattn.kernels.triton.dropout import load_seed
 from unattn.kernels.triton.indexed.gather import head_tile, listed_keys, positions_to_score, steps_of_list
-from unattn.kernels.triton.rows import load_rows, row_pointers
+from unattn.kernels.triton.rows import load_rows, row_pointers, value_columns
 from unattn.kernels.triton.scores import differentiate
 from unattn.kernels.triton.sequences import (
     Queries,
@@ -45,7 +45,9 @@ def gather_statistics(
     if tile * T.queries >= sequence.q.room * call.group:
         return
     queries = query_tile(call, sequence, tile, T.queries)
-    do = load_rows(query_pointers(grad_out, sequence, queries), queries.live, V.dim_v, out.data.dtype.element_ty)
+    do = load_rows(
+        query_pointers(grad_out, sequence, queries), queries.live, value_columns(V), out.data.dtype.element_ty
+    )
     record_statistics(statistics, grad_sinks, do, out, lse, grad_lse, call, sequence, queries, V)
 
 

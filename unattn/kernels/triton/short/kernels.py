@@ -8,11 +8,13 @@ from unattn.kernels.triton.dropout import is_kept, load_seed
 from unattn.kernels.triton.rows import (
     add_weighted,
     all_products,
+    key_columns,
     load_rows,
     paired_products,
     row_pointers,
     scale_rows,
     store_rows,
+    value_columns,
     zero_rows,
 )
 from unattn.kernels.triton.scores import (
@@ -54,9 +56,9 @@ def attend_short(
 
     for number in tl.range(first.number, call.sequences, tl.num_programs(1), num_stages=T.stages):
         sequence = _open_sequence(call, number)
-        q = load_rows(query_pointers(query, sequence, queries), queries.live, V.dim, dtype)
-        k = load_rows(_key_pointers(key, sequence, position), has_key, V.dim, dtype)
-        v = load_rows(_key_pointers(value, sequence, position), has_key, V.dim_v, dtype)
+        q = load_rows(query_pointers(query, sequence, queries), queries.live, key_columns(V), dtype)
+        k = load_rows(_key_pointers(key, sequence, position), has_key, key_columns(V), dtype)
+        v = load_rows(_key_pointers(value, sequence, position), has_key, value_columns(V), dtype)
         mask = shared_mask if V.holds_mask else _load_mask(call, sequence, queries, position, V)
         scores = score(
             all_products(q, k, V.splits_float32), call, sequence, head, token, position[None, :], True, V, mask
@@ -65,14 +67,14 @@ def attend_short(
         weights, _decay, peak, total = advance_softmax(scores, no_peak, no_total, to_base_2, dtype)
         if V.dropout:
             weights = tl.where(is_kept(call, sequence, seed, head, token, position[None, :]), weights, 0.0)
-        sums = add_weighted(zero_rows(T.queries, V.dim_v), weights, v, V.splits_float32)
+        sums = add_weighted(zero_rows(T.queries, value_columns(V)), weights, v, V.splits_float32)
 
         total = tl.where(total == 0, 1.0, total)
         row_lse = peak * score_unit(sequence, V) + tl.log(total * true_weight(peak, to_base_2, dtype))
         index = statistic_index(call, sequence.number, queries.token, queries.head)
         tl.store(lse + index, row_lse, queries.live & is_given(lse))
         o = scale_rows(sums, (call.keep_scale / total)[:, None])
-        store_rows(query_pointers(out, sequence, queries), o, queries.live, None, V.dim_v)
+        store_rows(query_pointers(out, sequence, queries), o, queries.live, None, value_columns(V))
 
 
 @triton.jit
@@ -104,11 +106,11 @@ def differentiate_short(
     sums = tl.full((T.queries, T.keys), 0.0, tl.float32)
     for number in tl.range(first.number, call.sequences, tl.num_programs(1), num_stages=T.stages):
         sequence = _open_sequence(call, number)
-        q = load_rows(query_pointers(query, sequence, queries), queries.live, V.dim, dtype)
-        k = load_rows(_key_pointers(key, sequence, position), has_key, V.dim, dtype)
-        v = load_rows(_key_pointers(value, sequence, position), has_key, V.dim_v, dtype)
-        do = load_rows(query_pointers(grad_out, sequence, queries), queries.live, V.dim_v, dtype)
-        o = load_rows(query_pointers(out, sequence, queries), queries.live, V.dim_v, dtype)
+        q = load_rows(query_pointers(query, sequence, queries), queries.live, key_columns(V), dtype)
+        k = load_rows(_key_pointers(key, sequence, position), has_key, key_columns(V), dtype)
+        v = load_rows(_key_pointers(value, sequence, position), has_key, value_columns(V), dtype)
+        do = load_rows(query_pointers(grad_out, sequence, queries), queries.live, value_columns(V), dtype)
+        o = load_rows(query_pointers(out, sequence, queries), queries.live, value_columns(V), dtype)
         mask = shared_mask if V.holds_mask else _load_mask(call, sequence, queries, position, V)
         index = statistic_index(call, sequence.number, queries.token, queries.head)
         row_lse = tl.load(lse + index, queries.live, -INF)
@@ -124,14 +126,13 @@ def differentiate_short(
             _store_scores(grad_mask, grad_scores, call, sequence.number, queries, position)
 
         grad_products = (grad_scores * slope).to(dtype)
-        dq = add_weighted(zero_rows(T.queries, V.dim), grad_products, k, V.splits_float32)
-        dk = add_weighted(zero_rows(T.keys, V.dim), tl.trans(grad_products), q, V.splits_float32)
-        dv = add_weighted(zero_rows(T.keys, V.dim_v), tl.trans(weights.to(dtype)), do, V.splits_float32)
-        store_rows(query_pointers(grad_query, sequence, queries), scale_rows(dq, call.scale), queries.live, None, V.dim)
-        store_rows(_key_pointers(grad_key, sequence, position), scale_rows(dk, call.scale), has_key, None, V.dim)
-        store_rows(
-            _key_pointers(grad_value, sequence, position), scale_rows(dv, call.keep_scale), has_key, None, V.dim_v
-        )
+        dq = add_weighted(zero_rows(T.queries, key_columns(V)), grad_products, k, V.splits_float32)
+        dk = add_weighted(zero_rows(T.keys, key_columns(V)), tl.trans(grad_products), q, V.splits_float32)
+        dv = add_weighted(zero_rows(T.keys, value_columns(V)), tl.trans(weights.to(dtype)), do, V.splits_float32)
+        dq, dk, dv = scale_rows(dq, call.scale), scale_rows(dk, call.scale), scale_rows(dv, call.keep_scale)
+        store_rows(query_pointers(grad_query, sequence, queries), dq, queries.live, None, key_columns(V))
+        store_rows(_key_pointers(grad_key, sequence, position), dk, has_key, None, key_columns(V))
+        store_rows(_key_pointers(grad_value, sequence, position), dv, has_key, None, value_columns(V))
 
     if V.mask_grad and V.holds_mask:
         _store_scores(grad_mask_sums, sums, call, first.number, queries, position)
