@@ -38,7 +38,7 @@ class Decoder {
   const int warp, first_row;  // in a stage
   const int rank;             // among the warps of its head
   const u32 team;
-  const int head_kv, head;
+  const int head_kv, head;  // spare warps repeat the last head's work
   const Shape shape;
   Cursor loading, current;
   float dot_descale;
@@ -50,8 +50,8 @@ class Decoder {
   DEVICE Decoder(const Params& p, Shared& shared, const Stretch& stretch)
       : p(p), shared(shared), stretch(stretch), warp(uniform(threadIdx.x / 32)), first_row(warp * WARP_KEYS),
         rank(u32(warp) / p.block_heads), team(blockIdx.x / p.team_blocks),
-        head_kv(blockIdx.x % p.team_blocks * p.block_heads + u32(warp) % p.block_heads), head(head_kv * p.pack),
-        shape(shape_of(p, p.dim_v)), loading(p, stretch), current(loading) {}
+        head_kv(min(blockIdx.x % p.team_blocks * p.block_heads + u32(warp) % p.block_heads, p.heads_kv - 1)),
+        head(head_kv * p.pack), shape(shape_of(p, p.dim_v)), loading(p, stretch), current(loading) {}
 
   // Loads run STAGES steps ahead, across the ends of tiles.
   DEVICE void run() {
@@ -224,18 +224,26 @@ class Decoder {
     const int live = rows_within(current.q.len), written = rows_within(current.q.span);
     share_result(p.sinks.data && team == first_team && rank == 0);
     __syncthreads();
-    _Pragma("unroll 1") for (int row = rank; row < written; row += warps_in_tile(p)) {
-      const Average average(p, shared.states, shared.results[0], RESULT_STRIDE, row < live ? warps_in_tile(p) : 0,
-                            [&](int part) { return (warp + (part - rank) * p.block_heads) * BLOCK_Q + row; });
-      if (teams == 1) store(average, row);
+    for_own_columns(written, [&](int row, int column) {
+      const auto row_of = [&](int part) { return (warp + (part - rank) * p.block_heads) * BLOCK_Q + row; };
+      const int parts = row < live ? warps_in_tile(p) : 0;
+      const Average<4> average(p, shared.states, shared.results[0], RESULT_STRIDE, column, parts, row_of);
+      if (teams == 1) store(average, row, column);
       else average.store_as_part(p, partial_row(team, team == first_team, row));
-    }
+    });
     __syncthreads();
     if (teams == 1 || !is_last_team(first_team, teams)) return;
-    _Pragma("unroll 1") for (int row = rank; row < written; row += warps_in_tile(p)) {
+    for_own_columns(written, [&](int row, int column) {
       const auto row_of = [&](int part) { return partial_row(first_team + part, part == 0, row); };
-      store(Average(p, p.softmax_states, p.partial_out, p.dim_v, teams, row_of), row);
-    }
+      store(Average<8>(p, p.softmax_states, p.partial_out, p.dim_v, column, teams, row_of), row, column);
+    });
+  }
+
+  // The threads of a head share its rows, four columns at a time.
+  template <class Visit>
+  DEVICE void for_own_columns(int rows, const Visit& visit) const {
+    _Pragma("unroll 1") for (int at = 4 * (32 * rank + lane_id()); at < rows * DIM_V; at += 128 * warps_in_tile(p))
+      visit(u32(at) / DIM_V, u32(at) % DIM_V);
   }
 
   // The last to count itself puts the count back to zero.
@@ -248,8 +256,11 @@ class Decoder {
     return shared.is_last_team;
   }
 
-  DEVICE void store(const Average& average, int row) const {
-    average.store(p, (current.q.first(p.q) + token_of(row)) * p.heads + head_of(row));
+  template <int AtOnce>
+  DEVICE void store(const Average<AtOnce>& average, int row, int column) const {
+    const int token = current.q.start + token_of(row);
+    average.store(p, (current.q.row * p.q.tokens + token) * p.heads + head_of(row));
+    if (p.lse && column == 0) p.lse[(i64(current.q.row) * p.heads + head_of(row)) * p.q.tokens + token] = average.lse();
   }
 };
 

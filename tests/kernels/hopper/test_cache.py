@@ -53,7 +53,7 @@ def balanced(monkeypatch):
     """Balances every call that can be, and lists them."""
     seen = []
     monkeypatch.setattr(forward_schedule, "_needs_balancing", lambda problem, *_: seen.append(problem) or True)
-    monkeypatch.setattr(forward_schedule, "_decode_schedule", lambda *_: None)
+    monkeypatch.setattr(forward_schedule, "plan_decoding", lambda *_: None)
     forget_launches()
     yield seen
     forget_launches()

@@ -26,6 +26,7 @@ DENSE_CALLS = {
     "one query": DENSE,
     "one key": DENSE.but(kv_lens=(1,) * 7),
     "many short": DENSE.but(q_lens=(1,) * 300, kv_lens=(45,) * 300, heads=8, dim=24),
+    "odd heads": DENSE.but(heads=15, heads_kv=5, dim=128),
     "draft": DENSE.but(q_lens=(5,) * 7, kv_lens=(1026,) * 7, dim=72, dtype=torch.float16),
     "several tiles": DENSE.but(q_lens=(12,) * 7, kv_lens=(9,) * 7, dim=40),
     "window": DENSE.but(q_lens=(4,) * 7, window=(300, 0), layout="bhsd"),
@@ -43,7 +44,7 @@ def use_decode_kernel(monkeypatch):
     def use(block_heads=1, team_sequences=0):
         def plan(problem, tilings, processors):
             seen.append(tilings[-1])
-            group, teams = problem.heads // problem.heads_kv, processors * block_heads // problem.heads_kv
+            group, teams = problem.heads // problem.heads_kv, processors // ceil_div(problem.heads_kv, block_heads)
             teams = ceil_div(problem.sequences, team_sequences) if team_sequences else teams
             schedule = Schedule(group, tilings[-1].block_q // group, 1, 0, teams=teams)
             return tilings[-1], schedule._replace(block_heads=block_heads, team_sequences=team_sequences)
@@ -68,7 +69,7 @@ def test_ragged_caches(kernel, batch, use_decode_kernel):
 @pytest.mark.parametrize("block_heads", [2, 8])
 def test_ragged_caches_with_several_heads_in_a_thread_block(block_heads, kernel, batch, use_decode_kernel):
     use_decode_kernel(block_heads)
-    check(BATCHES[batch].but(heads=16, heads_kv=8, **RAGGED_KERNELS[kernel]), "hopper", DEVICE)
+    check(BATCHES[batch].but(heads=14, heads_kv=7, **RAGGED_KERNELS[kernel]), "hopper", DEVICE)
 
 
 @pytest.mark.parametrize("block_heads, team_sequences", [(1, 0), (1, 1), (2, 0), (4, 2), (8, 0), (8, 3)])

@@ -14,9 +14,10 @@ pytestmark = pytest.mark.skipif(
 CROSS = Case(q_lens=(133, 133), kv_lens=(376, 376), heads=2, dtype=torch.float32, data="peaked")
 RAGGED = CROSS.but(q_lens=(259, 1, 0, 125), kv_lens=(129, 382, 7, 0), q_form="padded", kv_form="padded", heads_kv=1)
 DECODE = RAGGED.but(q_lens=(1,) * 4, q_form="dense", kv_lens=(1200, 1, 0, 300), grad=False)
+DIMS = (32, 40, 80, 128, 160, 256)
 CASES = {
-    **{f"dim{dim}": RAGGED.but(dim=dim, causal=True, sinks=True, lse_grad=True) for dim in (32, 80, 128, 256)},
-    **{f"decode-dim{dim}": DECODE.but(dim=dim) for dim in (64, 128, 256)},
+    **{f"dim{dim}": RAGGED.but(dim=dim, causal=True, sinks=True, lse_grad=True) for dim in DIMS},
+    **{f"decode-dim{dim}": DECODE.but(dim=dim) for dim in (64, 96, 128, 256)},
     "dim72x40": CROSS.but(dim=72, dim_v=40),
     "dim192x128": CROSS.but(dim=192, dim_v=128),
     "paged": RAGGED.but(kv_form="paged", causal=True, dim=128),

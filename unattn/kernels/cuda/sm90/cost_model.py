@@ -17,6 +17,7 @@ BYTES_PER_STEP = 4e6
 # Stream-K and staggers put tiles out of step, so they share a loop only while L2 holds it.
 CACHED_BYTES = 36e6
 _STREAM_K_OVERHEAD = 6  # of evening out the last wave
+_NARROW_DIM, _NARROW_STREAM_K_OVERHEAD = 64, 9  # whose steps are shorter
 
 
 def duration(problem: Problem, tiles: int, loop: int, processors: int, overhead: float) -> float:
@@ -33,7 +34,8 @@ def duration(problem: Problem, tiles: int, loop: int, processors: int, overhead:
 def stream_k_duration(problem: Problem, tiles: int, loop: int, processors: int, overhead: float) -> float:
     """With the last wave evened out, or infinite if it cannot be."""
     if allows_stream_k(problem, tiles, processors):
-        return tiles / processors * (loop + overhead) + _STREAM_K_OVERHEAD
+        is_narrow = max(problem.dim, problem.dim_v) <= _NARROW_DIM
+        return tiles / processors * (loop + overhead) + (_NARROW_STREAM_K_OVERHEAD if is_narrow else _STREAM_K_OVERHEAD)
     return math.inf
 
 

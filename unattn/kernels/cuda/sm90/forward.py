@@ -149,7 +149,7 @@ def _setup(problem: Problem) -> _Setup:
     program, words = load_programs(work, tilings, device)[tiling], scheduled_params(problem, work, schedule, q)
     finder = plan_lists(words, problem, program, tiling, schedule, processors)
     queries, keys = schedule.grid or (schedule.tile_tokens, box_keys)
-    decoding_blocks = schedule.teams * problem.heads_kv // schedule.block_heads
+    decoding_blocks = schedule.teams * schedule.team_blocks(problem)
     return _Setup(
         program=program,
         boxes=Boxes(queries, schedule.pack, keys, schedule.tile_tokens),

@@ -15,6 +15,7 @@ from unattn.kernels.cuda.sm90.cost_model import (
     splits_that_fill,
     stream_k_duration,
 )
+from unattn.kernels.cuda.sm90.decode_schedule import plan_decoding
 from unattn.kernels.cuda.sm90.grid import cut_grid
 from unattn.kernels.cuda.sm90.schedule import (
     INVARIANT_SPLIT_KEYS,
@@ -37,9 +38,8 @@ from unattn.mods.distances import distance_terms
 from unattn.problem import UNBOUNDED, Problem
 from unattn.rounding import ceil_div
 
-_KEYS_WORTH_BALANCING, _KEYS_WORTH_DECODING = 1024, 384
+_KEYS_WORTH_BALANCING = 1024
 _LONG_PREFILL, _MANY_QUERIES = 1024, 256  # in an average sequence
-_MOST_TEAMS_IN_TILE = 17
 _NEARLY_A_WAVE = 0.9
 _TINY_TOKENS, _TINY_DIM = 128, 64
 _PAIRS_OF_LONG_LISTS = 2**34
@@ -56,7 +56,7 @@ def plan_forward(problem: Problem, tilings: Sequence[QueryTiling], processors: i
     if problem.key_indices is not None:
         return tilings[0], _indexed_schedule(problem, problem.key_indices.size, tilings[0], processors)
     if isinstance(tilings[-1], DecodeTiling):
-        if decoding := _decode_schedule(problem, tilings[-1], processors):
+        if decoding := plan_decoding(problem, tilings[-1], processors):
             return tilings[-1], decoding
         tilings = tilings[:-1]
     options = [
@@ -91,30 +91,6 @@ def _plan_forward_on_grid(problem: Problem, tilings: Sequence[QueryTiling]) -> t
     tiling = min(tilings, key=lambda each: cuts[each][0] * each.block_q * each.block_kv)
     grid = cuts[tiling][1]
     return tiling, Schedule(1, math.prod(grid.tile.sides), 1, 0, grid=grid)
-
-
-def _decode_schedule(problem: Problem, tiling: QueryTiling, processors: int) -> Schedule | None:
-    """None unless one tile holds all the rows that read a KV head."""
-    group, teams = problem.heads // problem.heads_kv, min(processors, MOST_STREAM_K_TILES) // problem.heads_kv
-    queries = problem.q.longest if problem.q.is_packed else problem.q.tokens
-    if group * max(queries, 1) > tiling.block_q or reads_prefix_once(problem):
-        return None
-    if not (work_of(problem, backward=False).balances or _has_few_long_loops(problem, processors)):
-        return None
-    # One thread block merges a tile's parts, so it must not have very many.
-    if not 0 < teams <= _MOST_TEAMS_IN_TILE * problem.sequences:
-        return None
-    return Schedule(group, tiling.block_q // group, 1, 0, teams=teams)
-
-
-def _has_few_long_loops(problem: Problem, processors: int) -> bool:
-    """Over a dense cache. The forward kernel would split them, and merge their parts in a second launch."""
-    are_few = 3 * problem.sequences * problem.heads_kv <= 2 * processors
-    return (
-        are_few
-        and problem.q.form == problem.kv.form == "dense"
-        and likely_loop(problem, problem.kv, 1, 1) >= _KEYS_WORTH_DECODING
-    )
 
 
 def _indexed_schedule(problem: Problem, entries: int, tiling: QueryTiling, processors: int) -> Schedule:

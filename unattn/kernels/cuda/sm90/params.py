@@ -275,7 +275,7 @@ def scheduled_params(problem: Problem, work: Work, schedule: Schedule, own: Side
         group=divisor(problem.heads // problem.heads_kv), tile_tokens=divisor(schedule.tile_tokens),
         splits=divisor(schedule.splits), sum_heads=divisor(schedule.sum_heads),
         stream_k_tiles=divisor(schedule.stream_k_tiles), heads_outermost=problem.shares_bias,
-        block_heads=divisor(schedule.block_heads), team_blocks=divisor(problem.heads_kv // schedule.block_heads),
+        block_heads=divisor(schedule.block_heads), team_blocks=divisor(schedule.team_blocks(problem)),
         team_sequences=schedule.team_sequences,
     )  # fmt: skip
     p.index_heads, p.index_count = problem.key_indices or (0, 0)

@@ -41,6 +41,9 @@ class Schedule(NamedTuple):
     def tiles_in_a_row(self, own: Side) -> int:
         return self.grid.tile.in_grid if self.grid else ceil_div(own.tokens, self.tile_tokens)
 
+    def team_blocks(self, problem: Problem) -> int:
+        return ceil_div(problem.heads_kv, self.block_heads)
+
     def most_tiles(self, problem: Problem, own: Side) -> int:
         per_row = self.tiles_in_a_row(own) + (problem.sequences + 1 if own.is_packed else 0)
         return per_row * own.batch * (problem.heads // self.pack) * self.splits

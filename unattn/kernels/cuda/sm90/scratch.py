@@ -37,7 +37,8 @@ def plan_scratch(
         sizes = {word_of("balance") + getattr(Balance, name).offset // 8: size for name, size in own.items()}
         sizes[word_of("queue")] = _COUNTS_BYTES
         combining_blocks = min(ceil_div(tokens * problem.heads, _COMBINING_ROWS), _COMBINING_WAVES * processors)
-    rows = partials * problem.heads or 2 * schedule.teams * problem.heads_kv * tiling.block_q
+    merging_teams = 0 if schedule.team_sequences else schedule.teams
+    rows = partials * problem.heads or 2 * merging_teams * problem.heads_kv * tiling.block_q
     sizes[word_of("partial_out")] = 4 * rows * problem.dim_v
     sizes[word_of("softmax_states")] = _STATE_BYTES * (rows or schedule.stream_k_tiles * tiling.block_q)
     if work.is_invariant and work.balances:

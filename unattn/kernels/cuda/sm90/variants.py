@@ -152,12 +152,16 @@ class DecodeTiling(NamedTuple):
     stages: int = 2
     consumers: int = 2
 
+    @property
+    def warps(self) -> int:
+        return 4 * self.consumers
+
     def consumer_registers(self, work: Work) -> int:
         return 240
 
     def shared_bytes(self, work: Work) -> int:
         block = sum(_matrix_bytes(self.block_kv, dim, 1 if work.widens else 2) for dim in (work.dim, work.dim_v))
-        results = 64 * self.consumers * 4 * (round_up(work.dim_v, 32) + 10)
+        results = self.warps * self.block_q * 4 * (round_up(work.dim_v, 32) + 8)
         return self.stages * block + results + _BARRIER_BYTES
 
 
@@ -280,9 +284,8 @@ def forward_tilings(work: Work) -> tuple[QueryTiling, ...]:
 
 
 def _decode_tilings(work: Work) -> list[DecodeTiling]:
-    """Over a dense cache, which needs no balancing, the decode kernel is faster only for narrow heads."""
     has_other_options = work.is_invariant or work.is_float8 or work.has_max_logit or work.mods or work.mask != "NO_MASK"
-    if has_other_options or work.has_dropout or work.has_grid or work.dim > (128 if work.balances else 96):
+    if has_other_options or work.has_dropout or work.has_grid or work.dim > 128:
         return []
     return [next(tiling for tiling in map(DecodeTiling, (256, 128)) if tiling.shared_bytes(work) <= SHARED_BYTES)]
 
