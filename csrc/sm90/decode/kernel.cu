@@ -259,7 +259,7 @@ class Decoder {
   template <int AtOnce>
   DEVICE void store(const Average<AtOnce>& average, int row, int column) const {
     const int token = current.q.start + token_of(row);
-    average.store(p, (current.q.row * p.q.tokens + token) * p.heads + head_of(row));
+    average.store(p, (current.q.first(p.q) + token_of(row)) * p.heads + head_of(row));
     if (p.lse && column == 0) p.lse[(i64(current.q.row) * p.heads + head_of(row)) * p.q.tokens + token] = average.lse();
   }
 };

@@ -1,5 +1,6 @@
 """How the host cuts a call of the Hopper kernels into tiles. None of this needs a GPU."""
 
+import itertools
 import random
 
 import pytest
@@ -73,12 +74,37 @@ def test_the_decode_kernel_takes_few_rows_in_few_parts(sequences, queries, heads
     assert (kernel_of(tiling), tiling.block_q) == expected
 
 
-@pytest.mark.parametrize("keys, dim, kernel", [(4000, 64, "decode"), (200, 64, "forward"), (4000, 128, "forward")])
-def test_the_decode_kernel_takes_a_long_dense_cache_of_narrow_heads(keys, dim, kernel):
+def plan_of_decoding(sequences, keys, heads_kv, dim=64, processors=PROCESSORS, **options):
     row = torch.empty(dim, dtype=torch.bfloat16)
-    problem = problem_of(row.expand(8, 1, 32, dim), *row.expand(2, 8, keys, 8, dim))
-    tiling, _ = plan_forward(problem, forward_tilings(work_of(problem, backward=False)), PROCESSORS)
-    assert kernel_of(tiling) == kernel
+    cache = row.expand(sequences, keys, heads_kv, dim)
+    problem = problem_of(row.expand(sequences, 1, 4 * heads_kv, dim), cache, cache, **options)
+    return problem, *plan_forward(problem, forward_tilings(work_of(problem, backward=False)), processors)
+
+
+@pytest.mark.parametrize(
+    "sequences, heads_kv, dim, kernel",
+    [(8, 8, 64, "decode"), (8, 8, 128, "decode"), (8, 8, 192, "forward"), (2, 1, 64, "forward")],
+)
+def test_the_decode_kernel_takes_a_dense_cache_with_enough_tiles(sequences, heads_kv, dim, kernel):
+    assert kernel_of(plan_of_decoding(sequences, 4000, heads_kv, dim)[1]) == kernel
+
+
+@pytest.mark.parametrize("is_ragged", [False, True])
+def test_a_thread_block_takes_several_heads_only_of_many_sequences(is_ragged):
+    def block_heads(sequences):
+        options = {"seqlens_KV": [300] * (sequences - 1) + [9]} if is_ragged else {}
+        return plan_of_decoding(sequences, 300, 8, **options)[2].block_heads
+
+    assert block_heads(2) == 1 and block_heads(500) >= 4
+
+
+@pytest.mark.parametrize("processors", [40, 114, 132])
+@pytest.mark.parametrize("heads_kv", [1, 5, 8, 25, 200])
+def test_decoding_teams_fit_the_gpu_and_cover_the_batch(heads_kv, processors):
+    for sequences, keys in itertools.product((5, 33, 131, 1000), (1, 300, 9000)):
+        problem, _, schedule = plan_of_decoding(sequences, keys, heads_kv, processors=processors)
+        assert 0 < schedule.teams * schedule.team_blocks(problem) <= processors
+        assert schedule.teams * schedule.team_sequences >= sequences or not schedule.team_sequences
 
 
 @pytest.mark.parametrize("tokens, is_causal, is_static", [(100, False, True), (100, True, False), (300, False, False)])

@@ -167,6 +167,13 @@ def test_float32_is_split_on_hopper_and_never_rounded_to_tf32():
     assert "fma.rn.f32" in on_ampere["ptx"] and "mma.sync" not in on_ampere["ptx"]
 
 
+@pytest.mark.parametrize("dim", [40, 96])
+def test_float32_keeps_wgmma_at_a_head_dim_that_is_no_power_of_two(dim):
+    dtypes = dict.fromkeys(("dtype", "key_dtype", "value_dtype"), torch.float32)
+    kernel = compiled(PLAIN._replace(dim=dim, dim_v=dim, **dtypes), "sm90", backward=False)[0]
+    assert "wgmma.mma_async" in kernel.runner.asm["ptx"]
+
+
 def test_float32_goes_first_only_at_the_shapes_where_it_leads():
     problem = PLAIN._replace(dtype=torch.float32, key_dtype=torch.float32, value_dtype=torch.float32, softcap=1.0)
     long, bias = Side("dense", 2, 4096, 4096), Mask(torch.float32, (1, 8, 1024, 1024))

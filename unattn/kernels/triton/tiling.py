@@ -68,10 +68,10 @@ TABLE: dict[str, dict[str, dict[int, tuple[int, ...]]]] = {
     },
     # float32 as three bfloat16 terms, which take shared memory from the stages.
     "split": {
-        "forward": {64: (64, 64, 4, 1), 128: (128, 64, 8, 1), 256: (64, 32, 4, 1)},
+        "forward": {64: (64, 64, 4, 1), 192: (128, 64, 8, 1), 256: (64, 64, 4, 1)},
         "decode": {128: (16, 64, 4, 2), 256: (16, 32, 4, 2)},
-        "grad_query": {64: (64, 64, 4, 1), 128: (64, 32, 4, 1), 256: (16, 32, 8, 1)},
-        "grad_keys": {64: (64, 64, 4, 1), 128: (32, 64, 4, 1), 256: (32, 16, 8, 1)},
+        "grad_query": {64: (64, 64, 4, 1), 192: (64, 32, 4, 1), 256: (16, 32, 8, 1)},
+        "grad_keys": {64: (64, 64, 4, 1), 192: (32, 64, 4, 1), 256: (32, 16, 8, 1)},
     },
     # IEEE products use no tensor cores, so registers set the size on every GPU.
     "float32": {

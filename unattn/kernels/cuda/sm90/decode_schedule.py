@@ -10,12 +10,12 @@ from unattn.rounding import ceil_div
 
 # One thread block merges a tile's parts, so it must not have very many.
 _MOST_RAGGED_PARTS, _MOST_DENSE_PARTS = 17, 33
-_PARTS_AT_ONCE = 8  # that a warp merges
+_PARTS_AT_ONCE = 8  # that a thread merges
 # The lengths of a ragged cache are unknown. A schedule for short ones costs long ones a few microseconds at most.
 _LIKELY_RAGGED_KEYS = 512
-# In microseconds, fitted on an H200. A warp writes or merges its rows one after another.
-_STEP, _TILE, _ROW = 0.75, 0.9, 0.75
-_MERGE, _MERGED_ROW = 1.2, 0.7
+# In microseconds, fitted on an H200. In a round, each thread writes or merges four columns of a row.
+_STEP, _TILE, _ROUND = 0.75, 1.1, 0.55
+_MERGE, _MERGING_ROUND = 2.3, 0.85
 
 
 def plan_decoding(problem: Problem, tiling: DecodeTiling, processors: int) -> Schedule | None:
@@ -30,7 +30,7 @@ def plan_decoding(problem: Problem, tiling: DecodeTiling, processors: int) -> Sc
     keys = likely_loop(problem, problem.kv, 1, 1)
     keys = max(keys if is_dense else min(keys, _LIKELY_RAGGED_KEYS), 1)
     choices = list(_choices(problem, tiling, min(processors, MOST_STREAM_K_TILES), is_dense))
-    return min(choices, key=lambda each: _duration(each, tiling, problem.sequences, rows, keys), default=None)
+    return min(choices, key=lambda each: _duration(problem, each, tiling, rows, keys), default=None)
 
 
 def _choices(problem: Problem, tiling: DecodeTiling, processors: int, is_dense: bool) -> Iterator[Schedule]:
@@ -45,16 +45,17 @@ def _choices(problem: Problem, tiling: DecodeTiling, processors: int, is_dense: 
         if is_dense:
             each = ceil_div(sequences, teams)
             yield even._replace(teams=ceil_div(sequences, each), team_sequences=each)
+            yield even._replace(teams=min(teams, 2 * _PARTS_AT_ONCE * sequences))
 
 
-def _duration(schedule: Schedule, tiling: DecodeTiling, sequences: int, rows: int, keys: int) -> float:
+def _duration(problem: Problem, schedule: Schedule, tiling: DecodeTiling, rows: int, keys: int) -> float:
     """Of one team, without its waits for memory, which are about the same for every schedule."""
     blocks = ceil_div(keys * schedule.block_heads, tiling.block_kv)
-    warp_rows = ceil_div(rows * schedule.block_heads, tiling.warps)
-    writing = _TILE + _ROW * warp_rows
+    rounds = ceil_div(rows * schedule.block_heads * problem.dim_v, 4 * 128 * tiling.consumers)
+    writing = _TILE + _ROUND * rounds
     if schedule.team_sequences:
         return schedule.team_sequences * (blocks * _STEP + writing)
-    stretch = ceil_div(sequences * (blocks + 1), schedule.teams)
-    tiles, parts = stretch / (blocks + 1), ceil_div(blocks, stretch) + 1
-    merging = _MERGE + _MERGED_ROW * warp_rows * ceil_div(parts, _PARTS_AT_ONCE)
+    stretch = ceil_div(problem.sequences * (blocks + 1), schedule.teams)
+    tiles, parts = stretch / (blocks + 1), ceil_div(blocks, stretch) + (problem.sequences > 1)
+    merging = _MERGE + _MERGING_ROUND * rounds * ceil_div(parts, _PARTS_AT_ONCE)
     return tiles * blocks * _STEP + max(tiles, 1) * writing + merging

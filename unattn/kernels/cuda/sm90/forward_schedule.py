@@ -19,7 +19,6 @@ from unattn.kernels.cuda.sm90.decode_schedule import plan_decoding
 from unattn.kernels.cuda.sm90.grid import cut_grid
 from unattn.kernels.cuda.sm90.schedule import (
     INVARIANT_SPLIT_KEYS,
-    MOST_STREAM_K_TILES,
     WARPGROUP_ROWS,
     Schedule,
     has_even_loops,

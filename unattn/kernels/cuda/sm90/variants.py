@@ -152,16 +152,12 @@ class DecodeTiling(NamedTuple):
     stages: int = 2
     consumers: int = 2
 
-    @property
-    def warps(self) -> int:
-        return 4 * self.consumers
-
     def consumer_registers(self, work: Work) -> int:
         return 240
 
     def shared_bytes(self, work: Work) -> int:
         block = sum(_matrix_bytes(self.block_kv, dim, 1 if work.widens else 2) for dim in (work.dim, work.dim_v))
-        results = self.warps * self.block_q * 4 * (round_up(work.dim_v, 32) + 8)
+        results = 64 * self.consumers * 4 * (round_up(work.dim_v, 32) + 8)
         return self.stages * block + results + _BARRIER_BYTES
 
 
