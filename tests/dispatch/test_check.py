@@ -325,6 +325,12 @@ def test_the_samples_use_every_feature_and_every_tensor():
     assert given == set(Inputs._fields) - {"q_descale"}  # which needs a float8 query
 
 
+def test_a_kernel_that_relies_on_a_shared_prefix_is_not_checked_on_pages_that_share_none():
+    plain = samples_with(CPU, Operands(*[torch.float16] * 3, 16, 16), "paged", queries=1)[0]
+    (sample,) = samples_like(plain._replace(shared_prefix=300))
+    assert sample.shared_prefix is None and [sample] == samples_like(plain)
+
+
 @pytest.mark.parametrize("is_right", [True, False])
 def test_a_verdict_is_kept_on_disk_until_the_version_changes(machine, is_right):
     def start_process(version):

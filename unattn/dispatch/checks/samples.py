@@ -203,6 +203,7 @@ def _resized(
         softcap=float(problem.softcap > 0),
         dropout_p=0.25 * (problem.dropout_p > 0),
         mask=mask,
+        shared_prefix=None,  # a promise that the sample's pages would break
         neighborhood=problem.neighborhood and _GRID,
         key_indices=lists and KeyIndices(1 if lists.heads == 1 else heads_kv, _LISTED),
         mods=problem.mods and _sample_mods(*(name in problem.features for name in _MOD_FEATURES)),
