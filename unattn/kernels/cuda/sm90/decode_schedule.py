@@ -29,7 +29,7 @@ def plan_decoding(problem: Problem, tiling: DecodeTiling, processors: int) -> Sc
         return None
     keys = likely_loop(problem, problem.kv, 1, 1)
     keys = max(keys if is_dense else min(keys, _LIKELY_RAGGED_KEYS), 1)
-    choices = list(_choices(problem, tiling, min(processors, MOST_STREAM_K_TILES), is_dense))
+    choices = _choices(problem, tiling, min(processors, MOST_STREAM_K_TILES), is_dense)
     return min(choices, key=lambda each: _duration(problem, each, tiling, rows, keys), default=None)
 
 
@@ -37,15 +37,15 @@ def _choices(problem: Problem, tiling: DecodeTiling, processors: int, is_dense: 
     group, sequences = problem.heads // problem.heads_kv, problem.sequences
     most_teams = sequences * (_MOST_DENSE_PARTS if is_dense else _MOST_RAGGED_PARTS)
     for block_heads in (1, 2, 4, 8):
-        teams = processors // ceil_div(problem.heads_kv, block_heads)
+        schedule = Schedule(group, tiling.block_q // group, 1, 0, block_heads=block_heads)
+        teams = processors // schedule.team_blocks(problem)
         if not 0 < teams <= most_teams or block_heads >= 2 * problem.heads_kv:
             continue
-        even = Schedule(group, tiling.block_q // group, 1, 0, teams=teams, block_heads=block_heads)
-        yield even
+        yield schedule._replace(teams=teams)
         if is_dense:
             each = ceil_div(sequences, teams)
-            yield even._replace(teams=ceil_div(sequences, each), team_sequences=each)
-            yield even._replace(teams=min(teams, 2 * _PARTS_AT_ONCE * sequences))
+            yield schedule._replace(teams=ceil_div(sequences, each), team_sequences=each)
+            yield schedule._replace(teams=min(teams, 2 * _PARTS_AT_ONCE * sequences))
 
 
 def _duration(problem: Problem, schedule: Schedule, tiling: DecodeTiling, rows: int, keys: int) -> float:
