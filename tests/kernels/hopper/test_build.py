@@ -1,5 +1,6 @@
 """The Hopper kernels compile cleanly, and their cache survives damage. None of this needs a GPU."""
 
+import importlib
 import itertools
 import re
 
@@ -76,6 +77,12 @@ def test_compiles_without_serialising_or_spilling(work, monkeypatch):
         # The tiles are chosen with NVRTC 13.0, and other versions allocate registers less well.
         most = 384 if compiler.nvrtc_version() != (13, 0) else 0 if work in MAIN else 128
         assert max(spills) <= most, (tiling, log)
+
+
+def test_the_copy_of_a_mask_compiles():
+    aligned_rows = importlib.import_module("unattn.kernels.cuda.sm90.aligned_rows")
+    cubin, log = compiler.compile_source(aligned_rows.SOURCE)
+    assert cubin.startswith(b"\x7fELF") and "warning" not in log, log
 
 
 def test_every_tiling_fits_in_shared_memory():

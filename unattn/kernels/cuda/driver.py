@@ -11,6 +11,7 @@ from cuda.bindings import driver
 from unattn import _torch
 from unattn.kernels.cuda.source import Words
 
+ALIGNMENT = 16  # in bytes, of the addresses and strides that TMA takes
 PER_THREAD_STREAM = 2  # the handle of each thread's own default stream
 _DEFAULT_SHARED_LIMIT = 48 * 1024
 _TENSOR_MAP_BYTES = 128

@@ -10,11 +10,11 @@ from torch import Tensor
 from unattn import _torch
 from unattn.device import allocate, allocate_contiguous, contiguous_memory, describe_device
 from unattn.kernels.captures import zero_capture_gradients
+from unattn.kernels.cuda.driver import ALIGNMENT
 from unattn.kernels.cuda.sm90.backward_schedule import plan_backward
 from unattn.kernels.cuda.sm90.lists import ListFinder, plan_lists
 from unattn.kernels.cuda.sm90.mask_gradient import finish_mask_gradient, start_mask_gradient
 from unattn.kernels.cuda.sm90.operands import (
-    ALIGNMENT,
     Boxes,
     Layout,
     Strides,

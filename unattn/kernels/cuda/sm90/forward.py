@@ -10,10 +10,10 @@ from torch import Tensor
 
 from unattn import _torch
 from unattn.device import allocate, allocate_contiguous, describe_device
+from unattn.kernels.cuda.driver import ALIGNMENT
 from unattn.kernels.cuda.sm90.forward_schedule import plan_forward
 from unattn.kernels.cuda.sm90.lists import ListFinder, plan_lists
 from unattn.kernels.cuda.sm90.operands import (
-    ALIGNMENT,
     Boxes,
     Layout,
     address_places,

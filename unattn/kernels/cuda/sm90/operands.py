@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from unattn.device import contiguous_memory
-from unattn.kernels.cuda.driver import map_layout
+from unattn.kernels.cuda.driver import ALIGNMENT, map_layout
+from unattn.kernels.cuda.sm90.aligned_rows import with_aligned_rows
 from unattn.kernels.cuda.sm90.grid import GridBox
 from unattn.kernels.cuda.sm90.params import (
     ADDRESS_WORDS,
@@ -29,9 +30,7 @@ from unattn.kernels.cuda.sm90.params import (
 from unattn.kernels.cuda.source import Words
 from unattn.mods.lower import MOST_AXES
 from unattn.problem import Inputs, Problem
-from unattn.rounding import round_up
 
-ALIGNMENT = 16
 _PANEL_BYTES, _LARGEST_LAST_STRIDE = 128, 2**32
 _QUERY, _KEY, _VALUE = map(token_map_words, ("query", "key", "value"))
 _CLIPPED_AXIS, _SLIDING_AXIS = 2**30, 2**31
@@ -159,10 +158,7 @@ def made_addressable(inputs: Inputs) -> Inputs:
     if mask is not None and mask.shape[2] > 1:
         distinct = mask[tuple(slice(1 if stride == 0 else None) for stride in mask.stride()[:2])]
         if mask.data_ptr() % ALIGNMENT or not _mask_steps(distinct.shape, distinct.stride(), mask.itemsize):
-            *leading, keys = distinct.shape
-            mask = (
-                distinct.new_empty((*leading, round_up(keys, ALIGNMENT)))[..., :keys].copy_(distinct).expand(mask.shape)
-            )
+            mask = with_aligned_rows(distinct).expand(mask.shape)
     captures = inputs.captures and tuple(
         x.contiguous() if x.ndim and x.stride(-1) * x.itemsize >= _LARGEST_LAST_STRIDE else x for x in inputs.captures
     )

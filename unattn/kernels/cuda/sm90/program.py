@@ -10,6 +10,7 @@ from torch import Tensor
 from unattn import _torch
 from unattn.kernels.cuda.compiler import cached_cubin
 from unattn.kernels.cuda.driver import PER_THREAD_STREAM, Function, Module
+from unattn.kernels.cuda.sm90.aligned_rows import load_row_copy
 from unattn.kernels.cuda.sm90.params import QUEUE_BYTES, QUEUES, source_of
 from unattn.kernels.cuda.sm90.variants import BackwardTiling, DecodeTiling, Tiling, WideTiling, Work, kernel_of
 
@@ -57,6 +58,8 @@ class Program:
 @functools.cache
 def load_programs(work: Work, tilings: tuple[Tiling, ...], device: int) -> dict[Tiling, Program]:
     """Every tiling that some length may choose is loaded at once, so that no later call has to wait for one."""
+    if work.mask == "FULL_MASK":
+        load_row_copy(device)
     with ThreadPoolExecutor() as threads:
         cubins = list(threads.map(lambda tiling: cached_cubin(source_of(work, tiling)), tilings))
     return {tiling: Program(cubin, work, tiling, device) for tiling, cubin in zip(tilings, cubins, strict=True)}
