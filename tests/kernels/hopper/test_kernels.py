@@ -13,6 +13,7 @@ from tests.harness.checker import assert_close, check
 from tests.harness.oracle import attend_batch
 from tests.harness.targets import DEVICE, forget_plans
 from unattn.dispatch import failures
+from unattn.kernels.cuda.sm90.variants import LONG_LOOP_FORWARD
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not unattn.is_hopper(), reason="needs a Hopper GPU")]
 pytestmark += [pytest.mark.usefixtures("room")]
@@ -48,6 +49,31 @@ def test_crowded(name, dim, dim_v):
     check(CROWDED[name].but(dim=dim, dim_v=dim_v), "hopper", DEVICE)
 
 
+@pytest.fixture
+def long_loop_tiling(monkeypatch):
+    """Every forward pass takes it, though few of these are long enough to choose it."""
+    from unattn.kernels.cuda.sm90 import forward
+
+    def forget():
+        forget_plans(), forward.bind.cache_clear(), forward._setup.cache_clear()
+
+    monkeypatch.setattr(forward, "forward_tilings", lambda work: (LONG_LOOP_FORWARD,))
+    forget()
+    yield
+    forget()
+
+
+@pytest.mark.usefixtures("long_loop_tiling")
+@pytest.mark.parametrize(
+    "options",
+    [{"dim": 64, "data": "peaked"}, {"dim": 40, "dim_v": 56, "dtype": torch.float16, "max_logit": True}],
+    ids=["peaked", "odd"],
+)
+@pytest.mark.parametrize("name", [name for name, case in CROWDED.items() if case.kv_form not in ("padded", "paged")])
+def test_the_long_loop_tiling(name, options):
+    check(CROWDED[name].but(grad=False, **options), "hopper", DEVICE)
+
+
 def normal(*shape, dtype=torch.bfloat16):
     return torch.randn(shape, device=DEVICE, dtype=dtype, requires_grad=True)
 
@@ -70,8 +96,11 @@ def test_key_order_repeats_bit_for_bit(dim, options):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("rise", [6, 30, 400, 3000])
-def test_scores_that_outgrow_the_first_block(dtype, rise):
+@pytest.mark.parametrize("has_long_blocks", [False, True])
+def test_scores_that_outgrow_the_first_block(dtype, rise, has_long_blocks, request):
     """The softmax's reference goes stale a little, past its limit, past float32's range, and into huge values."""
+    if has_long_blocks:
+        request.getfixturevalue("long_loop_tiling")
     query, key, value = (normal(1, 600, 2, 64, dtype=dtype).detach() for _ in range(3))
     query[..., 0] = 8
     key[:, :, :, 0] = (torch.arange(600, device=DEVICE) // 150 * rise / 3)[:, None]

@@ -89,6 +89,21 @@ def test_the_decode_kernel_takes_a_dense_cache_with_enough_tiles(sequences, head
     assert kernel_of(plan_of_decoding(sequences, 4000, heads_kv, dim)[1]) == kernel
 
 
+def test_a_wide_cache_is_read_by_at_least_half_the_processors():
+    problem, _, schedule = plan_of_decoding(5, 9000, 8, dim=192)
+    assert PROCESSORS / 2 <= schedule.most_tiles(problem, problem.q) <= PROCESSORS
+
+
+@pytest.mark.parametrize(
+    "batch, tokens, options, block_kv",
+    [(1, 12000, {}, 128), (21, 61, {}, 64), (32, 1024, {"is_causal": True}, 64), (1, 12000, {"dropout_p": 0.1}, 64)],
+)
+def test_only_long_plain_loops_take_wide_blocks_at_head_dim_64(batch, tokens, options, block_kv):
+    problem = dense(batch, tokens, 8, 64, **options)
+    tiling, _ = plan_forward(problem, forward_tilings(work_of(problem, backward=False)), PROCESSORS)
+    assert tiling.block_kv == block_kv
+
+
 @pytest.mark.parametrize("is_ragged", [False, True])
 def test_a_thread_block_takes_several_heads_only_of_many_sequences(is_ragged):
     def block_heads(sequences):

@@ -28,6 +28,7 @@ from unattn.kernels.cuda.sm90.schedule import (
     reads_prefix_once,
 )
 from unattn.kernels.cuda.sm90.variants import (
+    LONG_LOOP_FORWARD,
     DecodeTiling,
     QueryTiling,
     WideTiling,
@@ -44,6 +45,7 @@ _TINY_TOKENS, _TINY_DIM = 128, 64
 _PAIRS_OF_LONG_LISTS = 2**34
 _STEP_OVERHEAD_ROWS = 200  # a step with fewer rows is shorter, as if every step had this many more
 _WARPGROUP_GAIN = 0.075  # in speed, from each further warpgroup at head dim 128; narrower heads gain more
+_LONG_LOOP_STEP = 0.94  # the time of a score in the second tiling at head dim 64, over that in the first
 _MANY_SPLITS, _WAIT_FOR_A_PART = (16, 32, 64), 0.06  # in the combine kernel, for each 128 columns
 _FEW_WAVES = 3  # with more, the last one counts for little
 _UNCACHED_STREAM_K = 0.1  # so much of a loop is lost to stream-K if L2 cannot hold the loop
@@ -72,7 +74,8 @@ def plan_forward(problem: Problem, tilings: Sequence[QueryTiling], processors: i
         pack = fullest_pack(problem, rows)
         return tiling, Schedule(pack, rows // pack, 1, 0, is_balanced=True)
     if 3 * schedule.idle_processors > processors:  # the others need more keys in flight to draw all the bandwidth
-        tiling, schedule = tilings[-1], schedule._replace(tile_tokens=WARPGROUP_ROWS // schedule.pack)
+        tiling = max(tilings, key=lambda each: each.stages * each.block_kv)
+        schedule = schedule._replace(tile_tokens=WARPGROUP_ROWS // schedule.pack)
     return tiling, schedule._replace(
         has_lists=needs_lists(problem, backward=False), is_static=_has_tiny_tiles(problem, schedule)
     )
@@ -111,9 +114,7 @@ def _forward_options(
 ) -> Iterator[tuple[float, Schedule]]:
     """With few tiles, it may pay to give each fewer rows than there is room for, or to split their loops."""
     block_q, block_kv = tiling.block_q, tiling.block_kv
-    full_step = block_q * block_kv / (unit.block_q * unit.block_kv)
-    full_step *= 1 + _WARPGROUP_GAIN * 128 / max(problem.dim, problem.dim_v) * (unit.consumers - tiling.consumers)
-    overhead = TILE_OVERHEAD * unit.block_kv / block_kv  # it does not grow with the block
+    full_step, overhead = _step_and_overhead(problem, tiling, unit)
     is_uneven, loaded = is_triangular(problem), _steps_to_load(problem)
     final_tiles = 3 * processors if is_uneven else 0
     for rows in range(block_q, 0, -WARPGROUP_ROWS) if tiling is unit else [block_q]:
@@ -127,7 +128,9 @@ def _forward_options(
             computing = duration(problem, tiles, steps, processors, overhead) * step
             is_decoding = loaded and splits == 1 and not is_uneven and problem.q.tokens * pack <= WARPGROUP_ROWS
             busy = _even_wave(tiles, processors) if is_decoding else processors
-            loading = _loading(loaded, tiles, 0 if is_uneven else steps * step, busy) + overhead * step
+            # A processor draws at most twice its share of memory's bandwidth.
+            shortest = 0 if is_uneven else max(steps * step, loaded / tiles * processors / 2)
+            loading = _loading(loaded, tiles, shortest, busy) + overhead * step
             schedule = Schedule(pack, rows // pack, splits, final_tiles, idle_processors=processors - busy)
             yield max(computing, loading) + _merging(problem, splits), schedule
         is_cached = loop * block_kv * (problem.dim + problem.dim_v) * problem.key_dtype.itemsize <= CACHED_BYTES
@@ -136,6 +139,15 @@ def _forward_options(
         is_full = rows == block_q and problem.q.tokens * pack > WARPGROUP_ROWS
         if is_full and loaded < computing < math.inf and not isinstance(tiling, WideTiling):
             yield computing, Schedule(pack, rows // pack, 1, 0, stream_k_tiles=processors)
+
+
+def _step_and_overhead(problem: Problem, tiling: QueryTiling, unit: QueryTiling) -> tuple[float, float]:
+    """The time of a full step, in steps of `unit`; and that of a tile's start and end, in its own steps."""
+    area = tiling.block_q * tiling.block_kv / (unit.block_q * unit.block_kv)
+    if tiling == LONG_LOOP_FORWARD:
+        return area * _LONG_LOOP_STEP, TILE_OVERHEAD * (2 if is_triangular(problem) else 1)
+    slowdown = 1 + _WARPGROUP_GAIN * 128 / max(problem.dim, problem.dim_v) * (unit.consumers - tiling.consumers)
+    return area * slowdown, TILE_OVERHEAD * unit.block_kv / tiling.block_kv
 
 
 def _split_choices(tiles: int, loop: int, processors: int) -> list[int]:

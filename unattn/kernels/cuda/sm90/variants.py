@@ -205,6 +205,7 @@ _WIDE_FORWARD = {
 WIDE_BACKWARD = (WideTiling("DQ", 2, 1, 1, 3), WideTiling("DK", 2, 1, 1, 3), WideTiling("DV", 2, 1, 2))
 # For plain scores, a second tiling is compiled beside the first, and each call takes the one that suits its lengths.
 _SECOND_FORWARD = {(dim, dim): ForwardTiling(2, 128, 3, 2) for dim in (80, 96, 128)}
+LONG_LOOP_FORWARD = ForwardTiling(3, 128, 2, 4)  # the second at head dim 64
 # Tilings with equal blocks give equal bits. The first suits prefill, and the second has more keys in flight.
 _INVARIANT_FORWARD = (ForwardTiling(3, 80, 2, 2), ForwardTiling(2, 80, 2, 4))
 _SECOND_BACKWARD = {
@@ -306,7 +307,8 @@ def _narrow_forward_tilings(work: Work) -> tuple[ForwardTiling, ...]:
         plain = (first, _SECOND_FORWARD[dims]) if has_second else (first,)
         if work.is_invariant:
             return _INVARIANT_FORWARD if dims == (128, 128) else plain[-1:]
-        return plain
+        is_simple = not (work.is_float8 or work.balances or work.gathers or work.has_dropout)
+        return (first, LONG_LOOP_FORWARD) if dims == (64, 64) and is_simple else plain
     if work.mask == "FULL_MASK":
         tilings = [tiling._replace(mask_stages=2) for tiling in tilings[1:]]
     elif tilings[0].consumers > 2:  # biases need the registers
