@@ -22,7 +22,7 @@ def test_the_choices_are_those_in_the_manual():
 
 
 def test_float32_repeats_its_kv_heads_unless_the_keys_outnumber_the_queries():
-    wide = dict(heads_kv=4, dim=160, dtype=torch.float32)
+    wide = dict(heads_kv=4, dim=320, dtype=torch.float32)
     with installed(vendors=False):
         assert choice(call(**wide), "sm90") == "sdpa"
         assert choice(call(queries=128, **wide), "sm90") == "triton"

@@ -19,7 +19,7 @@ from unattn.problem import FEATURES, Gradients, Inputs, Outputs, Problem, Tangen
 _OLDEST_TRITON = "3.6"
 _MOST_ROWS = 1 << 28  # so that a position, a shift and a window add up within int32
 _PLAIN_FEATURES = frozenset({"causal", "top_left", "gqa"})
-_MANY_ROWS = 2**15  # queries times heads
+_MANY_ROWS = 2**13  # queries times heads
 _MANY_QUERIES = 128  # with fewer, packing heads and splitting keys put ours ahead
 
 
@@ -132,14 +132,14 @@ class Triton(Backend):
 
 
 def _leads_in_float32(problem: Problem, backward: bool) -> bool:
-    """On Hopper. Wider heads spill registers, as does the backward pass of the largest short tiles."""
+    """On Hopper. The backward pass spills registers with wider heads, and with the largest short tiles."""
     dim, short_tile = max(problem.dim, problem.dim_v), short_tile_of(problem)
     if backward and short_tile:
         return dim <= 32 or max(short_tile) <= 32
+    fills_gpu = problem.q.batch * problem.q.tokens * problem.heads >= _MANY_ROWS
     if backward:
-        return dim <= 64 and not problem.mask_grad
-    fills_gpu = problem.q.batch * problem.q.tokens * problem.heads >= _MANY_ROWS and problem.q.longest >= _MANY_QUERIES
-    return dim <= 64 or is_decode(problem) or (dim <= 128 and fills_gpu)
+        return not problem.mask_grad and (dim <= 64 or (fills_gpu and dim <= 192 and problem.dim_v <= 128))
+    return dim <= 64 or is_decode(problem) or (fills_gpu and dim <= 256)
 
 
 def _load(problem: Problem, backward: bool, higher: bool) -> None:

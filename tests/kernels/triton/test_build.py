@@ -176,14 +176,14 @@ def test_float32_keeps_wgmma_at_a_head_dim_that_is_no_power_of_two(dim):
 
 def test_float32_goes_first_only_at_the_shapes_where_it_leads():
     problem = PLAIN._replace(dtype=torch.float32, key_dtype=torch.float32, value_dtype=torch.float32, softcap=1.0)
-    long, bias = Side("dense", 2, 4096, 4096), Mask(torch.float32, (1, 8, 1024, 1024))
+    few, bias = Side("dense", 2, 100, 100), Mask(torch.float32, (1, 8, 1024, 1024))
 
     def leads(dim, **changes):
         sized = problem._replace(dim=dim, dim_v=dim, **changes)
         return [Triton().drawback(sized, gpu("sm90"), backward) is None for backward in (False, True)]
 
-    assert leads(64) == [True, True] and leads(128) == leads(256, q=long) == [False, False]
-    assert leads(128, q=long) == leads(256, q=Side("dense", 2, 1, 1)) == [True, False]
+    assert leads(64, q=few) == leads(128) == [True, True] and leads(128, q=few) == leads(320) == [False, False]
+    assert leads(256) == leads(256, q=Side("dense", 2, 1, 1)) == [True, False]
     assert leads(64, mask=bias, mask_grad=True) == [True, False]
 
 

@@ -12,6 +12,7 @@ from unattn.kernels.triton.lists import find_list, load_entry, read_entry, steps
 from unattn.kernels.triton.rows import (
     add_weighted,
     all_products,
+    held_value_columns,
     key_columns,
     row_pointers,
     scale_rows,
@@ -68,9 +69,10 @@ def differentiate_keys(
 
     SWEEPS: tl.constexpr = 1 if V.dim + V.dim_v <= WIDEST_IN_ONE_SWEEP else 2
     for SWEEP in tl.static_range(SWEEPS):
+        live = position < sequence.kv.length
         # Loaded for each sweep, so that the store between the sweeps can reuse their shared memory.
-        k = load_keys(key, call, sequence, position, dtype, key_columns(V), wanted=position < sequence.kv.length)
-        v = load_keys(value, call, sequence, position, dtype, value_columns(V), wanted=position < sequence.kv.length)
+        k = load_keys(key, call, sequence, position, dtype, key_columns(V), wanted=live)
+        v = load_keys(value, call, sequence, position, dtype, held_value_columns(V), wanted=live)
         dk = zero_rows(T.keys, key_columns(V))
         dv = zero_rows(T.keys, value_columns(V))
         # One loop over heads and tiles keeps the pipeline full from each head to the next.
@@ -80,8 +82,8 @@ def differentiate_keys(
             visited, is_partial = read_entry(entry, step, V)
             token = visited * T.queries + tl.arange(0, T.queries)
             loaded = positions_to_load(sequence.q, visited * T.queries, T.queries)
-            q = load_queries(query, sequence, loaded, head, key_columns(V))
-            do = load_queries(grad_out, sequence, loaded, head, value_columns(V))
+            q = load_queries(query, sequence, loaded, head, key_columns(V, lazily=True))
+            do = load_queries(grad_out, sequence, loaded, head, value_columns(V, lazily=True))
             # Clamping these addresses would take more instructions than the rest of the loads.
             index = statistic_index(call, sequence.q.batch, sequence.q.start + visited * T.queries, head)
             query_statistics = tl.load(statistics + index + tl.arange(0, T.queries))

@@ -9,6 +9,7 @@ from unattn.kernels.triton.lists import find_list, load_entry, read_entry, steps
 from unattn.kernels.triton.rows import (
     add_weighted,
     all_products,
+    held_value_columns,
     key_columns,
     load_rows,
     paired_products,
@@ -62,7 +63,7 @@ def differentiate_query(
     queries = query_tile(call, sequence, tile, T.queries)
     head, token = queries.head[:, None], queries.token[:, None]
     q = load_rows(query_pointers(query, sequence, queries), queries.live, key_columns(V), dtype)
-    do = load_rows(query_pointers(grad_out, sequence, queries), queries.live, value_columns(V), dtype)
+    do = load_rows(query_pointers(grad_out, sequence, queries), queries.live, held_value_columns(V), dtype)
     row_statistics = record_statistics(statistics, grad_sinks, do, out, lse, grad_lse, call, sequence, queries, V)
 
     own = find_list(call, call.q, lists, number, head_kv, tile, call.group, T.queries, V)
@@ -75,8 +76,8 @@ def differentiate_query(
         entry = load_entry(lists, own, step + 1, V)
         position = visited * T.keys + tl.arange(0, T.keys)[None, :]
         loaded = positions_to_load(sequence.kv, visited * T.keys, T.keys)
-        k = load_keys(key, call, sequence, loaded, dtype, key_columns(V))
-        v = load_keys(value, call, sequence, loaded, dtype, value_columns(V))
+        k = load_keys(key, call, sequence, loaded, dtype, key_columns(V, lazily=True))
+        v = load_keys(value, call, sequence, loaded, dtype, value_columns(V, lazily=True))
         _weights, grad_scores, slope = differentiate(
             all_products(q, k, V.splits_float32), all_products(do, v, V.splits_float32), row_statistics[:, None],
             call, sequence, seed, head, token, position, is_partial | is_edge(steps, step), V,

@@ -82,6 +82,7 @@ def attend(
     if V.page_size:
         seen = held_band(call, sequence, held_positions(call, sequence, tile, False, T), False)
     seed = load_seed(call, V)
+    lazily: tl.constexpr = T.stages == 1  # lazy loads cannot be pipelined
     to_base_2 = tl.full((), LOG2_E, tl.float32) * score_unit(sequence, V)
 
     peak = tl.full((T.queries,), -INF, tl.float32)
@@ -96,7 +97,7 @@ def attend(
             loaded = clamp(visited * T.keys + tl.arange(0, T.keys), seen.start, seen.end - 1)
         else:
             loaded = positions_to_load(sequence.kv, visited * T.keys, T.keys)
-        k = load_keys(key, call, sequence, loaded, dtype, key_columns(V), V.page_size)
+        k = load_keys(key, call, sequence, loaded, dtype, key_columns(V, lazily), V.page_size)
         prefetched = prefetch_mask(call, sequence, head, token, position, is_partial, V)
         scores = score(all_products(q, k, V.splits_float32), call, sequence, head, token, position, is_partial, V)[0]
         if is_partial | is_edge(steps, step):
@@ -104,7 +105,7 @@ def attend(
         weights, decay, peak, total = advance_softmax(scores, peak, total, to_base_2, value_dtype, V.batch_invariant)
         if V.dropout:
             weights = tl.where(is_kept(call, sequence, seed, head, token, position), weights, 0.0)
-        v = load_keys(value, call, sequence, loaded, value_dtype, value_columns(V), V.page_size)
+        v = load_keys(value, call, sequence, loaded, value_dtype, value_columns(V, lazily), V.page_size)
         sums = add_weighted(scale_rows(sums, decay[:, None]), weights, v, V.splits_float32)
 
     results = out, lse, max_logits, split_out, split_states

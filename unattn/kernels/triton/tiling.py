@@ -66,12 +66,12 @@ TABLE: dict[str, dict[str, dict[int, tuple[int, ...]]]] = {
         "grad_query": {64: (64, 32, 8, 1), 576: (16, 16, 8, 1)},
         "grad_keys": {64: (32, 64, 8, 1), 128: (32, 32, 8, 1), 576: (16, 16, 8, 1)},
     },
-    # float32 as three bfloat16 terms, which take shared memory from the stages.
+    # float32 as three bfloat16 terms. They leave no room for stages, so two programs share a multiprocessor instead.
     "split": {
-        "forward": {64: (64, 64, 4, 1), 192: (128, 64, 8, 1), 256: (64, 64, 4, 1)},
+        "forward": {192: (64, 64, 4, 1), 256: (64, 32, 4, 1)},
         "decode": {128: (16, 64, 4, 2), 256: (16, 32, 4, 2)},
-        "grad_query": {64: (64, 64, 4, 1), 192: (64, 32, 4, 1), 256: (16, 32, 8, 1)},
-        "grad_keys": {64: (64, 64, 4, 1), 192: (32, 64, 4, 1), 256: (32, 16, 8, 1)},
+        "grad_query": {64: (64, 64, 4, 1), 128: (64, 32, 4, 1), 192: (64, 64, 4, 1), 256: (64, 32, 4, 1)},
+        "grad_keys": {64: (64, 64, 4, 1), 128: (32, 64, 4, 1), 192: (64, 64, 4, 1), 256: (32, 64, 4, 1)},
     },
     # IEEE products use no tensor cores, so registers set the size on every GPU.
     "float32": {
@@ -94,6 +94,11 @@ HIGHER_TABLE: dict[str, dict[str, dict[int, tuple[int, ...]]]] = {
         "forward": {64: (64, 64, 4, 3), 128: (128, 64, 8, 2), 256: (32, 32, 8, 2), 576: (16, 16, 8, 1)},
         "grad_query": {64: (64, 32, 4, 3), 128: (128, 64, 8, 2), 256: (32, 32, 8, 2), 576: (16, 16, 8, 1)},
         "grad_keys": {64: (32, 64, 4, 3), 128: (32, 128, 8, 3), 256: (32, 32, 8, 2), 576: (16, 16, 8, 1)},
+    },
+    "split": {
+        "forward": {32: (64, 64, 4, 1), 64: (128, 64, 8, 1), 128: (64, 32, 4, 1)},
+        "grad_query": {32: (64, 64, 4, 1), 128: (64, 32, 4, 1)},
+        "grad_keys": {32: (64, 64, 4, 1), 64: (32, 64, 4, 1), 128: (32, 32, 4, 1)},
     },
 }
 
