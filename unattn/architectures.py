@@ -49,12 +49,15 @@ class Architecture(NamedTuple):
     tiles: str | None  # the family of our Triton kernels' tiles, if they run there
     shared_kib: int  # that one program may use
     order: tuple[str, ...]  # in which `auto` tries the backends
+    dropped_in_triton: str | None = None
 
     def why_unknown_to(self, triton_version: str) -> str | None:
         if self.oldest_triton is None:
             return "is not known to compile for this GPU"
         if Version(triton_version).release < Version(self.oldest_triton).release:
             return f"needs Triton {self.oldest_triton} or later on this GPU, not {triton_version}"
+        if self.dropped_in_triton and Version(triton_version).release >= Version(self.dropped_in_triton).release:
+            return f"needs a Triton before {self.dropped_in_triton} on this GPU, not {triton_version}"
         return None
 
 
@@ -75,14 +78,14 @@ TABLE = (
     Architecture("sm90", "sm90", "H100, H200", "3.5", "hopper", 227, _HOPPER),
     Architecture("sm100", "sm100", "B200", "3.5", "blackwell", 227, _BLACKWELL),
     Architecture("sm103", "sm103", "B300", "3.6", "blackwell", 227, _BLACKWELL),
-    Architecture("sm107", "sm107", "Rubin", "3.8", "blackwell", 227, _BLACKWELL),
+    Architecture("sm107", "sm107", "Rubin", "3.9", "blackwell", 227, _BLACKWELL),  # 3.8's ptxas lacks it
     Architecture("sm110", "sm110", "Thor", "3.7", "rtx", 99, _BLACKWELL),
     Architecture("sm120", "sm120", "RTX 5090", "3.5", "rtx", 99, _RTX),
     Architecture("sm121", "sm121", "DGX Spark", "3.6", "rtx", 99, _RTX),
     Architecture("gfx908", "gfx90a", "MI100, MI250X", "3.5", "amd", 64, _OTHER_AMD),
     Architecture("gfx942", "gfx942", "MI300X", "3.5", "amd", 64, _INSTINCT),
     Architecture("gfx950", "gfx950", "MI355X", "3.5", "amd", 160, _INSTINCT),
-    Architecture("gfx1030", "gfx1036", "RX 6900 XT", "3.5", "radeon", 64, ("triton",)),
+    Architecture("gfx1030", "gfx1036", "RX 6900 XT", "3.5", "radeon", 64, ("triton",), dropped_in_triton="3.9"),
     Architecture("gfx1100", "gfx1103", "RX 7900 XTX", "3.5", "radeon", 64, _OTHER_AMD),
     Architecture("gfx1150", "gfx1153", "Ryzen AI Max", "3.5", "radeon", 64, _OTHER_AMD),
     Architecture("gfx1200", "gfx1201", "RX 9070 XT", "3.5", "radeon", 64, _OTHER_AMD),

@@ -43,7 +43,7 @@ def test_an_unknown_gpu_gets_torchs_kernels(arch, recwarn):
     assert not recwarn.list
 
 
-@pytest.mark.parametrize("arch, old, new", [("sm107", "3.7.1", "3.8.0"), ("sm110", "3.6.0", "3.7.0+git1234")])
+@pytest.mark.parametrize("arch, old, new", [("sm107", "3.8.0", "3.9.0"), ("sm110", "3.6.0", "3.7.0+git1234")])
 def test_a_newer_gpu_waits_for_the_triton_that_knows_it(arch, old, new, monkeypatch):
     monkeypatch.setattr(failures, "_warned", set())
     with installed(vendors=False, triton=old):
@@ -56,10 +56,18 @@ def test_a_newer_gpu_waits_for_the_triton_that_knows_it(arch, old, new, monkeypa
         assert choice(call(), arch) == "flash4"
 
 
+def test_an_older_gpu_keeps_to_the_tritons_that_still_know_it(monkeypatch):
+    monkeypatch.setattr(failures, "_warned", set())
+    with installed(vendors=False, triton="3.8.0"):
+        assert choice(call(), "gfx1030") == "triton"
+    with installed(vendors=False, triton="3.9.0"), pytest.warns(UserWarning, match="needs a Triton before 3.9"):
+        assert choice(call(), "gfx1030") == "math"
+
+
 @pytest.mark.parametrize(
     "arch, version, runs",
-    [("sm75", "3.5.0", True), ("sm90", "3.5.0", True), ("sm107", "3.7.1", False), ("sm107", "3.8.0", True),
-     ("sm130", "9.0", False), ("gfx1300", "9.0", False)],
+    [("sm75", "3.5.0", True), ("sm90", "3.5.0", True), ("sm107", "3.8.0", False), ("sm107", "3.9.0", True),
+     ("gfx1030", "3.8.0", True), ("gfx1030", "3.9.0", False), ("sm130", "9.0", False), ("gfx1300", "9.0", False)],
 )  # fmt: skip
 def test_the_small_kernels_keep_to_the_gpus_that_triton_knows(arch, version, runs, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)

@@ -5,6 +5,7 @@ import re
 
 import pytest
 import torch
+from packaging.version import Version
 
 from tests.docs.support_table import PAGE
 from tests.harness.targets import built_in, problem_of
@@ -87,12 +88,17 @@ def known_architectures():
         [
             " to ".join(dict.fromkeys((each.first, each.last))),
             each.examples,
-            str(max(each.oldest_triton, "3.6", key=lambda x: tuple(map(int, x.split("."))))) if each.tiles else "",
+            _triton_versions(each) if each.tiles else "",
             ", ".join(f"`{name}`" for name in each.order),
         ]
         for each in (*architectures.TABLE, architectures.UNKNOWN)
     ]
     return _table(["architecture", "such as", "`triton` needs", "order"], rows)
+
+
+def _triton_versions(architecture):
+    oldest = max(architecture.oldest_triton, "3.6", key=Version)
+    return f"{oldest}, and before {architecture.dropped_in_triton}" if architecture.dropped_in_triton else oldest
 
 
 def updated_page():
