@@ -33,15 +33,21 @@ def pytest_collection_modifyitems(config, items):
 
 
 def _accept_integer_masks():
-    """Triton 3.9's interpreter makes some masks as integers, and then refuses to load with them."""
+    """Triton 3.9's interpreter makes some masks as integers, and then refuses to load or store with them."""
     from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-    load = InterpreterBuilder.create_masked_load
+    load, store = InterpreterBuilder.create_masked_load, InterpreterBuilder.create_masked_store
+
+    def as_bools(mask):
+        return TensorHandle(mask.data.astype(bool), mask.dtype)
 
     def load_with_bools(builder, pointers, mask, *args, **kwargs):
-        return load(builder, pointers, TensorHandle(mask.data.astype(bool), mask.dtype), *args, **kwargs)
+        return load(builder, pointers, as_bools(mask), *args, **kwargs)
 
-    InterpreterBuilder.create_masked_load = load_with_bools
+    def store_with_bools(builder, pointers, value, mask, *args, **kwargs):
+        return store(builder, pointers, value, as_bools(mask), *args, **kwargs)
+
+    InterpreterBuilder.create_masked_load, InterpreterBuilder.create_masked_store = load_with_bools, store_with_bools
 
 
 def _round_rows_alike():
