@@ -33,6 +33,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a GPU")
     config.addinivalue_line("markers", "download: fetches a model or its code, so runs only with --download")
     config.addinivalue_line("markers", "slow: left out of the README's quick run")
+    config.addinivalue_line("markers", "torchscript: calls torch.jit.trace or torch.jit.script")
     config.addinivalue_line("markers", "unsampled: --sample-slow keeps all its cases")
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
@@ -77,6 +78,8 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="needs --download"))
         if item.get_closest_marker("gpu") and not ON_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        if item.get_closest_marker("torchscript") and not hasattr(torch.jit, "trace"):
+            item.add_marker(pytest.mark.skip(reason="this torch has no TorchScript"))
     if config.getoption("sample_slow"):
         _sample_slow(config, items)
 

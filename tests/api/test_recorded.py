@@ -16,6 +16,7 @@ RECORDERS = {
     "jit.trace": lambda module, args: torch.jit.trace(module, args, check_trace=False),
     "make_fx": lambda module, args: make_fx(module)(*args),
 }
+RECORDER_NAMES = [pytest.param(name, marks=[pytest.mark.torchscript] * (name == "jit.trace")) for name in RECORDERS]
 
 
 class Layer(torch.nn.Module):
@@ -27,7 +28,7 @@ class Layer(torch.nn.Module):
         return unattn.attention(query, key, value, **dict(zip(self.names, others, strict=True)), **self.options)
 
 
-@pytest.fixture(params=RECORDERS)
+@pytest.fixture(params=RECORDER_NAMES)
 def record(request):
     return RECORDERS[request.param]
 
@@ -72,12 +73,14 @@ def test_a_tangent_of_computed_float8_is_an_error_and_never_zero(record, how):
             program(forward_ad.make_dual(args[0], args[1]), *args[1:])
 
 
+@pytest.mark.torchscript
 @pytest.mark.parametrize("causal_type", ["top_left", "bottom_right"])
 def test_a_trace_of_equal_lengths_aligns_unequal_ones(causal_type):
     layer, args = Layer(is_causal=True, causal_type=causal_type), qkv(5, 40)
     assert_same([torch.jit.trace(layer, qkv())(*args)], [layer(*args)])
 
 
+@pytest.mark.torchscript
 @pytest.mark.parametrize(
     "args, message",
     [

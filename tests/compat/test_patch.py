@@ -151,8 +151,8 @@ class Causal(torch.nn.Module):
 @pytest.mark.parametrize(
     "save",
     [
-        lambda tensors: torch.jit.script(Causal()),
-        lambda tensors: torch.jit.trace(Causal(), tensors),
+        pytest.param(lambda tensors: torch.jit.script(Causal()), marks=pytest.mark.torchscript),
+        pytest.param(lambda tensors: torch.jit.trace(Causal(), tensors), marks=pytest.mark.torchscript),
         lambda tensors: torch.fx.symbolic_trace(Causal()),
         lambda tensors: torch.export.export(Causal(), tensors).module(),
     ],

@@ -9,7 +9,7 @@ from torch.func import grad, hessian, jacfwd, jacrev, jvp, vjp, vmap
 from torch.utils.checkpoint import checkpoint
 
 import unattn
-from tests.api.test_recorded import RECORDERS
+from tests.api.test_recorded import RECORDER_NAMES, RECORDERS
 from tests.harness.doubles import Double
 from tests.harness.oracle import attend_batch
 from tests.harness.targets import DEVICE, built_in
@@ -114,7 +114,7 @@ def test_eager(name, x):
     assert_right(TRANSFORMS[name](ours, x), name, x)
 
 
-@pytest.mark.parametrize("recorder", RECORDERS)
+@pytest.mark.parametrize("recorder", RECORDER_NAMES)
 def test_around_a_recorded_program(recorder, x):
     program = RECORDERS[recorder](Layer(), (x,))
     for name, transform in TRANSFORMS.items():

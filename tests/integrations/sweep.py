@@ -197,6 +197,8 @@ RECORDING = {
     "export": recorded(lambda module, example: torch.export.export(module, example).module()),
     "compile": recorded(compiled),
 }
+if not hasattr(torch.jit, "trace"):  # torch 2.16 has no TorchScript
+    del RECORDING["jit.trace"]
 
 
 def find_subject(model):

@@ -144,6 +144,7 @@ def test_fullgraph_training(case):
 @pytest.mark.parametrize("kind", ["llama", "mistral", "modernbert"])
 @pytest.mark.parametrize("names", [(), ("attention_mask",), ("attention_mask", "position_ids")], ids=len)
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*jit.trace.*:DeprecationWarning")
+@pytest.mark.torchscript
 @torch.no_grad()
 def test_a_traced_model_takes_other_lengths_padding_and_documents(kind, names):
     def inputs(rows, side):

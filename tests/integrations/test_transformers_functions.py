@@ -233,7 +233,13 @@ class Overlaid(torch.nn.Module):
 
 
 @pytest.mark.parametrize(
-    ("kind", "how"), [("chunks", "export"), ("chunks", "trace"), ("images", "export"), ("images", "compile")]
+    ("kind", "how"),
+    [
+        ("chunks", "export"),
+        pytest.param("chunks", "trace", marks=pytest.mark.torchscript),
+        ("images", "export"),
+        ("images", "compile"),
+    ],
 )
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*jit.trace.*:DeprecationWarning")
 @torch.no_grad()
